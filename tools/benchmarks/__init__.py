@@ -1,0 +1,1 @@
+"""kdstore measured beside its peers. docs/benchmarks.md gives the method."""

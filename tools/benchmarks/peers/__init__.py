@@ -1,0 +1,1 @@
+"""Other libraries, each at its fastest settings, behind the shape that the timing loop calls."""
