@@ -11,7 +11,10 @@ from kdstore.errors import (
     StorageError,
     StoreNotFoundError,
 )
-from kdstore.results import Batch, Cells, Groups, Neighbors, Progress
+from kdstore.results import Batch, Cells, Fault, Groups, Neighbors, Progress
+from kdstore.store.opening import open, restore, salvage
+from kdstore.store.store import Store
+from kdstore.store.views import Snapshot, Transaction
 
 __all__ = [
     "Batch",
@@ -20,12 +23,19 @@ __all__ = [
     "CorruptStoreError",
     "DuplicateIdError",
     "Error",
+    "Fault",
     "Groups",
     "InvalidInputError",
     "MissingIdError",
     "Neighbors",
     "Progress",
     "ReadOnlyError",
+    "Snapshot",
     "StorageError",
+    "Store",
     "StoreNotFoundError",
+    "Transaction",
+    "open",
+    "restore",
+    "salvage",
 ]

@@ -69,6 +69,20 @@ class Progress(NamedTuple):
 OnProgress = Callable[[Progress], object]
 
 
+def ignore_progress(progress: Progress) -> None:
+    pass
+
+
+class Fault(NamedTuple):
+    """Something that `check` found wrong. `page` is a tree page's number, where one is to blame."""
+
+    page: int | None
+    problem: str
+
+    def __str__(self) -> str:
+        return self.problem
+
+
 class Cells(NamedTuple):
     """Subtrees as tight boxes: `lo` and `hi` are `(n, dim)`, `counts` the records in each."""
 

@@ -1,0 +1,73 @@
+"""Describes a store from its header alone, without Numba."""
+
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from kdstore.storage import keys
+from kdstore.storage.directory import Directory
+from kdstore.storage.faults import translated
+from kdstore.storage.handle import Pin
+from kdstore.storage.header import FORMAT, Header
+from kdstore.storage.layout import LMDB_HEADER
+from kdstore.storage.snapshot import Snapshot
+
+_LEAST_GAIN_BYTES = 256 << 10
+
+
+def describe(directory: Directory) -> dict[str, Any]:
+    pin = Pin()
+    try:
+        environment, snapshot = directory.pin(pin)
+        header, label_type = snapshot.header, _label_type(snapshot)
+    finally:
+        pin.clear()
+    with translated(directory.path):
+        readers = [txn_id for _, txn_id in environment.handle.readers()]
+    layout, size = header.layout, len(snapshot.data)
+    used = min(size, (2 + snapshot.meta.used_pages) * snapshot.meta.page_size)
+    gain = size - used + _spare_pages(header) * (layout.page_bytes + LMDB_HEADER)
+    bounds = np.frombuffer(header.bounds, layout.column_dtype).reshape(-1, layout.columns)[:, : layout.dim]
+    return {
+        "path": directory.path,
+        "format": FORMAT,
+        "count": header.count,
+        "dim": layout.dim,
+        "dtype": layout.dtype.name,
+        "metric": layout.metric,
+        "bounds": bounds.tolist() or None,
+        "depth": header.height + 1 if header.count else 0,
+        "next_id": header.next_id,
+        "labels": header.labels,
+        "label_type": label_type,
+        "has_payloads": header.has_payloads,
+        "page_bytes": layout.page_bytes,
+        "leaf_pages": header.leaf_pages,
+        "branch_pages": header.branch_pages,
+        "record_pages": header.record_pages,
+        "leaf_fill": round(header.count / max(1, header.leaf_pages * layout.leaf_capacity(header.labels > 0)), 3),
+        "bytes": size,
+        "bytes_used": used,
+        "bytes_free": size - used,
+        "readers": len(readers),
+        "oldest_reader_lag": max(0, snapshot.txn_id - min(readers, default=snapshot.txn_id)),
+        "should_compact": gain > max(_LEAST_GAIN_BYTES, size / 3),
+    }
+
+
+def _spare_pages(header: Header) -> float:
+    """About how many pages a rewrite would save."""
+    layout = header.layout
+    leaves = header.count / layout.leaf_fill(header.labels > 0)
+    # The size of payloads is unknown, so their blocks count as full.
+    blocks = (
+        header.record_pages if header.has_payloads else header.count * (layout.point_bytes + 14) / layout.page_bytes
+    )
+    return max(0, header.leaf_pages - leaves) + max(0, header.record_pages - blocks)
+
+
+def _label_type(snapshot: Snapshot) -> str | None:
+    if not snapshot.header.labels:
+        return None
+    return type(msgpack.unpackb(snapshot.document(keys.LABELS))[0]).__name__

@@ -1,0 +1,79 @@
+"""Shows the tree to a person: level by level, or one page decoded."""
+
+from typing import Any
+
+import numpy as np
+
+from kdstore.errors import InvalidInputError
+from kdstore.kernels.pages import Entry, Head
+from kdstore.paging.reader import Reader
+from kdstore.records import labels
+from kdstore.results import Array
+from kdstore.storage import keys
+from kdstore.storage.layout import BODY_AT, HEAD_AT
+from kdstore.storage.snapshot import Snapshot
+from kdstore.tree.outline import Outline, children_of
+from kdstore.tree.walk import pages_under, rows_of
+
+
+def levels(reader: Reader) -> list[dict[str, Any]]:
+    """From the root down. A page's height is the longest way from it to a leaf; its items are children or records."""
+    found: dict[int, dict[str, Any]] = {}
+    for pages in pages_under(reader, Outline.of_root(reader)):
+        entries = pages.entries
+        items = children_of(reader, entries)[1] if entries["height"][0] else entries["count"]
+        for height in np.unique(entries["height"]).tolist():
+            here = entries["height"] == height
+            first = {"height": height, "first_page": int(entries["page"][here][0]), "pages": 0, "records": 0}
+            level = found.setdefault(height, {**first, "items": 0, "least_items": 2**62, "most_items": 0})
+            level["pages"] += int(here.sum())
+            level["records"] += int(entries["count"][here].sum())
+            level["items"] += int(items[here].sum())
+            level["least_items"] = min(level["least_items"], int(items[here].min()))
+            level["most_items"] = max(level["most_items"], int(items[here].max()))
+    for height, level in found.items():
+        capacity = reader.layout.fanout if height else reader.layout.leaf_capacity(reader.header.labels > 0)
+        level["fill"] = round(level["items"] / level["pages"] / capacity, 3)
+    return [found[height] for height in sorted(found, reverse=True)]
+
+
+def decode_page(reader: Reader, page: int) -> dict[str, Any]:
+    key, at, length = reader.snapshot.seek(min(page, keys.LAST_PAGE))
+    if key != page or at < 0 or length < BODY_AT:
+        raise InvalidInputError(f"there is no page {page}; the root is page {reader.header.root}")
+    entry, dim = entry_for(reader.snapshot, page, at), reader.layout.dim
+    summary = {"page": page, "height": entry["height"].item(), "count": entry["count"].item()}
+    if entry["height"] == 0:
+        entry["count"] = np.clip(entry["count"], 0, reader.layout.leaf_capacity(labelled=False))
+        rows = rows_of(reader, entry)
+        columns = zip(
+            rows.ids.tolist(), rows.points[:, :dim].tolist(), labels.decode(reader, rows.codes()), strict=True
+        )
+        records = [{"id": record_id, "point": point, "label": label} for record_id, point, label in columns]
+        return {**summary, "kind": "leaf", "records": records}
+    children, _ = children_of(reader, entry)
+    return {
+        **summary,
+        "kind": "branch",
+        "children": [
+            {**_fields(child, "page", "height", "count", "least_id"), "lo": box[0], "hi": box[1]}
+            for child, box in zip(children.entries, children.boxes[:, :, :dim].tolist(), strict=True)
+        ],
+        "splits": [_fields(child, "level", "axis", "value", "tie") for child in children.entries[1:]],
+    }
+
+
+def head_at(snapshot: Snapshot, at: int) -> np.void:
+    """Unverified."""
+    return np.frombuffer(snapshot.data, Head.dtype, 1, at + HEAD_AT).copy()[0]  # type: ignore[no-any-return]
+
+
+def entry_for(snapshot: Snapshot, page: int, at: int) -> Array:
+    """An entry by which to fetch a page without its parent."""
+    head, entry = head_at(snapshot, at), np.zeros(1, Entry.dtype)
+    entry["page"], entry["count"], entry["height"] = page, head["count"], head["height"]
+    return entry
+
+
+def _fields(entry: np.void, *names: str) -> dict[str, Any]:
+    return {name: entry[name].item() for name in names}

@@ -1,0 +1,129 @@
+"""How kernels are compiled, cached on disk, and called from Python."""
+
+import fcntl
+import hashlib
+import logging
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, Generic, TypeVar, cast
+
+import numpy as np
+from numba import types
+from numba.core.caching import FunctionCache
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import CPUDispatcher
+
+from kdstore.kernels.memory import pointer_type
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Result = TypeVar("Result")
+
+_OPTIONS = {"nopython": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+HELPER_OPTIONS = {**_OPTIONS, "no_cpython_wrapper": True}
+_SCALARS = {int: types.int64, bool: types.int64, np.int64: types.int64, float: types.float64}
+_log = logging.getLogger("kdstore")
+_announced = threading.Event()
+
+
+class _Helper(CPUDispatcher):  # type: ignore[misc]
+    def get_call_template(self, args: Any, keywords: Any) -> Any:
+        # Numba would compile the function again for each literal argument.
+        return super().get_call_template(tuple(types.unliteral(arg) for arg in args), keywords)
+
+
+def compiled(function: Function) -> Function:
+    """A function that only kernels call."""
+    return cast(Function, _Helper(function, targetoptions=dict(HELPER_OPTIONS)))
+
+
+def inlined(function: Function) -> Function:
+    """Like `compiled`, for a function that is small or that takes vectors."""
+    return cast(Function, _Helper(function, targetoptions={**HELPER_OPTIONS, "forceinline": True}))
+
+
+class kernel(Generic[Result]):
+    """A function that Python calls, with the GIL released. It is compiled for the types that it is given.
+
+    Arguments are ints, floats, C-contiguous arrays, or objects with a `numba_type` and a `handle`.
+    """
+
+    def __init__(self, function: Callable[..., Result]) -> None:
+        self._function = function
+        self._entries: dict[tuple[Any, ...], Callable[..., Result]] = {}
+        self._dispatcher: Any = None
+
+    def __call__(self, *args: Any) -> Result:
+        kinds, values = [], []
+        for arg in args:
+            kind: Any = type(arg)
+            if kind is np.ndarray:
+                assert arg.flags.c_contiguous
+                kind = arg.dtype
+            elif kind not in _SCALARS:
+                kind, arg = arg.numba_type.name, arg.handle
+            kinds.append(kind)
+            values.append(arg)
+        entry = self._entries.get(key := tuple(kinds))
+        if entry is None:
+            entry = self._entries[key] = self.specialised(*args)
+        return entry(*values)
+
+    def specialised(self, *args: Any) -> Callable[..., Result]:
+        """The machine code for such arguments. It checks nothing, and takes `handle`s in place of objects."""
+        signature = tuple(
+            pointer_type(arg.dtype) if type(arg) is np.ndarray else _SCALARS.get(type(arg)) or arg.numba_type
+            for arg in args
+        )
+        with global_compiler_lock:
+            if self._dispatcher is None:
+                self._dispatcher = CPUDispatcher(self._function, targetoptions={**_OPTIONS, "nogil": True})
+                with suppress(RuntimeError):  # no folder is writable: compile in each process
+                    self._dispatcher._cache = _Cache(self._function)
+            return cast(Callable[..., Result], self._dispatcher.compile(signature))
+
+
+class _Cache(FunctionCache):  # type: ignore[misc]
+    """Numba's cache, but keyed on all kernel sources, locked against other processes, and never fatal."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._cache_file._source_stamp = _digest_of_sources()
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        found = self._locked(super().load_overload, signature, context)
+        if found is None and not _announced.is_set():
+            _announced.set()
+            _log.info("compiling kernels for this machine; this takes up to 20 s, and they are kept for next time")
+        return found
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        self._locked(super().save_overload, signature, result)
+
+    def _locked(self, action: Callable[..., Any], *args: Any) -> Any:
+        with suppress(OSError):
+            folder = os.open(self.cache_path, os.O_RDONLY)
+            try:
+                fcntl.flock(folder, fcntl.LOCK_EX)
+                return action(*args)
+            finally:
+                os.close(folder)
+        return None
+
+
+@cache
+def _digest_of_sources() -> str:
+    here = Path(__file__).parent
+    sources = [*sorted(here.glob("*.py")), *(here.parent / "storage" / f"{n}.py" for n in ("btree", "keys", "layout"))]
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
+
+
+# A child forked in the middle of another thread's compilation would inherit Numba's lock, held.
+os.register_at_fork(
+    before=global_compiler_lock.acquire,
+    after_in_parent=global_compiler_lock.release,
+    after_in_child=global_compiler_lock.release,
+)

@@ -1,0 +1,166 @@
+"""Finds pages in the overlay or the mapped file, and verifies each before any other kernel reads it."""
+
+from typing import Annotated, Any
+
+import numpy as np
+from numba.extending import overload, register_jitable
+
+from kdstore.kernels.blocks import is_sound_block
+from kdstore.kernels.jit import HELPER_OPTIONS, compiled, inlined, kernel
+from kdstore.kernels.memory import Bytes, Int64s, Struct, view
+from kdstore.kernels.overlay import Overlay, first_not_below
+from kdstore.kernels.pages import Entries, Entry, Shape, checksum, entries_of, head_of
+from kdstore.kernels.simd import swap_bytes
+from kdstore.storage import btree
+from kdstore.storage.keys import FIRST_PAGE, LAST_PAGE, MAX_ID, RECORDS
+
+CACHE_SLOTS = 2**17
+
+
+class DamagedPageError(Exception):
+    """Says what is wrong with the page that `Pager.suspect` names."""
+
+
+class CacheSlot(Struct):
+    key: int
+    state: int
+    page: Bytes
+
+
+class Pager(Struct):
+    """One thread's way to the pages of one state of a store."""
+
+    shape: Shape
+    overlay: Overlay
+    state: int  # a serial number; cached pages of other states do not count
+    cache: Annotated[Any, CacheSlot]
+    root: Entries
+    has_records: bool
+    blank: Bytes  # the one block of a record table that has none stored
+    file: Bytes
+    file_bytes: int
+    btree_page_bytes: int
+    btree_root: int
+    suspect: int  # the key that was being read when DamagedPageError was raised
+
+
+def _compile_as(function: Any, implementation: Any) -> None:
+    overload(function, jit_options=HELPER_OPTIONS, strict=False)(lambda data, at: implementation)
+
+
+_compile_as(btree.read_u16, lambda data, at: view(data, at, np.uint16)[0])
+_compile_as(btree.read_i64, lambda data, at: view(data, at, np.int64)[0])
+_compile_as(btree.read_key, lambda data, at: swap_bytes(view(data, at, np.int64)[0]) ^ RECORDS)
+for _helper in (btree.count_nodes, btree.is_leaf, btree.find_node, btree.child_of, btree.value_of):
+    register_jitable(**HELPER_OPTIONS)(_helper)
+_seek = compiled(btree.seek)
+
+
+@inlined
+def seek(pager: Pager, key: int) -> tuple[int, int, int]:
+    return _seek(pager.file, pager.file_bytes, pager.btree_page_bytes, pager.btree_root, key)
+
+
+@kernel
+def seek_all(pager: Pager, keys: Int64s, count: int, found: Int64s) -> None:
+    for i in range(count):
+        found[3 * i], found[3 * i + 1], found[3 * i + 2] = seek(pager, keys[i])
+
+
+@inlined
+def fetch(pager: Pager, entry: Entry) -> Bytes:
+    """The tree page that `entry` points to. Heights fall on every step down, so no path has a cycle."""
+    slot = pager.cache[entry.page & CACHE_SLOTS - 1]
+    if slot.key != entry.page or slot.state != pager.state or head_of(slot.page).height != entry.height:
+        slot.page = _find_tree_page(pager, entry)
+        slot.key, slot.state = entry.page, pager.state
+    return slot.page
+
+
+@compiled
+def _find_tree_page(pager: Pager, entry: Entry) -> Bytes:
+    overlay, shape = pager.overlay, pager.shape
+    pager.suspect = entry.page
+    index = first_not_below(overlay.keys, overlay.size, entry.page)
+    if index < overlay.size and overlay.keys[index] == entry.page:
+        page = overlay.pages + overlay.slots[index] * shape.page_bytes
+    else:
+        key, at, length = seek(pager, entry.page)
+        page = _verified(pager, entry.page, at if key == entry.page else btree.ABSENT, length)
+        if not _is_sound_tree_page(shape, page):
+            raise DamagedPageError("its fields are out of range")
+        if head_of(page).count != entry.count:
+            raise DamagedPageError("its count differs from its parent's")
+    if head_of(page).height != entry.height:
+        raise DamagedPageError("its height differs from its parent's")
+    return page
+
+
+@compiled
+def fetch_block(pager: Pager, record_id: int) -> tuple[Bytes, int]:
+    """The record block whose range holds the id, and the last id of that range."""
+    if not pager.has_records:
+        return pager.blank, MAX_ID
+    overlay, shape = pager.overlay, pager.shape
+    pager.suspect = RECORDS + record_id
+    index = first_not_below(overlay.keys, overlay.size, RECORDS + record_id)
+    if index < overlay.size and overlay.keys[index] < 0:
+        page = overlay.pages + overlay.slots[index] * shape.page_bytes
+        if head_of(page).first_id <= record_id:
+            return page, overlay.keys[index] - RECORDS
+    key, at, length = seek(pager, RECORDS + record_id)
+    if not RECORDS + record_id <= key < 0:
+        raise DamagedPageError("it is missing")
+    slot = pager.cache[key & CACHE_SLOTS - 1]
+    if slot.key != key or slot.state != pager.state:
+        page = _verified(pager, key, at, length)
+        if not is_sound_block(shape, page, key - RECORDS):
+            raise DamagedPageError("its fields are out of range")
+        slot.key, slot.state, slot.page = key, pager.state, page
+    # Ranges leave no gaps, so a lost block cannot pass for absent ids.
+    if head_of(slot.page).first_id > record_id:
+        raise DamagedPageError("it is missing")
+    return slot.page, key - RECORDS
+
+
+@kernel
+def is_sound_value(pager: Pager, key: int, at: int, length: int) -> bool:
+    """For salvage, which finds values without LMDB's index."""
+    page, shape = pager.file + at, pager.shape
+    if length != shape.page_bytes or head_of(page).checksum != checksum(page, length, key):
+        return False
+    return is_sound_block(shape, page, key - RECORDS) if key < 0 else _is_sound_tree_page(shape, page)
+
+
+@compiled
+def _verified(pager: Pager, key: int, at: int, length: int) -> Bytes:
+    if at < 0:
+        raise DamagedPageError("it is missing")
+    page = pager.file + at
+    if length != pager.shape.page_bytes or head_of(page).checksum != checksum(page, length, key):
+        raise DamagedPageError("its checksum is wrong")
+    return page
+
+
+@compiled
+def _is_sound_tree_page(shape: Shape, page: Bytes) -> bool:
+    """Whether kernels can read it without leaving it or looping."""
+    head = head_of(page)
+    if head.height == 0:
+        capacity = shape.labelled_capacity if head.has_labels else shape.capacity
+        return bool(head.size == capacity and 0 < head.count <= capacity)
+    if head.height < 0 or not 2 <= head.size <= shape.fanout:
+        return False
+    entries, total = entries_of(shape, page), 0
+    sound = 0 < entries[0].right < head.size
+    for i in range(head.size):
+        entry = entries[i]
+        total += entry.count
+        sound &= (FIRST_PAGE <= entry.page <= LAST_PAGE) & (0 <= entry.height < head.height)
+        sound &= 0 < entry.count <= (shape.capacity if entry.height == 0 else 2**56)
+        if i > 0:
+            left, right = entry.left, entry.right
+            sound &= 0 <= entry.axis < shape.dim
+            sound &= left == ~(i - 1) or (0 < left < i and entries[left].level > entry.level)
+            sound &= right == ~i or (i < right < head.size and entries[right].level > entry.level)
+    return bool(sound and total == head.count)

@@ -1,0 +1,217 @@
+"""What every kind of query shares: its state, its filter, and measuring one page against it."""
+
+import math
+from typing import Annotated, Any
+
+import numpy as np
+
+from kdstore.errors import InvalidInputError
+from kdstore.kernels.jit import compiled, inlined
+from kdstore.kernels.memory import Bytes, Float64s, Int32s, Int64s, Struct, aligned
+from kdstore.kernels.metric import to_boxes, to_distance, to_points, to_unit_vector
+from kdstore.kernels.ordering import Sorter, precedes
+from kdstore.kernels.overlay import contains
+from kdstore.kernels.pager import Pager
+from kdstore.kernels.pages import Entries, Entry, columns_of, head_of, ids_of, labels_of
+from kdstore.kernels.simd import (
+    LANES,
+    Lanes,
+    append,
+    bits,
+    convert,
+    counting,
+    first_lanes,
+    load,
+    minimum,
+    splat,
+    store,
+    where,
+)
+from kdstore.kernels.space import BOX, GEO, MINKOWSKI, Space
+from kdstore.storage.layout import MAX_FANOUT, MAX_HEIGHT, Layout
+
+# A kernel returns to Python after comparing about this many coordinates, so that Ctrl-C is heard.
+WORK_PER_CALL = 200_000_000
+
+
+class Filter(Struct):
+    is_active: bool
+    label_bits: int  # a subtree with none of these has no match
+    wanted: Bytes  # by label code
+    wanted_count: int  # 0 when labels do not matter
+    excluded: Int64s  # sorted
+    excluded_count: int
+    # Only neighbours that follow this one match, which lets a stream go on where it stopped.
+    after_distance: float
+    after_id: int
+
+
+class Frame(Struct):
+    """A branch on the path from the root to the page in hand."""
+
+    branch: Bytes
+    entries: Entries
+    pending: int  # a bit for each child that is yet to be visited
+    inside: int  # a bit for each child that lies wholly in the region
+    margin: float  # from the query to the nearest split on its way down; negative once the gaps are known
+
+
+class Cell(Struct):
+    gap: float
+    entry: Entry
+
+
+class Search(Struct):
+    pager: Pager
+    filter: Filter
+    sorter: Sorter
+    magnitude_limit: float
+    # The query, on the axes that are measured.
+    lower: Float64s
+    upper: Float64s
+    whole: Int32s  # the same as integers, if `is_whole`
+    is_whole: bool
+    limit: float  # no greater reduced distance can match
+    checks: int  # points compared so far
+    # The best neighbours so far.
+    k: int
+    room: int  # the greatest k that the arrays suit
+    size: int
+    is_full: bool
+    worst: float
+    worst_id: int
+    distances: Float64s
+    ids: Int64s
+    # Scratch.
+    reduced: Float64s  # for each row of the leaf in hand
+    rows: Int32s
+    gaps: Float64s  # for each child of each frame
+    frames: Annotated[Any, Frame]
+    queue: Annotated[Any, Cell]
+    queue_room: int
+    # The leaves scanned, if there is room for them.
+    trace: Entries
+    trace_room: int
+    leaves: int
+
+
+def new_search(pager: Pager, layout: Layout) -> Search:
+    rows = layout.leaf_capacity(labelled=False) + 2 * LANES
+    return Search(
+        pager=pager,
+        magnitude_limit=layout.magnitude_limit,
+        lower=np.empty(layout.columns),
+        upper=np.empty(layout.columns),
+        whole=np.empty(layout.columns, np.int32),
+        reduced=aligned(rows),
+        rows=np.empty(rows, np.int32),
+        gaps=aligned((MAX_HEIGHT + 1) * MAX_FANOUT),
+        frames=np.empty(MAX_HEIGHT + 1, Frame.dtype),
+    )
+
+
+@inlined
+def set_query(space: Space, search: Search, lower: Float64s, upper: Float64s) -> None:
+    """A point is given as both corners."""
+    is_whole, is_valid = space.itemsize == 1 and space.metric != MINKOWSKI and space.metric != BOX, True
+    for axis in range(search.pager.shape.dim):
+        value = lower[axis]
+        search.lower[axis], search.upper[axis] = value, upper[axis]
+        limit = 90.0 * (axis + 1) if space.metric == GEO else search.magnitude_limit
+        is_valid &= value <= upper[axis] if space.metric == BOX else abs(value) <= limit
+        if is_whole:
+            is_whole = 0 <= value <= 255 and value == int(value)
+            search.whole[axis] = value if is_whole else 0
+    if not is_valid:
+        raise InvalidInputError("a query is out of range")
+    if space.metric == GEO:
+        to_unit_vector(lower[0], lower[1], search.lower)
+    search.is_whole = is_whole
+
+
+@inlined
+def _measured_axes(space: Space, search: Search) -> tuple[int, int]:
+    """The first and how many."""
+    return (2, 3) if space.metric == GEO else (0, search.pager.shape.dim)
+
+
+@inlined
+def measure_children(space: Space, search: Search, branch: Bytes, gaps: Float64s, far: bool, limit: float) -> int:
+    """Reduced distances to the near or far side of each child. Returns a bit for each that is within `limit`."""
+    shape, size = search.pager.shape, head_of(branch).size
+    first, axes = _measured_axes(space, search)
+    lows = columns_of(space, branch) + first * shape.fanout
+    highs = lows + shape.columns * shape.fanout
+    if far:
+        lows, highs = highs, lows
+    lower, upper, within = search.lower, search.upper if space.metric == BOX else search.lower, 0
+    for at in range(0, size, LANES):
+        if space.itemsize == 1 and search.is_whole:
+            whole = search.whole
+            lanes = convert(to_boxes(space, lows + at, highs + at, shape.fanout, axes, whole, whole), gaps)
+        else:
+            lanes = to_boxes(space, lows + at, highs + at, shape.fanout, axes, lower, upper)
+        store(gaps + at, lanes)
+        within |= bits((lanes <= limit) & first_lanes(size - at)) << at
+    return within
+
+
+@inlined
+def _measure_rows(space: Space, search: Search, leaf: Bytes, first: int, axes: int) -> Lanes:
+    count, stride = head_of(leaf).count, head_of(leaf).size
+    columns, reduced = columns_of(space, leaf) + first * stride, search.reduced
+    lower, upper, least = search.lower, search.upper, splat(math.inf, search.reduced)
+    for at in range(0, count, LANES):
+        if space.itemsize == 1 and search.is_whole:
+            lanes = convert(to_points(space, columns + at, stride, axes, search.whole, search.whole), reduced)
+        else:
+            lanes = to_points(space, columns + at, stride, axes, lower, upper)
+        lanes = where(first_lanes(count - at), lanes, math.inf)
+        store(reduced + at, lanes)
+        least = minimum(lanes, least)
+    return least
+
+
+@inlined
+def measure_leaf(space: Space, search: Search, leaf: Bytes) -> Lanes:
+    """Fill `search.reduced`, with infinity for rows that the filter rejects. Returns the least in each lane."""
+    first, axes = _measured_axes(space, search)
+    # The usual dimensions get loops of their own, unrolled.
+    if axes == 3 and space.metric != MINKOWSKI:
+        least = _measure_rows(space, search, leaf, first, 3)
+    elif axes == 2 and space.metric != MINKOWSKI:
+        least = _measure_rows(space, search, leaf, first, 2)
+    else:
+        least = _measure_rows(space, search, leaf, first, axes)
+    search.checks += head_of(leaf).count
+    if search.filter.is_active:
+        _apply_filter(space, search, leaf)
+        least = splat(math.inf, search.reduced)
+        for at in range(0, head_of(leaf).count, LANES):
+            least = minimum(load(search.reduced + at), least)
+    return least
+
+
+@inlined
+def rows_within(search: Search, leaf: Bytes) -> int:
+    """List the measured rows that are within the limit in `search.rows`, and return how many."""
+    rows, reduced, limit, found = search.rows, search.reduced, search.limit, 0
+    for at in range(0, head_of(leaf).count, LANES):
+        found += append(rows + found, counting(at), load(reduced + at) <= limit)
+    return found
+
+
+@compiled
+def _apply_filter(space: Space, search: Search, leaf: Bytes) -> None:
+    rule, shape, reduced = search.filter, search.pager.shape, search.reduced
+    ids, codes, has_labels = ids_of(shape, leaf), labels_of(shape, leaf), head_of(leaf).has_labels
+    for i in range(rows_within(search, leaf)):
+        row, passes = search.rows[i], True
+        if rule.wanted_count > 0:
+            code = codes[row] if has_labels else 0
+            passes = 0 <= code < rule.wanted_count and rule.wanted[code] != 0
+        if passes and rule.excluded_count > 0:
+            passes = not contains(rule.excluded, rule.excluded_count, ids[row])
+        if passes and rule.after_distance >= 0:
+            passes = precedes(rule.after_distance, rule.after_id, to_distance(space, reduced[row]), ids[row])
+        reduced[row] = reduced[row] if passes else math.inf

@@ -1,0 +1,19 @@
+"""Importing Numba takes longer than all of `kdstore info`, so modules that need it load on first use."""
+
+import importlib
+from collections.abc import Callable
+from types import ModuleType
+
+
+def submodules_on_demand(package: str) -> Callable[[str], ModuleType]:
+    """A module-level `__getattr__` by which `package.name` imports that submodule."""
+
+    def load(name: str) -> ModuleType:
+        try:
+            return importlib.import_module(f"{package}.{name}")
+        except ModuleNotFoundError as error:
+            if error.name != f"{package}.{name}":
+                raise
+            raise AttributeError(f"module {package!r} has no attribute {name!r}") from None
+
+    return load

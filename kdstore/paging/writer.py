@@ -1,0 +1,226 @@
+"""Where new pages go: into a `Draft` that commits them together, or through a `Stream` straight to disk."""
+
+import copy
+import queue
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+import numpy as np
+
+from kdstore.kernels.overlay import Overlay, admit, evict
+from kdstore.kernels.pages import seal
+from kdstore.results import Array, Ints, Label
+from kdstore.storage import documents, keys
+from kdstore.storage.environment import Environment
+from kdstore.storage.handle import Pin
+from kdstore.storage.header import Header
+from kdstore.storage.snapshot import Snapshot, new_serial
+
+NO_OVERLAY = Overlay()
+_COMMIT_BYTES = 8 << 20
+
+
+class Writer(ABC):
+    """A state in the making. A reader that is attached to it sees `header`, and `overlay` over `snapshot`."""
+
+    def __init__(self, environment: Environment, snapshot: Snapshot, header: Header, memory: int) -> None:
+        self.environment = environment
+        self.snapshot = snapshot
+        self.header = header
+        self.memory = memory
+        self.serial = new_serial()
+        self.overlay = NO_OVERLAY
+        self.documents: dict[int, bytes] = {}
+        self.new_labels: dict[Label, int] = {}
+
+    def blank_pages(self, count: int) -> Array:
+        return np.empty((count, self.header.layout.page_bytes), np.uint8)
+
+    def add_tree_pages(self, pages: Array, *, leaves: bool) -> Ints:
+        header = self.header
+        numbers = np.arange(header.next_page, header.next_page + len(pages))
+        header.next_page += len(pages)
+        header.leaf_pages += len(pages) * leaves
+        header.branch_pages += len(pages) * (not leaves)
+        self.put_pages(numbers, pages)
+        return numbers
+
+    def drop_tree_pages(self, entries: Array) -> None:
+        branches = int(np.count_nonzero(entries["height"]))
+        self.header.branch_pages -= branches
+        self.header.leaf_pages -= len(entries) - branches
+        self.drop(np.sort(entries["page"]))
+
+    def set_root(self, page: int, count: int, height: int, bounds: bytes) -> None:
+        header = self.header
+        header.root, header.count, header.height, header.bounds = page, count, height, bounds
+        self.serial = new_serial()
+
+    @abstractmethod
+    def put_pages(self, page_keys: Ints, pages: Array) -> None:
+        """The writer may keep `pages` and change them."""
+
+    @abstractmethod
+    def put_document(self, key: int, content: bytes) -> None: ...
+
+    @abstractmethod
+    def drop(self, sorted_keys: Ints) -> None: ...
+
+
+class Draft(Writer):
+    """Changes held in RAM, which readers of the draft see at once and which `commit` stores together."""
+
+    def __init__(self, environment: Environment, snapshot: Snapshot, header: Header, memory: int) -> None:
+        super().__init__(environment, snapshot, header, memory)
+        self._dropped: list[Ints] = []
+        self._room = 0
+
+    @classmethod
+    def begin(cls, environment: Environment, memory: int) -> Self:
+        """The caller holds the write lock, so the snapshot needs no pin."""
+        snapshot = environment.latest()
+        if staged := list(snapshot.staged_pages()):
+            environment.commit([], [np.array(staged)])
+            snapshot = environment.latest()
+        return cls(environment, snapshot, snapshot.header.copy(), memory)
+
+    def put_pages(self, page_keys: Ints, pages: Array) -> None:
+        if len(pages) > self.overlay.free_count:
+            self._move_to_room_for(max(2 * self._room, self.overlay.size + len(pages) + 8 + len(pages) // 2))
+        if len(pages):
+            admit(self.overlay, pages.shape[1], page_keys, pages, page_keys.argsort(), len(pages))
+        self.serial = new_serial()
+
+    def put_document(self, key: int, content: bytes) -> None:
+        self.documents[key] = content
+
+    def drop(self, sorted_keys: Ints) -> None:
+        if len(sorted_keys):
+            self._dropped.append(sorted_keys)
+            if self._room:
+                evict(self.overlay, sorted_keys, len(sorted_keys))
+            for key in sorted_keys[sorted_keys >= keys.LABELS].tolist() if self.documents else ():
+                self.documents.pop(key, None)
+            self.serial = new_serial()
+
+    @contextmanager
+    def staging(self) -> "Iterator[Stream]":
+        """For new tree pages that are too many to hold. They are stored early, out of any reader's reach."""
+        with Stream(self.environment, self.header, self.memory) as stream:
+            yield stream
+        self.snapshot, self.serial = stream.snapshot, new_serial()
+
+    def frozen(self) -> Self:
+        """A copy that later changes to this draft do not reach."""
+        twin = copy.copy(self)
+        twin.header, twin.documents, twin.serial = self.header.copy(), dict(self.documents), new_serial()
+        twin._move_to_room_for(self._room)
+        return twin
+
+    def commit(self) -> None:
+        if not (self._room or self._dropped):
+            return
+        self.documents[keys.HEADER] = self.header.pack()
+        puts = [(keys.encode(key), documents.seal(key, content)) for key, content in self.documents.items()]
+        if size := self.overlay.size:
+            puts += _sealed(self.overlay.keys[:size], self.overlay.pages, self.overlay.slots[:size])
+        self.environment.commit(puts, self._dropped)
+
+    def _move_to_room_for(self, room: int) -> None:
+        old, size = self.overlay, self.overlay.size
+        pages, page_keys = self.blank_pages(room), np.empty(room, np.int64)
+        if size:
+            page_keys[:size] = old.keys[:size]
+            old.pages.take(old.slots[:size], axis=0, out=pages[:size], mode="clip")
+        slots, free = np.arange(room), np.arange(room - 1, -1, -1)
+        self.overlay = Overlay(size=size, keys=page_keys, slots=slots, pages=pages, free=free, free_count=room - size)
+        self._room = room
+
+
+class Stream(Writer):
+    """Commits pages as they come, on another thread. They must be ones that no reader can reach yet.
+
+    Use it in a `with` block. Its own readers see what was written before the last `flush`.
+    """
+
+    def __init__(self, environment: Environment, header: Header, memory: int) -> None:
+        self._pin = Pin()
+        super().__init__(environment, environment.latest(self._pin), header, memory)
+        self._puts: list[tuple[bytes, Any]] = []
+        self._dropped: list[Ints] = []
+        self._bytes = 0
+        self.commit_bytes = min(_COMMIT_BYTES, memory // 32)
+        self._commits: queue.Queue[tuple[Any, Any] | None] = queue.Queue(min(4, memory // 16 // self.commit_bytes))
+        self._failure: BaseException | None = None
+        self._thread = threading.Thread(target=self._commit_in_turn, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if error is None:
+                self.flush()
+        finally:
+            self._failure = self._failure or error or EOFError()
+            self._commits.put(None)
+            self._thread.join()
+            self._failure = None
+            self._pin.clear()
+
+    def put_pages(self, page_keys: Ints, pages: Array) -> None:
+        step = max(1, self.commit_bytes // pages.shape[1])
+        for start in range(0, len(pages), step):
+            part = pages[start : start + step]
+            self._puts += _sealed(page_keys[start : start + step], part, np.arange(len(part)))
+            self._grow_by(part.nbytes)
+
+    def put_document(self, key: int, content: bytes) -> None:
+        self._puts.append((keys.encode(key), documents.seal(key, content)))
+        self._grow_by(len(content) + 150)
+
+    def drop(self, sorted_keys: Ints) -> None:
+        self._dropped.append(sorted_keys)
+
+    def flush(self) -> None:
+        self._hand_over()
+        self._commits.join()
+        self._raise_failure()
+        self._pin.clear()
+        self.snapshot, self.serial = self.environment.latest(self._pin), new_serial()
+
+    def _grow_by(self, size: int) -> None:
+        self._bytes += size
+        if self._bytes >= self.commit_bytes:
+            self._hand_over()
+
+    def _hand_over(self) -> None:
+        self._raise_failure()
+        if self._puts or self._dropped:
+            self._commits.put((self._puts, self._dropped))
+            self._puts, self._dropped, self._bytes = [], [], 0
+
+    def _raise_failure(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+
+    def _commit_in_turn(self) -> None:
+        while (commit := self._commits.get()) is not None:
+            try:
+                if self._failure is None:
+                    self.environment.commit(*commit)
+            except BaseException as failure:
+                self._failure = failure
+            del commit
+            self._commits.task_done()
+
+
+def _sealed(page_keys: Ints, pages: Array, slots: Ints) -> list[tuple[bytes, Any]]:
+    size = pages.shape[1]
+    seal(pages, size, slots, page_keys, len(slots))
+    data = memoryview(pages.reshape(-1))
+    return list(zip(keys.encode_all(page_keys), [data[at : at + size] for at in (slots * size).tolist()], strict=True))

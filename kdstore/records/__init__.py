@@ -1,0 +1,12 @@
+"""Records by id: the record table, labels and payloads."""
+
+from typing import TYPE_CHECKING
+
+from kdstore.lazy import submodules_on_demand
+
+if TYPE_CHECKING:
+    from kdstore.records import labels as labels
+    from kdstore.records import payloads as payloads
+    from kdstore.records import table as table
+else:
+    __getattr__ = submodules_on_demand(__name__)

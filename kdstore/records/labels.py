@@ -1,0 +1,105 @@
+"""The label dictionary. Pages hold a label's code: its place, from 1, in a list that only grows."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from kdstore.errors import CorruptStoreError, InvalidInputError
+from kdstore.paging.reader import Reader
+from kdstore.paging.writer import Writer
+from kdstore.results import Array, Label
+from kdstore.storage import keys
+
+MAX_LABELS = 2**20
+CHUNK_LABELS = 256
+
+
+def known(reader: Reader) -> list[Label | None]:
+    """The labels by code. The list may go on past those that the reader's state has."""
+    labels, drafted = reader.environment.labels, {} if reader.writer is None else reader.writer.new_labels
+    stored = reader.header.labels - len(drafted)
+    if len(labels) <= stored:
+        _read_up_to(reader, stored)
+    return [*labels[: stored + 1], *drafted] if drafted else labels
+
+
+def decode(reader: Reader, codes: Array) -> list[Label | None]:
+    labels = known(reader)
+    if codes.size and not 0 <= codes.min() <= codes.max() <= reader.header.labels:
+        raise CorruptStoreError("a stored record has a label that is not in the dictionary")
+    return [labels[code] for code in codes.tolist()]
+
+
+def find_codes(reader: Reader, labels: Iterable[Label]) -> list[int]:
+    """Of those labels that the store has. One of the wrong type is a mistake, and not merely absent."""
+    found = []
+    for label in labels:
+        _require_type(reader, label)
+        found.append(_code_of(reader, label))
+    return [code for code in found if code]
+
+
+def encode(reader: Reader, writer: Writer, distinct: list[Label]) -> Array:
+    """The codes for None and for each label, with new labels added to the dictionary."""
+    if distinct:
+        _require_type(reader, distinct[0])
+    codes = [_code_of(reader, label) for label in distinct]
+    if writer.header.labels + codes.count(0) > MAX_LABELS:
+        raise InvalidInputError(
+            f"a store holds at most {MAX_LABELS:,} distinct labels: keep values like these in payloads"
+        )
+    for index, code in enumerate(codes):
+        if not code:
+            writer.header.labels += 1
+            codes[index] = writer.new_labels[distinct[index]] = writer.header.labels
+    return np.array([0, *codes], np.int32)
+
+
+def save(reader: Reader, writer: Writer) -> None:
+    """Write the chunks that have new labels."""
+    if writer.new_labels:
+        labels, total = known(reader), writer.header.labels
+        for chunk in range((total - len(writer.new_labels)) // CHUNK_LABELS, -(-total // CHUNK_LABELS)):
+            start = 1 + chunk * CHUNK_LABELS
+            writer.put_document(keys.LABELS + chunk, msgpack.packb(labels[start : start + CHUNK_LABELS]))
+
+
+def _code_of(reader: Reader, label: Label) -> int:
+    drafted = {} if reader.writer is None else reader.writer.new_labels
+    code = drafted.get(label) or reader.environment.label_codes.get(label, 0)
+    return code if code <= reader.header.labels else 0
+
+
+def _require_type(reader: Reader, label: Label) -> None:
+    if reader.header.labels:
+        drafted = {} if reader.writer is None else reader.writer.new_labels
+        if len(reader.environment.labels) <= (stored := reader.header.labels - len(drafted)):
+            _read_up_to(reader, stored)
+        first = reader.environment.labels[1] if stored else next(iter(drafted))
+        if type(label) is not type(first):
+            raise InvalidInputError(
+                f"label {label!r} is {type(label).__name__}, but this store's labels are {type(first).__name__}"
+            )
+
+
+def _read_up_to(reader: Reader, count: int) -> None:
+    """Other threads may be doing the same, so each step is one that can be repeated."""
+    labels, codes = reader.environment.labels, reader.environment.label_codes
+    chunks = range((len(labels) - 1) // CHUNK_LABELS, -(-count // CHUNK_LABELS))
+    for chunk, content in zip(chunks, reader.documents([keys.LABELS + i for i in chunks]), strict=True):
+        start = 1 + chunk * CHUNK_LABELS
+        stored = unpack_chunk(content, min(CHUNK_LABELS, count + 1 - start))
+        codes.update(zip(stored, range(start, start + len(stored)), strict=True))
+        labels[start : start + len(stored)] = stored
+
+
+def unpack_chunk(content: bytes, at_least: int) -> list[Any]:
+    try:
+        stored = msgpack.unpackb(content)
+    except ValueError:
+        stored = None
+    if not (isinstance(stored, list) and len(stored) >= at_least and {*map(type, stored)} <= {int, str}):
+        raise CorruptStoreError("a chunk of the label dictionary is damaged")
+    return stored

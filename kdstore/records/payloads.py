@@ -1,0 +1,91 @@
+"""Payloads in rows. A large one lies under a key of its own, and its row holds a reference to it."""
+
+import struct
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from kdstore.errors import CorruptStoreError
+from kdstore.paging.reader import Reader
+from kdstore.paging.rows import Rows, offsets_of
+from kdstore.paging.writer import Writer
+from kdstore.results import Array, Ints
+from kdstore.storage import keys
+from kdstore.storage.layout import INLINE_PAYLOAD_BYTES
+
+# A reference is this byte, which begins no msgpack value, then the key and the payload's length.
+_MARK = 0xC1
+_REFERENCE = struct.Struct("<Bqi")
+_REFERENCES = np.dtype([("mark", "u1"), ("key", "<i8"), ("size", "<i4")])
+
+
+def attach(writer: Writer, rows: Rows, packed: list[bytes]) -> None:
+    """Give the rows these msgpack values, where an empty one is none."""
+    if max(map(len, packed), default=0) > INLINE_PAYLOAD_BYTES:
+        packed = [stored_form(writer, value) for value in packed]
+    rows.offsets = offsets_of(list(map(len, packed)))
+    rows.payloads = np.frombuffer(b"".join(packed), np.uint8)
+
+
+def packed_in(rows: Rows) -> list[bytes]:
+    """Each row's bytes as stored, references and all."""
+    if rows.offsets is None:
+        return [b""] * len(rows)
+    data = rows.payload_bytes().tobytes()
+    return [data[start:stop] for start, stop in pairwise((rows.offsets - rows.offsets[0]).tolist())]
+
+
+def references(rows: Rows) -> tuple[Ints, Array]:
+    """The rows whose payloads lie apart, and the `key` and `size` of each."""
+    if rows.offsets is None or rows.payloads is None:
+        return np.empty(0, np.int64), np.empty(0, _REFERENCES)
+    apart = np.flatnonzero(rows.payload_sizes() == _REFERENCE.size)
+    apart = apart[rows.payloads[rows.offsets[apart]] == _MARK]
+    return apart, rows.payloads[rows.offsets[apart, None] + np.arange(_REFERENCE.size)].view(_REFERENCES).ravel()
+
+
+def decode(reader: Reader, rows: Rows) -> list[Any]:
+    if rows.offsets is None:
+        return [None] * len(rows)
+    packed = packed_in(rows)
+    apart = [row for row, value in enumerate(packed) if len(value) == _REFERENCE.size and value[0] == _MARK]
+    if apart:
+        for row, content in zip(apart, reader.documents([_REFERENCE.unpack(packed[i])[1] for i in apart]), strict=True):
+            packed[row] = content
+    try:
+        return [msgpack.unpackb(value, strict_map_key=False) if value else None for value in packed]
+    except (ValueError, TypeError) as error:
+        raise CorruptStoreError(f"a stored payload is not msgpack: {error}") from None
+
+
+def drop_apart(writer: Writer, rows: Rows) -> None:
+    if rows.offsets is not None:
+        writer.drop(np.sort(references(rows)[1]["key"]))
+
+
+def in_bounded_parts(rows: Rows, size: int) -> Iterator[Rows]:
+    """Parts whose large payloads come to about `size` bytes."""
+    apart, found = references(rows)
+    cuts = apart[np.flatnonzero(np.diff(np.cumsum(found["size"], dtype=np.int64) // size)) + 1]
+    for start, stop in pairwise([0, *cuts.tolist(), len(rows)]):
+        yield rows[start:stop]
+
+
+def read_apart(reader: Reader, rows: Rows, size: int) -> Iterator[tuple[int, bytes]]:
+    """The key and content of each large payload, holding about `size` bytes at a time."""
+    for part in in_bounded_parts(rows, size) if rows.offsets is not None else ():
+        if wanted := references(part)[1]["key"].tolist():
+            yield from zip(wanted, reader.documents(wanted), strict=True)
+
+
+def stored_form(writer: Writer, value: bytes) -> bytes:
+    """The value itself, or a reference to where it has now been put."""
+    if len(value) <= INLINE_PAYLOAD_BYTES:
+        return value
+    key = keys.PAYLOADS + writer.header.next_payload
+    writer.header.next_payload += 1
+    writer.put_document(key, value)
+    return _REFERENCE.pack(_MARK, key, len(value))

@@ -1,0 +1,87 @@
+"""A store's fixed settings, and the sizes and offsets of its pages that follow from them.
+
+A page is a msgpack array of `bin 32` fields: the head, the page's own arrays, and filler.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+OS_PAGE = 4096
+LMDB_HEADER = 16
+BIN_HEADER = 5
+HEAD_AT = 8
+# With LMDB's header before it, a page's first array starts on a cache line.
+BODY_AT = 48
+ENTRY_BYTES = 56
+MAX_FANOUT = 64
+MAX_HEIGHT = 126
+# A longer payload lies apart from its record block.
+INLINE_PAYLOAD_BYTES = 512
+
+_TREE_PAGE_OVERHEAD = BODY_AT + 3 * BIN_HEADER
+
+
+@dataclass(frozen=True)
+class Layout:
+    dim: int
+    dtype: np.dtype[Any]
+    metric: str | float
+    # Tests lower this limit on the rows or children of a page, to get deep trees from few points.
+    page_entries: int = 2**15
+
+    @cached_property
+    def is_geo(self) -> bool:
+        return self.metric == "geo"
+
+    @cached_property
+    def columns(self) -> int:
+        """Coordinates that the tree keeps for a point. On the globe, its unit vector follows it."""
+        return 5 if self.is_geo else self.dim
+
+    @cached_property
+    def column_dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.float64) if self.is_geo else self.dtype
+
+    @cached_property
+    def column_bytes(self) -> int:
+        return self.columns * self.column_dtype.itemsize
+
+    @cached_property
+    def point_bytes(self) -> int:
+        return self.dim * self.dtype.itemsize
+
+    @cached_property
+    def page_bytes(self) -> int:
+        needed = max(32 * self._row_bytes(labelled=True), 16 * self._child_bytes)
+        return -(-(needed + _TREE_PAGE_OVERHEAD + LMDB_HEADER) // OS_PAGE) * OS_PAGE - LMDB_HEADER
+
+    @cached_property
+    def fanout(self) -> int:
+        fits = (self.page_bytes - _TREE_PAGE_OVERHEAD) // self._child_bytes
+        return min(fits, MAX_FANOUT, self.page_entries)
+
+    def leaf_capacity(self, labelled: bool) -> int:
+        fits = (self.page_bytes - _TREE_PAGE_OVERHEAD) // self._row_bytes(labelled)
+        return min(fits // 8 * 8, self.page_entries)
+
+    def leaf_fill(self, labelled: bool) -> int:
+        """Rows in a newly built leaf, which leaves room for some inserts."""
+        capacity = self.leaf_capacity(labelled)
+        return capacity - max(1, capacity // 15)
+
+    @cached_property
+    def magnitude_limit(self) -> float:
+        """The largest coordinate: beyond it, a sum of powers could overflow."""
+        if isinstance(self.metric, str) or self.metric < 2:
+            return 1e150
+        return float((1e300 / self.dim) ** (1 / self.metric) / 2)
+
+    def _row_bytes(self, labelled: bool) -> int:
+        return self.column_bytes + 8 + 4 * labelled
+
+    @property
+    def _child_bytes(self) -> int:
+        return 2 * self.column_bytes + ENTRY_BYTES

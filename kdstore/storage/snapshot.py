@@ -1,0 +1,56 @@
+"""One committed state of an environment. Its bytes hold still only while a pin or the write lock is held."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from functools import cached_property
+
+from kdstore.errors import CorruptStoreError
+from kdstore.storage import btree, documents, keys
+from kdstore.storage.header import Header
+from kdstore.storage.mapping import Mapping
+
+_serials = itertools.count(1)
+
+
+def new_serial() -> int:
+    """A number that no other state in this process has. Page caches are keyed by it."""
+    return next(_serials)
+
+
+class Snapshot:
+    def __init__(self, mapping: Mapping, file_bytes: int, meta: btree.Meta) -> None:
+        self.mapping = mapping
+        self.data = mapping.view[:file_bytes]
+        self.meta = meta
+        self.txn_id = meta.txn_id
+        self.serial = new_serial()
+
+    @cached_property
+    def header(self) -> Header:
+        btree.require_whole_file(self.data, self.meta)
+        return Header.unpack(self.document(keys.HEADER))
+
+    def seek(self, key: int) -> tuple[int, int, int]:
+        return btree.seek(self.data, len(self.data), self.meta.page_size, self.meta.root, key)
+
+    def document(self, key: int) -> bytes:
+        return self.unseal(key, *self.seek(key))
+
+    def unseal(self, key: int, found: int, at: int, length: int) -> bytes:
+        """The content of the document that a seek for `key` found."""
+        if found != key or at < 0:
+            raise CorruptStoreError(f"{keys.describe(key)} is damaged: it is missing")
+        return documents.unseal(key, self.data[at : at + length])
+
+    def items(self, on_damage: Callable[[str], object]) -> Iterator[tuple[int, int, int]]:
+        return btree.walk(self.data, self.meta.page_size, self.meta.root, on_damage)
+
+    def staged_pages(self) -> Iterator[int]:
+        """Tree pages that a writer stored ahead of a commit that never came."""
+        key, at, _ = self.seek(self.header.next_page)
+        while at >= 0 and self.header.next_page <= key <= keys.LAST_PAGE:
+            yield key
+            last = key
+            key, at, _ = self.seek(key + 1)
+            if key <= last:
+                return

@@ -1,0 +1,65 @@
+"""The functions that start from a path."""
+
+import os
+from typing import Any
+
+from kdstore import admin
+from kdstore.errors import InvalidInputError, StoreNotFoundError
+from kdstore.results import OnProgress, ignore_progress
+from kdstore.storage.directory import Directory
+from kdstore.store.settings import DEFAULT_MEMORY, as_options, as_path, as_settings, new_layout
+from kdstore.store.store import Store
+
+Path = str | os.PathLike[str]
+
+
+def open(
+    path: Path,
+    *,
+    dim: int | None = None,
+    dtype: Any = None,
+    metric: str | float | None = None,
+    readonly: bool = False,
+    memory: int | str = DEFAULT_MEMORY,
+    timeout: float | None = None,
+) -> Store:
+    """Open the store in a directory, or create it there if `dim` or `metric="geo"` is given.
+
+    `memory` is the working budget of loads, rebuilds, checks and compaction.
+    `timeout` is how many seconds a write waits for another writer.
+    """
+    directory, settings = Directory(as_path(path)), as_settings(dim, dtype, metric)
+    options = as_options(readonly, memory, timeout)
+    if not directory.has_store() and directory.is_vacant():
+        if "dim" not in settings or options.readonly:
+            advice = "" if options.readonly else "; give dim, or metric='geo', to create one"
+            raise StoreNotFoundError(f"there is no store at {directory.path}{advice}")
+        directory.create(new_layout(settings), options.timeout)
+    store = Store(directory.path, options)
+    for name, value in settings.items():
+        if getattr(store, name) != value:
+            store.close()
+            raise InvalidInputError(f"{store.path} has {name} {getattr(store, name)}, not {value}")
+    return store
+
+
+def restore(
+    path: Path,
+    backup: Path,
+    *,
+    memory: int | str = DEFAULT_MEMORY,
+    timeout: float | None = None,
+    progress: OnProgress | None = None,
+) -> None:
+    """Like `Store.restore`, also for a store that is missing or too damaged to open."""
+    options = as_options(False, memory, timeout)
+    directory = Directory(as_path(path))
+    admin.copies.restore(directory, as_path(backup), options.memory, options.timeout, progress or ignore_progress)
+
+
+def salvage(
+    path: Path, dest: Path, *, memory: int | str = DEFAULT_MEMORY, progress: OnProgress | None = None
+) -> dict[str, Any]:
+    """Copy every readable record of a damaged store to a new one, and report what was lost."""
+    budget = as_options(True, memory, None).memory
+    return admin.salvage.salvage(Directory(as_path(path)), as_path(dest), budget, progress or ignore_progress)

@@ -1,0 +1,307 @@
+"""The reads that a store, a snapshot and a transaction all offer."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+import numpy as np
+
+from kdstore import records, store, tree
+from kdstore.errors import InvalidInputError
+from kdstore.results import Batch, Cells, Floats, Groups, Neighbors
+from kdstore.storage.layout import Layout
+from kdstore.store import arguments
+from kdstore.store.arguments import as_count, as_ids, as_queries, as_workers, show
+from kdstore.store.columns import as_label
+
+if TYPE_CHECKING:
+    from kdstore.kernels.search import Filter
+    from kdstore.paging.reader import Reader
+    from kdstore.storage.header import Header
+
+Item = TypeVar("Item")
+
+
+class Reads(ABC):
+    """A query of shape `(dim,)` gets one answer, and one of shape `(n, dim)` gets n.
+
+    Searches share these options. `labels` (one or several), `among` and `exclude` (ids) say which records count.
+    `workers` is the most threads to use, or -1 for every core.
+    """
+
+    _layout: Layout
+
+    @abstractmethod
+    def _read(self) -> "Reader":
+        """A reader for one call."""
+
+    @abstractmethod
+    def _header(self) -> "Header": ...
+
+    def _read_for_long(self) -> "Reader":
+        """A reader whose state outlasts this handle's."""
+        return self._read()
+
+    @property
+    def dim(self) -> int:
+        return self._layout.dim
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._layout.dtype
+
+    @property
+    def metric(self) -> str | float:
+        return self._layout.metric
+
+    def __len__(self) -> int:
+        return self._header().count
+
+    def __contains__(self, record_id: object) -> bool:
+        try:
+            ids, shape = as_ids(record_id)
+        except InvalidInputError:
+            return False
+        with self._read() as reader:
+            return shape == () and bool(records.table.contains(reader, ids)[0])
+
+    def get(self, ids: Any, *, payloads: bool = True, missing: Literal["raise", "skip"] = "raise") -> Batch:
+        """The records with these ids, flat and in the order asked."""
+        if missing not in ("raise", "skip"):
+            raise InvalidInputError(f"missing must be 'raise' or 'skip', not {show(missing)}")
+        wanted = as_ids(ids, least=-1)[0]
+        with self._read() as reader:
+            return store.retrieval.get(reader, wanted, bool(payloads), missing == "skip")
+
+    def nearest(
+        self,
+        x: Any,
+        k: int = 1,
+        *,
+        max_distance: float = math.inf,
+        max_checks: int | None = None,
+        labels: Any = None,
+        among: Any = None,
+        exclude: Any = None,
+        workers: int = -1,
+    ) -> Neighbors:
+        """The k nearest records, by distance and then by id. A batch is padded with `inf` and -1.
+
+        With `max_checks`, the search is Best-Bin-First, and stops after comparing about that many points.
+        """
+        queries, is_single = as_queries(x, self._layout)
+        k, workers = as_count(k, "k"), as_workers(workers)
+        reach = arguments.as_distance(max_distance, "max_distance", may_be_infinite=True)
+        budget = 0 if max_checks is None else as_count(max_checks, "max_checks")
+        with self._read() as reader, self._naming_bad(queries):
+            rule = self._filter(reader, labels, among, exclude)
+            if not is_single:
+                return tree.search.nearest(reader, queries, k, reach, budget, rule, workers)
+            k = max(1, min(k, reader.header.count))
+            distances, ids = tree.search.nearest(reader, queries, k, reach, budget, rule, workers)
+        found = int(np.count_nonzero(ids >= 0))
+        return Neighbors(distances[0, :found].copy(), ids[0, :found].copy())
+
+    def within(
+        self,
+        x: Any,
+        radius: Any,
+        *,
+        sort: bool = False,
+        labels: Any = None,
+        among: Any = None,
+        exclude: Any = None,
+        workers: int = -1,
+    ) -> Any:
+        """The records at most `radius` away: `Neighbors` for one query, `Groups` for many."""
+        centres, is_single = as_queries(x, self._layout)
+        balls = tree.search.Regions(centres, centres, arguments.as_radii(radius, len(centres)))
+        with self._read() as reader, self._naming_bad(centres):
+            rule = self._filter(reader, labels, among, exclude)
+            groups = tree.search.list_in(reader, balls, rule, as_workers(workers), bool(sort))
+        return Neighbors(groups.distances, groups.ids) if is_single and groups.distances is not None else groups
+
+    def count_within(
+        self, x: Any, radius: Any, *, labels: Any = None, among: Any = None, exclude: Any = None, workers: int = -1
+    ) -> Any:
+        centres, is_single = as_queries(x, self._layout)
+        balls = tree.search.Regions(centres, centres, arguments.as_radii(radius, len(centres)))
+        with self._read() as reader, self._naming_bad(centres):
+            counts = tree.search.count_in(
+                reader, balls, self._filter(reader, labels, among, exclude), as_workers(workers)
+            )
+        return int(counts[0]) if is_single else counts
+
+    def box(
+        self, lo: Any, hi: Any, *, labels: Any = None, among: Any = None, exclude: Any = None, workers: int = -1
+    ) -> Any:
+        """The ids in a box, edges included, in any order; `Groups` for many boxes."""
+        lower, upper, is_single = arguments.as_boxes(lo, hi, self._layout)
+        boxes = store.retrieval.boxes_as_regions(self._layout, lower, upper)
+        with self._read() as reader, self._naming_bad(lower, upper):
+            groups = tree.search.list_in(
+                reader, boxes, self._filter(reader, labels, among, exclude), as_workers(workers)
+            )
+        if is_single:
+            return groups.ids
+        return groups if boxes.lower is lower else Groups(groups.ids, groups.offsets[::2].copy())
+
+    def count_box(
+        self, lo: Any, hi: Any, *, labels: Any = None, among: Any = None, exclude: Any = None, workers: int = -1
+    ) -> Any:
+        lower, upper, is_single = arguments.as_boxes(lo, hi, self._layout)
+        boxes = store.retrieval.boxes_as_regions(self._layout, lower, upper)
+        with self._read() as reader, self._naming_bad(lower, upper):
+            counts = tree.search.count_in(
+                reader, boxes, self._filter(reader, labels, among, exclude), as_workers(workers)
+            )
+        if boxes.lower is not lower:
+            counts = counts[::2] + counts[1::2]
+        return int(counts[0]) if is_single else counts
+
+    def find(self, point: Any, *, labels: Any = None, among: Any = None, exclude: Any = None, workers: int = -1) -> Any:
+        """The ids of the records exactly at a point; `Groups` for many points."""
+        points, is_single = as_queries(point, self._layout, "point")
+        arguments.require_in_range(points, self._layout, "point")
+        if self.dtype == np.float32:
+            with np.errstate(over="ignore"):
+                points = points.astype(np.float32)
+        corners = points[0] if is_single else points
+        return self.box(corners, corners, labels=labels, among=among, exclude=exclude, workers=workers)
+
+    def classify(
+        self,
+        x: Any,
+        k: int = 5,
+        *,
+        weights: Literal["uniform", "distance"] = "uniform",
+        labels: Any = None,
+        among: Any = None,
+        exclude: Any = None,
+        workers: int = -1,
+    ) -> Any:
+        """The label that wins the vote of the k nearest labelled records; None if there are none.
+
+        Of tied labels, the one with the nearest record wins. By distance, a vote weighs 1 / distance,
+        and records at the query itself outweigh all others.
+        """
+        if weights not in ("uniform", "distance"):
+            raise InvalidInputError(f"weights must be 'uniform' or 'distance', not {show(weights)}")
+        queries, is_single = as_queries(x, self._layout)
+        k, workers = as_count(k, "k"), as_workers(workers)
+        with self._read() as reader, self._naming_bad(queries):
+            rule = self._filter(reader, labels, among, exclude, labelled_only=True)
+            k = max(1, min(k, reader.header.count))
+            voters = tree.search.nearest(reader, queries, k, math.inf, 0, rule, workers)
+            winners = store.retrieval.vote(reader, voters, weights == "distance")
+        return winners.item(0) if is_single else winners
+
+    def iter_nearest(
+        self, x: Any, *, labels: Any = None, among: Any = None, exclude: Any = None
+    ) -> Iterator[tuple[float, int]]:
+        """`(distance, id)` of every record, nearest first, from the state at the time of this call."""
+        query = self._one_query(x)
+        reader, rule = self._begin_stream(labels, among, exclude)
+        return _holding(reader, tree.search.stream_nearest(reader, query, rule))
+
+    def iter_box(
+        self,
+        lo: Any = None,
+        hi: Any = None,
+        *,
+        payloads: bool = True,
+        labels: Any = None,
+        among: Any = None,
+        exclude: Any = None,
+    ) -> Iterator[Batch]:
+        """Chunks of nearby records in a box, or of all, from the state at the time of this call."""
+        endless = np.full(self.dim, math.inf)
+        corners = -endless if lo is None else lo, endless if hi is None else hi
+        lower, upper, is_single = arguments.as_boxes(*corners, self._layout)
+        if not is_single:
+            raise InvalidInputError(f"iter_box takes one box, with corners of shape ({self.dim},)")
+        arguments.require_ordered(lower, upper, self._layout)
+        reader, rule = self._begin_stream(labels, among, exclude)
+        return _holding(
+            reader, store.retrieval.batches_in_box(reader, lower[0].copy(), upper[0].copy(), rule, payloads)
+        )
+
+    def cells(self, limit: int = 4096) -> Cells:
+        """The deepest cut through the tree that has at most `limit` cells."""
+        with self._read() as reader:
+            return tree.walk.as_cells(reader, tree.walk.deepest_cut(reader, as_count(limit, "limit")))
+
+    def visited(self, x: Any, k: int = 1) -> Cells:
+        """The leaves that an exact search for the k nearest scans, in that order."""
+        query = self._one_query(x)
+        with self._read() as reader:
+            return tree.walk.as_cells(reader, tree.search.visited_leaves(reader, query, as_count(k, "k")))
+
+    def sample(self, count: int) -> np.ndarray[Any, Any]:
+        """That many points, or all, spread evenly over the store. The same state gives the same sample."""
+        with self._read() as reader:
+            return tree.walk.sample(reader, as_count(count, "count"))
+
+    def _one_query(self, x: Any) -> Floats:
+        query, is_single = as_queries(x, self._layout)
+        if not is_single:
+            raise InvalidInputError(f"the query must be one point, of shape ({self.dim},), not {query.shape}")
+        arguments.require_in_range(query, self._layout, "query")
+        return query.copy()
+
+    def _naming_bad(self, queries: Floats, upper: Floats | None = None) -> "_NamingBadQueries":
+        return _NamingBadQueries(self._layout, queries, upper)
+
+    def _filter(self, reader: "Reader", labels: Any, among: Any, exclude: Any, labelled_only: bool = False) -> "Filter":
+        if labels is None and among is None and exclude is None and not labelled_only:
+            return tree.search.EVERYTHING
+        return _narrow(reader, labels, among, exclude, labelled_only)
+
+    def _begin_stream(self, labels: Any, among: Any, exclude: Any) -> "tuple[Reader, Filter]":
+        reader = self._read_for_long()
+        try:
+            return reader, _narrow(reader, labels, among, exclude)
+        except BaseException:
+            with reader:
+                raise
+
+
+class _NamingBadQueries:
+    """Kernels only notice that a query is out of range. This finds out which, and says why."""
+
+    def __init__(self, layout: Layout, queries: Floats, upper: Floats | None) -> None:
+        self._layout, self._queries, self._upper = layout, queries, upper
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if kind is InvalidInputError:
+            try:
+                if self._upper is None:
+                    arguments.require_in_range(self._queries, self._layout, "query")
+                else:
+                    arguments.require_ordered(self._queries, self._upper, self._layout)
+            except InvalidInputError as named:
+                raise named from None
+
+
+def _narrow(reader: "Reader", labels: Any, among: Any, exclude: Any, labelled_only: bool = False) -> "Filter":
+    if labels is not None:
+        is_one = isinstance(labels, str | bytes) or not hasattr(labels, "__iter__")
+        labels = [as_label(label, row) for row, label in enumerate([labels] if is_one else labels)]
+    among, exclude = (None if ids is None else as_ids(ids, least=-1)[0] for ids in (among, exclude))
+    return store.retrieval.narrow(reader, labels, among, exclude, labelled_only)
+
+
+def _holding(reader: "Reader", items: Iterator[Item]) -> Iterator[Item]:
+    """Keeps the reader, and so its snapshot, until the stream ends or is dropped."""
+    with reader:
+        handle = reader.environment.handle
+        while True:
+            if not handle.is_open:
+                raise InvalidInputError("an iterator does not survive fork: make a new one in the child")
+            if (item := next(items, None)) is None:
+                return
+            yield item

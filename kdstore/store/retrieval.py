@@ -1,0 +1,119 @@
+"""Reads that need more than the tree: filters, records by id, votes, and streams of records."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from kdstore.errors import CorruptStoreError
+from kdstore.kernels.pages import label_bit
+from kdstore.kernels.search import Filter
+from kdstore.paging.reader import Reader
+from kdstore.paging.rows import Rows
+from kdstore.paging.writer import Draft
+from kdstore.records import labels, payloads, table
+from kdstore.results import Array, Batch, Floats, Ints, Label, Neighbors
+from kdstore.storage.layout import Layout
+from kdstore.store.editor import require_found
+from kdstore.tree import update, walk
+from kdstore.tree.search import Regions
+
+_BATCH_PAYLOAD_BYTES = 16 << 20
+_BATCH_ROWS_WITH_PAYLOADS = 2**14
+
+
+def narrow(
+    reader: Reader, wanted: list[Label] | None, among: Ints | None, exclude: Ints | None, labelled_only: bool = False
+) -> Filter:
+    """The filter for a search. With `among`, the reader is turned to a tree of just those records, in RAM."""
+    rule = Filter(label_bits=-1, after_distance=-1.0)
+    if wanted is not None or labelled_only:
+        is_wanted = np.full(reader.header.labels + 1, wanted is None)
+        is_wanted[0] = False
+        codes = labels.find_codes(reader, wanted or ())
+        is_wanted[codes] = True
+        bits = sum({label_bit.py_func(code) for code in codes}) if wanted is not None else ~1  # type: ignore[attr-defined]
+        rule.set(is_active=True, wanted=is_wanted, wanted_count=len(is_wanted), label_bits=bits)
+    if exclude is not None and len(exclude):
+        rule.set(is_active=True, excluded=np.sort(exclude), excluded_count=len(exclude))
+    if among is not None:
+        rows, _ = table.look_up(reader, np.unique(among[among >= 0]), payloads=False)
+        writer = reader.writer
+        if isinstance(writer, Draft):
+            draft = writer.frozen()
+        else:
+            draft = Draft(reader.environment, reader.snapshot, reader.header.copy(), 0)
+        draft.memory, draft.header.leaf_pages, draft.header.branch_pages = 2**62, 0, 0
+        draft.set_root(0, 0, 0, b"")
+        update.add(reader.attach(reader.environment, reader.snapshot, draft), draft, rows)
+    return rule
+
+
+def boxes_as_regions(layout: Layout, lower: Floats, upper: Floats) -> Regions:
+    """If any box crosses the date line, every box becomes two in a row, of which the second may be nowhere."""
+    if not layout.is_geo or not (crosses := lower[:, 1] > upper[:, 1]).any():
+        return Regions(lower, upper)
+    lower, upper = lower.repeat(2, axis=0), upper.repeat(2, axis=0)
+    lower[1::2, 1] = np.where(crosses, -math.inf, math.inf)
+    upper[1::2, 1] = np.where(crosses, upper[::2, 1], math.inf)
+    upper[::2, 1][crosses] = math.inf
+    return Regions(lower, upper)
+
+
+def get(reader: Reader, ids: Ints, with_payloads: bool, skip_missing: bool) -> Batch:
+    if len(ids) and ids.min() < 0:
+        require_found(ids, None if skip_missing else ids >= 0)
+        ids = ids[ids >= 0]
+    rows, found = table.look_up(reader, ids, payloads=with_payloads)
+    require_found(ids, None if skip_missing else found)
+    return _as_batch(reader, rows)
+
+
+def batches_in_box(reader: Reader, lo: Floats, hi: Floats, rule: Filter, with_payloads: bool) -> Iterator[Batch]:
+    for rows in walk.rows_in_box(reader, lo, hi):
+        if rule.wanted_count:
+            rows = rows.take(np.flatnonzero(rule.wanted.take(rows.codes(), mode="clip")))
+        if rule.excluded_count:
+            rows = rows.take(
+                np.flatnonzero(rule.excluded.take(rule.excluded.searchsorted(rows.ids), mode="clip") != rows.ids)
+            )
+        if not (with_payloads and reader.header.has_payloads):
+            yield from [_as_batch(reader, rows)] if len(rows) else ()
+            continue
+        for start in range(0, len(rows), _BATCH_ROWS_WITH_PAYLOADS):
+            records = _records_of(reader, rows.ids[start : start + _BATCH_ROWS_WITH_PAYLOADS])
+            for part in payloads.in_bounded_parts(records, _BATCH_PAYLOAD_BYTES):
+                yield _as_batch(reader, part)
+
+
+def vote(reader: Reader, neighbors: Neighbors, by_distance: bool) -> Array:
+    """Each query's label; None for one without neighbours. Of tied labels, the one with the nearest record wins."""
+    distances, ids = neighbors
+    is_found = ids >= 0
+    codes = np.zeros(ids.shape, np.int64)
+    codes[is_found] = _records_of(reader, ids[is_found], with_payloads=False).codes()
+    weights = is_found.astype(np.float64)
+    if by_distance:
+        # Records at the query itself outweigh all others. Scaling by the nearest keeps the sums finite.
+        nearest = np.where(is_found[:, :1], distances[:, :1], 0)
+        np.divide(nearest, distances, out=weights, where=distances > 0)
+    ballots = np.arange(len(ids))[:, None] * (reader.header.labels + 1) + codes
+    _, tallies = np.unique(ballots.ravel(), return_inverse=True)
+    totals = np.bincount(tallies, weights.ravel())[tallies].reshape(ids.shape)
+    winners, places = np.unique(codes[np.arange(len(ids)), totals.argmax(axis=1)], return_inverse=True)
+    names = labels.decode(reader, winners)
+    return np.array(names, np.int64 if all(type(name) is int for name in names) else object)[places]
+
+
+def _records_of(reader: Reader, ids: Ints, with_payloads: bool = True) -> Rows:
+    """For ids that the tree gave."""
+    rows, found = table.look_up(reader, np.maximum(ids, 0), payloads=with_payloads)
+    if found is not None:
+        raise CorruptStoreError(f"id {ids[found.argmin()]} is in the tree but not in the record table")
+    return rows
+
+
+def _as_batch(reader: Reader, rows: Rows) -> Batch:
+    names: list[Any] = [None] * len(rows) if rows.labels is None else labels.decode(reader, rows.labels)
+    return Batch(rows.points, rows.ids, names, payloads.decode(reader, rows))

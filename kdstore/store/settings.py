@@ -1,0 +1,95 @@
+"""Checks on the arguments of `kdstore.open`."""
+
+import math
+import os
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kdstore.errors import InvalidInputError
+from kdstore.storage.layout import Layout
+from kdstore.store.arguments import as_count, as_distance, show
+
+DEFAULT_MEMORY = "512MiB"
+MAX_DIM = 1024
+_LEAST_MEMORY = 64 << 10
+_DTYPES = ("float64", "float32", "uint8")
+_METRICS = ("euclidean", "manhattan", "chebyshev", "geo")
+_NAMED_POWERS = {1.0: "manhattan", 2.0: "euclidean", math.inf: "chebyshev"}
+_SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?)b?|b?)\s*", re.IGNORECASE)
+
+
+class Options(NamedTuple):
+    """What belongs to a handle, and not to the store."""
+
+    readonly: bool
+    memory: int
+    timeout: float | None
+
+
+def as_options(readonly: bool, memory: Any, timeout: Any) -> Options:
+    seconds = math.inf if timeout is None else as_distance(timeout, "timeout", may_be_infinite=True)
+    return Options(bool(readonly), _as_bytes(memory), None if seconds == math.inf else seconds)
+
+
+def as_path(path: Any) -> str:
+    try:
+        text = os.fsdecode(path)
+    except TypeError:
+        text = ""
+    if not text or "\0" in text:
+        raise InvalidInputError(f"{show(path)} is not a path")
+    return os.path.abspath(text)
+
+
+def as_settings(dim: Any, dtype: Any, metric: Any) -> dict[str, Any]:
+    """Those that were given, or that follow from them."""
+    given = {"dim": (dim, _as_dim), "dtype": (dtype, _as_dtype), "metric": (metric, _as_metric)}
+    settings: dict[str, Any] = {name: check(value) for name, (value, check) in given.items() if value is not None}
+    if settings.get("metric") == "geo":
+        if settings.setdefault("dim", 2) != 2:
+            raise InvalidInputError(f"a geo store's points are (latitude, longitude), so dim is 2, not {dim}")
+        if "dtype" in settings and settings["dtype"] == np.uint8:
+            raise InvalidInputError("a geo store holds float64 or float32, not uint8")
+    return settings
+
+
+def new_layout(settings: dict[str, Any]) -> Layout:
+    return Layout(**{"dtype": np.dtype(np.float64), "metric": "euclidean", **settings})
+
+
+def _as_dim(value: Any) -> int:
+    if (dim := as_count(value, "dim")) > MAX_DIM:
+        raise InvalidInputError(f"dim must be from 1 to {MAX_DIM}, not {dim}")
+    return dim
+
+
+def _as_dtype(value: Any) -> np.dtype[Any]:
+    try:
+        name = np.dtype(value).name
+    except (TypeError, ValueError):
+        name = ""
+    if name not in _DTYPES:
+        raise InvalidInputError(f"dtype must be float64, float32 or uint8, not {show(value)}")
+    return np.dtype(name)
+
+
+def _as_metric(value: Any) -> str | float:
+    if isinstance(value, str) and value in _METRICS:
+        return str(value)
+    if isinstance(value, int | float | np.integer | np.floating) and value is not True and value >= 1:
+        return _NAMED_POWERS.get(float(value), float(value))
+    raise InvalidInputError(f"metric must be {', '.join(_METRICS)} or a number p >= 1, not {show(value)}")
+
+
+def _as_bytes(value: Any) -> int:
+    size: float = 0
+    if isinstance(value, str) and (match := _SIZE.fullmatch(value)):
+        number, prefix, binary = match.groups()
+        size = float(number) * (1024 if binary else 1000) ** (" kmgt".index(prefix.lower()) if prefix else 0)
+    elif isinstance(value, int | float | np.integer):
+        size = float(value)
+    if not _LEAST_MEMORY <= size < 2**62:
+        raise InvalidInputError(f"memory must be at least 64 KiB, as bytes or text such as '2GiB', not {show(value)}")
+    return int(size)

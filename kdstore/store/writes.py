@@ -1,0 +1,57 @@
+"""The writes that a store and a transaction both offer."""
+
+from abc import abstractmethod
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+from kdstore.errors import InvalidInputError
+from kdstore.results import Floats
+from kdstore.store import arguments, columns
+from kdstore.store.reads import Reads
+
+if TYPE_CHECKING:
+    from kdstore.store.editor import Editor
+
+
+class Writes(Reads):
+    """With one point, of shape `(dim,)`, the id, label and payload are bare values. With n they are columns."""
+
+    @abstractmethod
+    def _edit(self) -> "AbstractContextManager[Editor]":
+        """An editor for one call."""
+
+    @abstractmethod
+    def _delete_boxes(self, lower: Floats, upper: Floats) -> int: ...
+
+    def insert(self, points: Any, ids: Any = None, *, labels: Any = None, payloads: Any = None) -> Any:
+        """Add records, and return their ids. An id that is present or repeated refuses them all."""
+        checked = columns.with_points(self._layout, points, ids, labels, payloads)
+        with self._edit() as editor:
+            added = editor.insert(checked)
+        return added.item(0) if checked.is_single else added
+
+    def upsert(self, points: Any, ids: Any, *, labels: Any = None, payloads: Any = None) -> None:
+        """Add or move records. An omitted column is kept, and a None inside a column clears that value."""
+        if ids is None:
+            raise InvalidInputError("upsert needs ids; insert assigns them")
+        checked = columns.with_points(self._layout, points, ids, labels, payloads)
+        with self._edit() as editor:
+            editor.upsert(checked)
+
+    def update(self, ids: Any, *, labels: Any = None, payloads: Any = None) -> None:
+        """Change the labels or payloads of records that exist, as `upsert` does."""
+        checked = columns.without_points(ids, labels, payloads)
+        with self._edit() as editor:
+            editor.upsert(checked)
+
+    def delete(self, ids: Any) -> int:
+        """Remove records, and return how many of them existed."""
+        doomed = arguments.as_ids(ids)[0]
+        with self._edit() as editor:
+            return editor.delete(doomed)
+
+    def delete_box(self, lo: Any, hi: Any) -> int:
+        """Remove all records in a box, or in any of several, and return how many."""
+        lower, upper, _ = arguments.as_boxes(lo, hi, self._layout)
+        arguments.require_ordered(lower, upper, self._layout)
+        return self._delete_boxes(lower, upper)

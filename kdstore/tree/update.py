@@ -1,0 +1,136 @@
+"""Adds records to the tree and removes them, and rebuilds whatever that leaves too full, empty or lopsided."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from kdstore.kernels.branches import find_rebuilds
+from kdstore.kernels.editing import edit_pages
+from kdstore.paging.reader import Reader
+from kdstore.paging.rows import Rows, offsets_of
+from kdstore.paging.writer import Draft
+from kdstore.results import Array, Ints
+from kdstore.tree.build import Builder, for_tree
+from kdstore.tree.outline import Outline, make_root
+from kdstore.tree.routes import route
+from kdstore.tree.walk import pages_under, rows_of
+
+
+def add(reader: Reader, draft: Draft, records: Rows) -> None:
+    if not len(records):
+        return
+    rows = for_tree(reader.layout, records)
+    if draft.header.count:
+        _change(reader, draft, rows, adding=True)
+    else:
+        make_root(reader, draft, Builder(reader, draft).build(lambda: [rows], len(rows)))
+
+
+def remove(reader: Reader, draft: Draft, records: Rows) -> None:
+    """The records must be in the tree, at exactly these points."""
+    if len(records):
+        _change(reader, draft, records, adding=False)
+
+
+def _change(reader: Reader, draft: Draft, rows: Rows, adding: bool) -> None:
+    found, reached = route(reader, rows.points, rows.ids)
+    root = Outline(reached[:1], Outline.blank(reader.layout, 1).boxes)
+    pages = draft.blank_pages(len(reached))
+    edit_pages(reader.space, reader.pager, found, reached, rows.codes(), adding, pages, root.boxes)
+    draft.put_pages(reached["page"].copy(), pages)
+    del pages
+    visits = found.visits[: len(reached)]
+    if visits["needs_repair"][0]:
+        flagged = np.flatnonzero(visits["needs_repair"])
+        flagged = flagged[reached["page"][flagged].argsort()]
+        waiting = (visits["stop"] - visits["start"])[flagged] * adding
+        repair = _Repair(reader, draft, reached["page"][flagged], rows, found.order, visits["start"][flagged], waiting)
+        root = repair.run(root)
+    make_root(reader, draft, root)
+
+
+class _Repair:
+    """Opens every flagged branch into one outline, and replaces its bad spans with new subtrees."""
+
+    def __init__(
+        self, reader: Reader, draft: Draft, flagged: Ints, rows: Rows, order: Ints, starts: Ints, waiting: Ints
+    ) -> None:
+        self._reader, self._draft = reader, draft
+        self._builder = Builder(reader, draft)
+        # For each flagged page, in order: the part of `order` with the rows that it had no room for.
+        self._flagged, self._starts, self._waiting = flagged, starts, waiting
+        self._rows, self._order = rows, order
+
+    def run(self, outline: Outline) -> Outline:
+        if outline.entries["count"][0] == 0:
+            self._drop_under(outline)
+            return outline.part(0, 0)
+        outline = self._open(outline, only_flagged=True)
+        stops = np.where(self._find(outline.entries)[1], np.arange(1, outline.size + 1), 0)
+        find_rebuilds(self._reader.shape, outline.entries, outline.size, True, stops)
+        # An entry starts a span of its own, or stays, unless an earlier span reaches over it.
+        reach = np.maximum.accumulate(stops)
+        kept = np.flatnonzero(np.concatenate(([0], reach[:-1])) <= np.arange(outline.size))
+        spans = np.flatnonzero(stops[kept])
+        if not len(spans):
+            return outline
+        counts = np.add.reduceat(outline.entries["count"], kept)[spans]
+        doomed = outline.take(np.flatnonzero(reach > np.arange(outline.size)))
+        # The draft holds the new pages, and LMDB a copy of them when it commits.
+        if 4 * counts.sum() <= self._builder.rows_in_memory:
+            leaves = self._open(doomed, only_flagged=False).entries
+            shoots, sizes = self._builder.build_many([self._rows_of(leaves)], counts)
+            self._draft.drop_tree_pages(leaves)
+        else:
+            parts = [outline.part(start, stops[start]) for start in kept[spans].tolist()]
+            shoots, sizes = self._rebuild_by_way_of_disk(parts, counts)
+            self._drop_under(doomed)
+        return outline.take(kept).graft(spans, shoots, sizes)
+
+    def _open(self, outline: Outline, only_flagged: bool) -> Outline:
+        while True:
+            wanted = outline.entries["height"] > 0
+            chosen = np.flatnonzero(wanted & self._find(outline.entries)[1] if only_flagged else wanted)
+            if not len(chosen):
+                return outline
+            opened, outline = outline.entries.take(chosen), outline.expand(self._reader, chosen)
+            self._draft.drop_tree_pages(opened)
+
+    def _find(self, entries: Array) -> tuple[Ints, Array]:
+        """Each page's place among the flagged ones, and whether it is one."""
+        places = np.minimum(self._flagged.searchsorted(entries["page"]), len(self._flagged) - 1)
+        return places, self._flagged[places] == entries["page"]
+
+    def _rows_of(self, leaves: Array) -> Rows:
+        """The records that the entries count: those in the leaves, and those that did not fit."""
+        places, is_flagged = self._find(leaves)
+        missing = self._waiting[places] * is_flagged
+        rows = rows_of(self._reader, leaves, missing)
+        offsets = offsets_of(missing)
+        if offsets[-1]:
+            within = np.arange(offsets[-1]) - offsets[:-1].repeat(missing)
+            gaps = (leaves["count"].cumsum() - missing).repeat(missing) + within
+            added = self._rows.take(self._order[self._starts[places].repeat(missing) + within])
+            rows.points[gaps], rows.ids[gaps] = added.points, added.ids
+            if rows.labels is not None:
+                rows.labels[gaps] = added.codes()
+        return rows
+
+    def _rows_under(self, outline: Outline) -> Iterator[Rows]:
+        for pages in pages_under(self._reader, outline, self._builder.step_bytes):
+            if pages.entries["height"][0] == 0:
+                yield self._rows_of(pages.entries)
+
+    def _rebuild_by_way_of_disk(self, spans: list[Outline], counts: Ints) -> tuple[Outline, Ints]:
+        with self._draft.staging() as stream, self._draft.snapshot.mapping.reading_ahead():
+            builder = Builder(self._reader, stream)
+            shoots = [
+                builder.build(partial(self._rows_under, span), count)
+                for span, count in zip(spans, counts.tolist(), strict=True)
+            ]
+        return Outline.join(shoots), np.array([shoot.size for shoot in shoots])
+
+    def _drop_under(self, outline: Outline) -> None:
+        for pages in pages_under(self._reader, outline):
+            self._draft.drop_tree_pages(pages.entries)

@@ -1,0 +1,118 @@
+"""Reads the tree from Python, many pages a step and in bounded memory."""
+
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+
+import numpy as np
+
+from kdstore.kernels.leaves import read_leaves
+from kdstore.paging.reader import Reader
+from kdstore.paging.rows import Rows
+from kdstore.results import Array, Cells, Floats, Ints
+from kdstore.tree.outline import Outline, children_of
+
+STEP_BYTES = 2 << 20
+
+
+def pages_under(
+    reader: Reader, top: Outline, step_bytes: int = STEP_BYTES, keep: Callable[[Outline], Array] | None = None
+) -> Iterator[Outline]:
+    """Groups of branches and groups of leaves, from left to right. `keep` says which pages to go into."""
+    step, waiting = max(1, step_bytes // reader.layout.page_bytes), []
+
+    def wait(outline: Outline) -> None:
+        if outline.size and keep is not None:
+            outline = outline.take(np.flatnonzero(keep(outline)))
+        if outline.size:
+            waiting.append(outline)
+
+    wait(top)
+    while waiting:
+        outline = waiting.pop()
+        is_branch = outline.entries["height"] > 0
+        # A stretch of one kind goes now, and the rest waits.
+        other = np.flatnonzero(is_branch != is_branch[0])
+        end = min(int(other[0]) if len(other) else outline.size, 16 if is_branch[0] else step)
+        if end < outline.size:
+            waiting.append(outline.part(end, outline.size))
+        if is_branch[0]:
+            wait(children_of(reader, outline.entries[:end])[0])
+        yield outline.part(0, end)
+
+
+def rows_of(reader: Reader, leaves: Array, missing: Ints | None = None) -> Rows:
+    """With `missing`, that many rows are left unset after each leaf's."""
+    layout = reader.layout
+    rows = Rows.blank(int(leaves["count"].sum()), layout.columns, layout.column_dtype, has_labels=True)
+    gaps = np.zeros(len(leaves), np.int64) if missing is None else missing
+    read_leaves(reader.space, reader.pager, leaves, gaps, len(leaves), rows.points, rows.ids, rows.labels)
+    if reader.header.labels == 0:
+        rows.labels = None
+    return rows
+
+
+def rows_in_box(reader: Reader, lo: Floats, hi: Floats) -> Iterator[Rows]:
+    """Chunks of nearby records, with only their own coordinates, as the store's dtype."""
+    layout = reader.layout
+
+    def overlaps(pages: Outline) -> Array:
+        return meets_box(pages.boxes[:, 0, : layout.dim], pages.boxes[:, 1, : layout.dim], lo, hi)
+
+    for pages in pages_under(reader, Outline.of_root(reader), keep=overlaps):
+        if pages.entries["height"][0] > 0:
+            continue
+        with reader.snapshot.mapping.reading_ahead(pages.size > 64):
+            rows = rows_of(reader, pages.entries)
+        rows.points = np.ascontiguousarray(rows.points[:, : layout.dim], layout.dtype)
+        corners = pages.boxes[:, :, : layout.dim]
+        if not ((lo <= corners) & (corners <= hi)).all():
+            rows = rows.take(np.flatnonzero(meets_box(rows.points, rows.points, lo, hi)))
+        if len(rows):
+            yield rows
+
+
+def meets_box(lows: Array, highs: Array, lo: Floats, hi: Floats) -> Array:
+    """Where `lo` is above `hi`, the box runs the other way round the globe."""
+    above, below = highs >= lo, lows <= hi
+    return np.where(lo > hi, above | below, above & below).all(axis=1)  # type: ignore[return-value]
+
+
+def deepest_cut(reader: Reader, limit: int) -> Outline:
+    """At most `limit` subtrees, of about equal counts, that hold every record once."""
+    outline = Outline.of_root(reader)
+    while outline.size < limit and len(branches := np.flatnonzero(outline.entries["height"])):
+        outline = outline.expand(reader, branches)
+    if outline.size <= limit:
+        return outline
+    starts = np.concatenate(([0], np.sort(outline.entries["level"][1:].argsort(kind="stable")[: limit - 1] + 1)))
+    cut = outline.take(starts)
+    cut.entries["count"] = np.add.reduceat(outline.entries["count"], starts)
+    cut.boxes[:, 0] = np.minimum.reduceat(outline.boxes[:, 0], starts)
+    cut.boxes[:, 1] = np.maximum.reduceat(outline.boxes[:, 1], starts)
+    return cut
+
+
+def as_cells(reader: Reader, outline: Outline) -> Cells:
+    corners = outline.boxes[:, :, : reader.layout.dim].astype(np.float64)
+    return Cells(corners[:, 0].copy(), corners[:, 1].copy(), outline.entries["count"].copy())
+
+
+def sample(reader: Reader, count: int) -> Array:
+    """Points at evenly spaced places in the tree's order. Only the leaves that hold one are read."""
+    layout, total = reader.layout, reader.header.count
+    count = min(count, total)
+    ranks = ((np.arange(count) + np.random.default_rng(0).random(count)) * (total / max(count, 1))).astype(np.int64)
+    ranks = np.arange(total) if count == total else np.minimum(ranks, total - 1)
+    points = [np.empty((0, layout.dim), layout.dtype)]
+    for start, stop in pairwise([*range(0, count, 4096), count]):
+        entries, wanted = reader.root, ranks[start:stop]
+        while True:
+            ends = np.cumsum(entries["count"])
+            chosen, place = np.unique(ends.searchsorted(wanted, side="right"), return_inverse=True)
+            entries = entries.take(chosen)
+            wanted = wanted - (ends[chosen] - np.cumsum(entries["count"]))[place]
+            if not len(branches := np.flatnonzero(entries["height"])):
+                break
+            entries = Outline(entries, Outline.blank(layout, len(entries)).boxes).expand(reader, branches).entries
+        points.append(rows_of(reader, entries).points[wanted, : layout.dim].astype(layout.dtype))
+    return np.concatenate(points)
