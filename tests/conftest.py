@@ -1,0 +1,27 @@
+import itertools
+
+import numpy as np
+import pytest
+
+import kdstore
+from kdstore.storage.directory import Directory
+from kdstore.storage.layout import Layout
+
+
+@pytest.fixture
+def new_store(tmp_path):
+    """Makes stores whose tiny pages give deep trees (None for real pages), and checks each when the test ends."""
+    numbers, stores = itertools.count(), []
+
+    def make(dim=2, dtype="float64", metric="euclidean", page_entries=4, **open_options):
+        path = str(tmp_path / f"store{next(numbers)}.kd")
+        if page_entries is not None:
+            Directory(path).create(Layout(dim, np.dtype(dtype), metric, page_entries), None)
+        stores.append(kdstore.open(path, dim=dim, dtype=dtype, metric=metric, **open_options))
+        return stores[-1]
+
+    yield make
+    for store in stores:
+        store.close()
+        with kdstore.open(store.path) as reopened:
+            assert reopened.check() == []

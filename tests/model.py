@@ -1,0 +1,153 @@
+"""What a store must answer, worked out with a dict and a scan."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+EARTH_RADIUS_METRES = 6_371_008.8
+
+
+class Record(NamedTuple):
+    point: tuple
+    label: Any = None
+    payload: Any = None
+
+
+def distances(points, x, metric="euclidean"):
+    """In float64, summed in axis order."""
+    points, x = np.asarray(points, np.float64), np.asarray(x, np.float64)
+    if metric == "geo":
+        return _great_circle(np.radians(points), np.radians(x))
+    total = np.zeros(len(points))
+    for delta in np.abs(points - x).T:
+        if metric == "chebyshev":
+            total = np.maximum(total, delta)
+        else:
+            total += delta if metric == "manhattan" else delta * delta if metric == "euclidean" else delta**metric
+    if metric == "euclidean":
+        return np.sqrt(total)
+    return total if isinstance(metric, str) else total ** (1 / metric)
+
+
+def _great_circle(points, x):
+    """Vincenty's formula for a sphere, which is well conditioned at every distance."""
+    sin, cos, apart = np.sin(points[:, 0]), np.cos(points[:, 0]), points[:, 1] - x[1]
+    across = np.hypot(cos * np.sin(apart), math.cos(x[0]) * sin - math.sin(x[0]) * cos * np.cos(apart))
+    return EARTH_RADIUS_METRES * np.arctan2(across, math.sin(x[0]) * sin + math.cos(x[0]) * cos * np.cos(apart))
+
+
+def records_in(batches):
+    """`{id: Record}`, of batches that must not repeat an id."""
+    rows = [
+        (record_id, Record(tuple(point), label, payload))
+        for batch in batches
+        for record_id, point, label, payload in zip(
+            batch.ids.tolist(), batch.points.tolist(), batch.labels, batch.payloads, strict=True
+        )
+    ]
+    assert len(dict(rows)) == len(rows), "an id appears twice"
+    return dict(rows)
+
+
+class Model:
+    """Writes take columns, never bare values. Reads take one query, and give ids in order where the store need not."""
+
+    def __init__(self, dim=2, dtype="float64", metric="euclidean"):
+        self.dim, self.dtype, self.metric = dim, np.dtype(dtype), metric
+        self.records = {}
+        self.next_id = 0
+        self._columns = None
+
+    @classmethod
+    def like(cls, db):
+        """Empty, with the store's settings."""
+        return cls(db.dim, db.dtype, db.metric)
+
+    def copy(self):
+        other = Model(self.dim, self.dtype, self.metric)
+        other.records, other.next_id = dict(self.records), self.next_id
+        return other
+
+    def __len__(self):
+        return len(self.records)
+
+    def insert(self, points, ids=None, *, labels=None, payloads=None):
+        ids = list(range(self.next_id, self.next_id + len(points))) if ids is None else [int(i) for i in ids]
+        assert len(set(ids) - self.records.keys()) == len(ids), "the model was given an id that is not new"
+        self.upsert(points, ids, labels=labels, payloads=payloads)
+        return ids
+
+    def upsert(self, points, ids, *, labels=None, payloads=None):
+        points = np.asarray(points, self.dtype).reshape(-1, self.dim).tolist()
+        for row, (record_id, point) in enumerate(zip(map(int, ids), points, strict=True)):
+            old = self.records.get(record_id, Record(()))
+            label = old.label if labels is None else labels[row]
+            self.records[record_id] = Record(tuple(point), label, old.payload if payloads is None else payloads[row])
+            self.next_id = max(self.next_id, record_id + 1)
+        self._columns = None
+
+    def update(self, ids, *, labels=None, payloads=None):
+        self.upsert([self.records[i].point for i in ids], ids, labels=labels, payloads=payloads)
+
+    def delete(self, ids):
+        self._columns = None
+        return sum(self.records.pop(int(i), None) is not None for i in ids)
+
+    def delete_box(self, lo, hi):
+        return self.delete(self.box(lo, hi))
+
+    def nearest(self, x, k=1, *, max_distance=math.inf, **filters):
+        """`(distances, ids)`, by distance and then by id."""
+        points, ids = self._matching(**filters)
+        apart = distances(points, x, self.metric)
+        order = np.lexsort((ids, apart))
+        order = order[apart[order] <= max_distance][:k]
+        return apart[order], ids[order]
+
+    def within(self, x, radius, **filters):
+        return self.nearest(x, len(self), max_distance=radius, **filters)
+
+    def box(self, lo, hi, **filters):
+        points, ids = self._matching(**filters)
+        above, below = points >= np.asarray(lo, np.float64), points <= np.asarray(hi, np.float64)
+        inside = above & below
+        if self.metric == "geo" and lo[1] > hi[1]:
+            inside[:, 1] = above[:, 1] | below[:, 1]
+        return np.sort(ids[inside.all(axis=1)])
+
+    def find(self, point, **filters):
+        point = np.asarray(point, np.float32 if self.dtype == np.float32 else np.float64)
+        return self.box(point, point, **filters)
+
+    def classify(self, x, k=5, *, weights="uniform", **filters):
+        """Of tied labels, the one with the nearest record wins."""
+        ranked = zip(*self.nearest(x, len(self), **filters), strict=True)
+        voters = [(apart, label) for apart, i in ranked if (label := self.records[i].label) is not None][:k]
+        votes = {}
+        for apart, label in voters:
+            weight = 1 if weights == "uniform" or apart == 0 else voters[0][0] / apart
+            votes[label] = votes.get(label, 0) + weight
+        return max(votes, key=votes.get, default=None)
+
+    def assert_matches(self, view):
+        """The view holds exactly these records, both in its tree and by id."""
+        assert len(view) == len(self)
+        assert records_in([view.get(list(self.records))]) == self.records
+        bare = {i: record._replace(payload=None) for i, record in self.records.items()}
+        assert records_in(view.iter_box(payloads=False)) == bare
+
+    def _matching(self, labels=None, among=None, exclude=None):
+        if self._columns is None:
+            points = np.array([record.point for record in self.records.values()], np.float64)
+            self._columns = points.reshape(-1, self.dim), np.array(list(self.records), np.int64)
+        points, ids = self._columns
+        keep = np.ones(len(ids), bool)
+        if labels is not None:
+            wanted = {labels} if isinstance(labels, int | str) else set(labels)
+            keep &= np.array([record.label in wanted for record in self.records.values()], bool)
+        if among is not None:
+            keep &= np.isin(ids, np.array(among, np.int64))
+        if exclude is not None:
+            keep &= ~np.isin(ids, np.array(exclude, np.int64))
+        return points[keep], ids[keep]
