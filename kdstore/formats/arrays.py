@@ -1,0 +1,77 @@
+"""Reading the formats that map straight to NumPy arrays: .npy, .fvecs, .bvecs and PLY."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+import numpy as np
+
+from kdstore.errors import InvalidInputError
+from kdstore.extras import require
+from kdstore.formats.table import Chunk, ReadOptions, Table, chunk_rows, numbered
+from kdstore.results import Array
+
+
+def open_npy(path: str, options: ReadOptions, stack: ExitStack) -> Table:
+    array = np.lib.format.open_memmap(path, mode="r")
+    if array.dtype.names and array.ndim == 1:
+        return _table(array, list(array.dtype.names))
+    if array.ndim != 2 or array.dtype.kind not in "fiu":
+        raise InvalidInputError(f"expected numbers of shape (n, dim), found {array.dtype} of {array.shape}")
+    return _table(array, numbered(array.shape[1]))
+
+
+def open_fvecs(path: str, options: ReadOptions, stack: ExitStack) -> Table:
+    return _open_vectors(path, np.dtype("<f4"))
+
+
+def open_bvecs(path: str, options: ReadOptions, stack: ExitStack) -> Table:
+    return _open_vectors(path, np.dtype("u1"))
+
+
+def open_ply(path: str, options: ReadOptions, stack: ExitStack) -> Table:
+    ply = require("plyfile", "ply").PlyData.read(path, mmap="r")
+    if "vertex" not in ply:
+        raise InvalidInputError("there is no vertex element")
+    vertices = ply["vertex"].data
+    others = [f"{part.count:,} of {part.name!r}" for part in ply if part.name != "vertex" and part.count]
+    notes = [f"read the vertices only, not {', '.join(others)}"] if others else []
+    return _table(vertices, list(vertices.dtype.names), notes)
+
+
+def _open_vectors(path: str, dtype: np.dtype[np.generic]) -> Table:
+    size = os.path.getsize(path)
+    dim = int(np.fromfile(path, "<i4", 1)[0]) if size >= 4 else 0
+    if dim < 1 or size % (4 + dim * dtype.itemsize):
+        raise InvalidInputError(f"{size:,} bytes are not a whole number of vectors of dimension {dim}")
+    records = np.memmap(path, [("dim", "<i4"), ("vector", dtype, (dim,))], "r")
+
+    def checked() -> Iterator[Chunk]:
+        for chunk in _chunks(records["vector"], dim):
+            dims = records["dim"][chunk.rows[0] - 1 : chunk.rows[-1]]
+            if len(wrong := np.flatnonzero(dims != dim)):
+                raise InvalidInputError(
+                    f"row {chunk.rows[wrong[0]]}: its dimension is {dims[wrong[0]]}, but the first is {dim}"
+                )
+            yield chunk
+
+    return Table(numbered(dim), checked(), total=len(records), named=False, keeps_dtype=True)
+
+
+def _table(array: Array, names: list[str], notes: list[str] | None = None) -> Table:
+    chunks = _chunks(array, len(names))
+    return Table(names, chunks, total=len(array), named=array.ndim == 1, keeps_dtype=True, notes=notes or ())
+
+
+def _chunks(array: Array, width: int) -> Iterator[Chunk]:
+    step = chunk_rows(width)
+    # An empty array still gives a chunk, which tells the dtype.
+    for start in range(0, max(len(array), 1), step):
+        yield _chunk(np.asarray(array[start : start + step]), start)
+
+
+def _chunk(block: Array, start: int) -> Chunk:
+    rows = range(start + 1, start + len(block) + 1)
+    if names := block.dtype.names:
+        return Chunk(rows, lambda column: block[names[column]])
+    return Chunk(rows, lambda column: block[:, column], matrix=block)

@@ -1,0 +1,159 @@
+"""Turning columns into coordinates, ids and labels, and saying what is wrong with a cell."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from kdstore.errors import InvalidInputError
+from kdstore.formats.table import Column
+from kdstore.results import Array, Floats, Ints, Label
+
+Complain = Callable[[int, str], None]
+"""Told a cell's position in its column and what is wrong with it."""
+
+_PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_WHOLE_NUMBER = re.compile(r"\s*([0-9]{1,30})([.,]0*)?\s*")
+_GROUPED_THOUSANDS = re.compile(r"\s*[+-]?[1-9][0-9]{0,2},[0-9]{3}\s*")
+_LARGEST_ID = 2**63 - 1
+_LONGEST_LABEL = 255
+
+
+def values(column: Column) -> list[Any]:
+    """A column as Python's own values."""
+    return column if isinstance(column, list) else list(column.tolist())
+
+
+def show(cell: object) -> str:
+    text = repr(cell.item() if isinstance(cell, np.generic) else cell)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def parse_number(text: str, decimal: str) -> float | None:
+    # Python would read 1_0 as ten, and beside a decimal comma a point groups thousands.
+    if "_" in text or (decimal == "," and "." in text):
+        return None
+    try:
+        return float(text.replace(decimal, "."))
+    except ValueError:
+        return None
+
+
+def looks_numeric(text: str) -> bool:
+    return any(parse_number(text, decimal) is not None for decimal in ".,")
+
+
+def decimal_mark(columns: Iterable[Column], geo: bool) -> str:
+    """The decimal mark of text columns, where their cells leave no doubt."""
+    texts = [text for column in columns for text in column[:1000]]
+    commas = [text for text in texts if "," in text and looks_numeric(text)]
+    if len(commas) <= sum("." in text for text in texts):
+        return "."
+    if not geo and all(_GROUPED_THOUSANDS.fullmatch(text) for text in commas):
+        raise InvalidInputError(
+            f"the comma in {commas[0]!r} may mark decimals or thousands; "
+            "pass --decimal , or save the file without thousands separators"
+        )
+    return ","
+
+
+def to_numbers(column: Column, decimal: str | None, complain: Complain) -> Array:
+    """A column as numbers. `decimal` is None unless every cell is text."""
+    if isinstance(column, np.ndarray) and column.dtype.kind in "fiu":
+        return column
+    cells = values(column)
+    if decimal is not None and not any(mark in "".join(cells) for mark in ("_" if decimal == "." else "_.")):
+        with suppress(ValueError):
+            return np.array(cells if decimal == "." else [c.replace(",", ".") for c in cells], np.float64)
+    numbers: Floats = np.zeros(len(cells))
+    for position, cell in enumerate(cells):
+        number = parse_number(cell, decimal or ".") if isinstance(cell, str) else cell
+        if type(number) in (int, float):
+            numbers[position] = number
+        else:
+            complain(position, _not_a_number(cell, decimal))
+    return numbers
+
+
+def _not_a_number(cell: object, decimal: str | None) -> str:
+    if cell is None or (isinstance(cell, str) and not cell.strip()):
+        return "the coordinate is missing"
+    if decimal and isinstance(cell, str) and looks_numeric(cell):
+        return f"{show(cell)} is not a number with the decimal mark {decimal!r} (see --decimal)"
+    return f"{show(cell)} is not a number"
+
+
+def unfit(points: Array, dtype: str, geo: bool) -> Iterator[tuple[int, int, str]]:
+    """The row, axis and fault of each coordinate that a store would refuse, or would alter unasked."""
+    tests: list[tuple[Array, str]] = []
+    if points.dtype.kind == "f":
+        tests.append((np.isfinite(points), "is not finite"))
+    elif points.dtype.itemsize == 8:
+        tests.append(((points <= 2**53) & (points >= -(2**53)), "is too large to keep exactly"))
+    if geo:
+        tests.append((np.abs(points, dtype=float) <= (90, np.inf), "is not a latitude, -90 to 90"))
+        tests.append((np.abs(points, dtype=float) <= (np.inf, 180), "is not a longitude, -180 to 180"))
+    if dtype == "float32" and points.dtype == np.float64:
+        tests.append((np.abs(points) <= np.finfo(np.float32).max, "is too large for float32"))
+    if dtype == "uint8" and points.dtype != np.uint8:
+        tests.append((points == np.clip(np.floor(points), 0, 255), "is not a whole number from 0 to 255"))
+    for passed, problem in tests:
+        if not passed.all():
+            for row, axis in np.argwhere(~passed).tolist():
+                yield row, axis, f"{show(points[row, axis])} {problem}"
+
+
+def to_ids(column: Column, complain: Complain) -> Ints:
+    if isinstance(column, np.ndarray) and column.dtype.kind == "i" and (column >= 0).all():
+        return column.astype(np.int64)
+    ids = []
+    for position, cell in enumerate(values(column)):
+        number = _whole(cell)
+        if number is None or not 0 <= number <= _LARGEST_ID:
+            complain(position, f"{show(cell)} is not an id, a whole number from 0 to 2^63 - 1")
+            number = 0
+        ids.append(number)
+    return np.array(ids, np.int64)
+
+
+def _whole(cell: object) -> int | None:
+    if isinstance(cell, str):
+        match = _WHOLE_NUMBER.fullmatch(cell)
+        # 1.000 may be a thousand.
+        return int(match[1]) if match and len(match[2] or "") != 4 else None
+    if isinstance(cell, float) and cell.is_integer() and abs(cell) <= 2**53:
+        return int(cell)
+    return cell if type(cell) is int else None
+
+
+def label_type(column: Column, text: bool) -> str | None:
+    """Text makes int labels only if that loses nothing, so 00501 stays text."""
+    present = [cell for cell in values(column) if cell not in (None, "")]
+    if not present:
+        return None
+    if text:
+        return "int" if all(_PLAIN_INTEGER.fullmatch(cell) for cell in present) else "str"
+    return "str" if isinstance(present[0], str) else "int"
+
+
+def to_labels(column: Column, kind: str | None, text: bool, complain: Complain) -> Sequence[Label | None]:
+    labels: list[Label | None] = []
+    for position, cell in enumerate(values(column)):
+        label: Label | None = None
+        if cell is None or (text and not cell):
+            pass
+        elif kind == "int":
+            if isinstance(cell, str):
+                label = int(cell) if _PLAIN_INTEGER.fullmatch(cell) else None
+            else:
+                label = _whole(cell)
+            if label is None:
+                complain(position, f"{show(cell)} is not an integer label (see --label-type)")
+        elif not isinstance(cell, str | int | float):
+            complain(position, f"{show(cell)} is not a label")
+        elif len((label := str(cell)).encode()) > _LONGEST_LABEL:
+            complain(position, f"the label {show(cell)} is longer than {_LONGEST_LABEL} bytes")
+        labels.append(label)
+    return labels

@@ -1,0 +1,128 @@
+"""Choosing which columns are the coordinates, the id, the label and the payload."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kdstore.errors import InvalidInputError
+from kdstore.formats.table import ColumnName, ReadOptions, Table
+
+_LATITUDE = {"lat", "latitude"}
+_LONGITUDE = {"lon", "lng", "long", "longitude"}
+_NUMBERED_AXIS = re.compile(r"x\d+")
+
+
+class Roles(NamedTuple):
+    """Column positions, counted from 0, and the metric that they suggest."""
+
+    coords: list[int]
+    metric: str | float
+    id: int | None
+    label: int | None
+    payload: list[int]
+
+
+def is_coordinate_name(name: str) -> bool:
+    key = _key(name)
+    return key in _LATITUDE | _LONGITUDE | {"x", "y", "z"} or bool(_NUMBERED_AXIS.fullmatch(key))
+
+
+def choose_roles(table: Table, options: ReadOptions) -> Roles:
+    """Apply the user's choices, then the format's, then the usual names."""
+    names, defaults = table.names, table.defaults
+    id_column = _optional(names, defaults.id if options.id is None else options.id)
+    label = _optional(names, defaults.label if options.label is None else options.label)
+    payload = defaults.payload if options.payload is None else options.payload
+    listed = [] if payload in (None, "all", "none") else _find_all(names, payload or [])
+    free = [column for column in range(len(names)) if column not in (id_column, label)]
+
+    metric = options.metric
+    if options.coords is not None:
+        coords = _find_all(names, options.coords)
+    elif defaults.coords is not None:
+        coords = _find_all(names, defaults.coords)
+    elif table.named:
+        coords = _by_usual_names(names, free, metric)
+    else:
+        coords = [column for column in free if column not in listed]
+    if not coords or len(set(coords)) < len(coords):
+        raise ask_for_coords(names, "the coordinates must be one or more different columns")
+
+    keys = [_key(names[column]) for column in coords]
+    if metric is None:
+        on_globe = len(keys) == 2 and bool(_LATITUDE & set(keys)) and bool(_LONGITUDE & set(keys))
+        own = defaults.metric if options.coords is None else None
+        metric = own or ("geo" if on_globe else "euclidean")
+    if metric == "geo" and (keys[0] in _LONGITUDE or keys[-1] in _LATITUDE):
+        coords.reverse()
+    if payload in (None, "all"):
+        listed = [column for column in free if column not in coords]
+    return Roles(coords, metric, id_column, label, listed)
+
+
+def ask_for_coords(names: Sequence[str], reason: str) -> InvalidInputError:
+    return InvalidInputError(f"{reason}; choose the coordinates with --coords. {_listing(names)}")
+
+
+def _by_usual_names(names: list[str], free: list[int], metric: str | float | None) -> list[int]:
+    def called(*wanted: str) -> list[int]:
+        return [column for column in free if _key(names[column]) in wanted]
+
+    lat, lon, x, y, z = called(*_LATITUDE), called(*_LONGITUDE), called("x"), called("y"), called("z")
+    axes = [column for column in free if _NUMBERED_AXIS.fullmatch(_key(names[column]))]
+    others = {_key(names[column]) for column in free} - {"x", "id", "label", "payload"}
+    globe = [[lat, lon]] if lat and lon else []
+    flat = [[x, y, z] if z else [x, y]] if x and y else [[x]] if x and not others else []
+    # x1,y1,x2,y2 are the corners of a box, not a point.
+    if len(axes) > 3 and not any(re.fullmatch(r"y\d+", name) for name in others):
+        flat.append([[column] for column in sorted(axes, key=lambda c: int(_key(names[c])[1:]))])
+    # x and y are never taken for a place on the globe: x may be either of its coordinates.
+    found = globe + flat if metric is None else globe if metric == "geo" else flat or globe
+    if not found:
+        usual = "latitude and longitude" if metric == "geo" else "x, y, z or latitude, longitude"
+        raise ask_for_coords(names, f"no columns are named {usual}")
+    if len(found) > 1 or any(len(axis) > 1 for axis in found[0]):
+        raise ask_for_coords(names, "more than one set of columns could be the coordinates")
+    return [axis[0] for axis in found[0]]
+
+
+def _find_all(names: list[str], wanted: str | Sequence[ColumnName]) -> list[int]:
+    if isinstance(wanted, str):
+        wanted = [wanted] if wanted in names else [part.strip() for part in wanted.split(",")]
+    columns: list[int] = []
+    for name in wanted:
+        span = re.fullmatch(r"(\d+)-(\d+)", name) if isinstance(name, str) and name not in names else None
+        if span:
+            columns += range(_find(names, int(span[1])), _find(names, int(span[2])) + 1)
+        else:
+            columns.append(_find(names, name))
+    return columns
+
+
+def _optional(names: list[str], name: ColumnName | None) -> int | None:
+    return None if name is None else _find(names, name)
+
+
+def _find(names: list[str], name: ColumnName) -> int:
+    if isinstance(name, str):
+        matches = [column for column, known in enumerate(names) if known == name]
+        matches = matches or [column for column, known in enumerate(names) if _key(known) == _key(name)]
+        if len(matches) == 1:
+            return matches[0]
+        if matches or not name.isdecimal():
+            how_many = "more than one" if matches else "no"
+            raise InvalidInputError(f"{how_many} column is named {name!r}. {_listing(names)}")
+    if not 1 <= int(name) <= len(names):
+        raise InvalidInputError(f"there is no column {name}; they are counted from 1. {_listing(names)}")
+    return int(name) - 1
+
+
+def _key(name: str) -> str:
+    return name.strip().casefold()
+
+
+def _listing(names: Sequence[str], most: int = 40) -> str:
+    if all(name == str(number) for number, name in enumerate(names, 1)):
+        return f"The columns have no names, only the numbers 1 to {len(names)}."
+    shown = ", ".join(f"{number} {name!r}" for number, name in enumerate(names[:most], 1))
+    return f"The columns are: {shown}" + (f" and {len(names) - most} more" if len(names) > most else "")

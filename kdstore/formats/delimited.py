@@ -1,0 +1,81 @@
+"""Reading text separated by commas, tabs, semicolons, bars or spaces."""
+
+import csv
+import io
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from itertools import chain, islice
+
+from kdstore.errors import InvalidInputError
+from kdstore.formats.dialect import Dialect, choose_dialect, find_layout, is_blank
+from kdstore.formats.streams import Share, open_input, suffix
+from kdstore.formats.table import Chunk, Fault, ReadOptions, Table, chunk_rows
+
+_SAMPLE_LINES = 1000
+_LONGEST_CELL = 16 << 20
+
+
+def open_text(path: str, options: ReadOptions, stack: ExitStack) -> Table:
+    stream, share = open_input(path, stack)
+    lines = io.TextIOWrapper(stream, options.encoding, newline="")
+    stack.callback(lines.detach)  # or it would close standard input
+    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+
+    sample = list(islice(lines, options.skip_lines, options.skip_lines + _SAMPLE_LINES))
+    if sample and "\0" in sample[0]:
+        raise InvalidInputError("this is not text in the expected encoding; see --encoding and --type")
+    dialect = choose_dialect(sample, options)
+    layout = find_layout(sample, dialect, options.header)
+    width = len(layout.names)
+    rest = chain(sample[layout.lines_before_data :], lines)
+    notes = []
+    if layout.title_lines:
+        title = next(line.strip() for line in sample if line.strip())
+        notes.append(f"passed over {layout.title_lines} line(s) above the table: {title[:60]!r}")
+    # What follows x, y and z in such a file are normals or colours.
+    xyz = suffix(path) == "xyz" and not layout.named and width > 3
+    return Table(
+        layout.names,
+        _chunks(rest, dialect, width, options.skip_lines + layout.lines_before_data + 1, share),
+        unit="line",
+        named=layout.named,
+        text=True,
+        defaults=ReadOptions(coords=(1, 2, 3) if xyz else None),
+        notes=notes,
+    )
+
+
+def _chunks(lines: Iterable[str], dialect: Dialect, width: int, first: int, share: Share) -> Iterator[Chunk]:
+    reader, line = dialect.split(lines), first
+    while True:
+        # One flat list of cells: a list for each row would keep the garbage collector busy.
+        cells: list[str] = []
+        rows: list[int] = []
+        faults: list[Fault] = []
+        start = line
+        try:
+            for row in islice(reader, chunk_rows(width)):
+                if len(row) == width and row[0].strip():
+                    cells += row
+                    rows.append(line)
+                elif is_blank(row):
+                    pass
+                elif len(row) >= width and is_blank(row[width:]):
+                    cells += row[:width]
+                    rows.append(line)
+                else:
+                    problem = f"expected {width} cells separated by {dialect.delimiter!r}, found {len(row)}"
+                    faults.append(Fault(line, problem))
+                line = first + reader.line_num
+        except csv.Error as error:
+            # Never skipped as a bad row: an open quote may have swallowed any number of good ones.
+            raise InvalidInputError(
+                f"line {line}: a quote is not closed properly ({error}); if quotes are text, pass --no-quotes"
+            ) from error
+        if line == start:
+            return
+        yield _chunk(cells, width, rows, faults, share())
+
+
+def _chunk(cells: list[str], width: int, rows: list[int], faults: list[Fault], share: float | None) -> Chunk:
+    return Chunk(rows, lambda column: cells[column::width], faults=faults, share=share)

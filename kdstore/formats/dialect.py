@@ -1,0 +1,163 @@
+"""Choosing how the csv module should split a file, and finding its header, from the first lines."""
+
+import csv
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from kdstore.errors import InvalidInputError
+from kdstore.formats.cells import looks_numeric
+from kdstore.formats.columns import is_coordinate_name
+from kdstore.formats.table import ReadOptions, numbered
+
+# Of equally good delimiters the first wins: commas and spaces also occur inside cells.
+_DELIMITERS = "\t;|, "
+_TITLE_ROWS = 50
+
+
+class Dialect(NamedTuple):
+    delimiter: str
+    quotes: bool = True
+    padded: bool = False  # a space follows each delimiter
+
+    def split(self, lines: Iterable[str], strict: bool = True) -> Any:
+        """A `csv.reader` of `lines`."""
+        spaces = self.delimiter == " "
+        return csv.reader(
+            (line.strip().expandtabs(1) + "\n" for line in lines) if spaces else lines,
+            delimiter=self.delimiter,
+            quoting=csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE,
+            skipinitialspace=self.padded or spaces,
+            strict=strict,
+        )
+
+
+class Layout(NamedTuple):
+    names: list[str]
+    named: bool
+    title_lines: int
+    lines_before_data: int
+
+
+class _Row(NamedTuple):
+    cells: list[str]
+    lines_before: int
+    lines_through: int
+
+
+def is_blank(cells: list[str]) -> bool:
+    return not "".join(cells).strip()
+
+
+def choose_dialect(sample: list[str], options: ReadOptions) -> Dialect:
+    delimiter = options.delimiter
+    if delimiter is None:
+        scores = {candidate: _score(sample[:200], Dialect(candidate)) for candidate in _DELIMITERS}
+        delimiter = max(scores, key=scores.__getitem__)
+    elif len(delimiter) != 1 or delimiter in '"\r\n':
+        raise InvalidInputError(f"{delimiter!r} cannot be the delimiter; give one character")
+    rows = [row.cells for row in _rows(sample, Dialect(delimiter, quotes=False))]
+    quotes = options.quotes
+    if quotes is None:
+        # Tab-separated files mostly have no quoting, so there a quote is text unless some enclose a cell.
+        opened = [cell for cells in rows for cell in cells if cell.startswith('"')]
+        quotes = delimiter != "\t" or any(len(cell) > 1 and cell.endswith('"') for cell in opened)
+    later_cells = [cell for cells in rows[len(rows) // 2 :] for cell in cells[1:]]
+    padded = bool(later_cells) and all(cell[:1] in ("", " ") for cell in later_cells)
+    return Dialect(delimiter, quotes, padded)
+
+
+def _rows(sample: list[str], dialect: Dialect) -> list[_Row]:
+    reader, rows, before = dialect.split(sample, strict=False), [], 0
+    for cells in reader:
+        if not is_blank(cells):
+            rows.append(_Row(cells, before, reader.line_num))
+        before = reader.line_num
+    return rows
+
+
+def _usual_width(rows: list[_Row]) -> int:
+    widths = Counter(len(row.cells) for row in rows if any(map(looks_numeric, row.cells)))
+    widths = widths or Counter(len(row.cells) for row in rows)
+    return max(widths, key=lambda width: (widths[width], width), default=0)
+
+
+def _score(sample: list[str], dialect: Dialect) -> tuple[bool, int, int]:
+    """A good delimiter lays bare a header's names, and gives rows of one width with numbers in them."""
+    rows = _rows(sample, dialect)
+    width = _usual_width(rows)
+    numbers = [sum(map(looks_numeric, row.cells)) for row in rows if len(row.cells) == width]
+    named = any(sum(map(is_coordinate_name, row.cells)) > 1 for row in rows[:_TITLE_ROWS])
+    if width < 2 or not (any(numbers) or named):
+        return False, 0, 0
+    # Any sentence splits at spaces, so names found that way prove nothing.
+    return named and dialect.delimiter != " ", len(numbers), sum(numbers)
+
+
+def find_layout(sample: list[str], dialect: Dialect, header: bool | None) -> Layout:
+    """Tell the title, the header and the data apart."""
+    rows = _rows(sample, dialect)
+    if not rows:
+        raise InvalidInputError("the file is empty")
+    width = _usual_width(rows)
+    found = rows[0] if header else None if header is False else _find_header(rows, width, dialect)
+    if found is None:
+        first = rows[0]
+        if header is None:
+            first = next((row for row in rows if _is_data(row.cells)), first)
+        title_lines = first.lines_before if first is not rows[0] else 0
+        names = _without_empty_tail([""] * width, rows[rows.index(first) :])
+        return Layout(numbered(len(names)), False, title_lines, first.lines_before)
+    names = _without_empty_tail(_header_names(found.cells, dialect), rows[rows.index(found) + 1 :])
+    names = [name or str(number) for number, name in enumerate(names, 1)]
+    return Layout(names, True, found.lines_before if found is not rows[0] else 0, found.lines_through)
+
+
+def _find_header(rows: list[_Row], width: int, dialect: Dialect) -> _Row | None:
+    spaces = dialect.delimiter == " "
+    for row in rows[:_TITLE_ROWS]:
+        names = _header_names(row.cells, dialect)
+        numbers, usual = sum(map(looks_numeric, names)), sum(map(is_coordinate_name, names))
+        if usual >= min(2, width) and (len(names) == width or not spaces) and (not numbers or row is rows[0]):
+            return row
+        # A line such as "Year,2024" may still be part of a title; two numbers make a row of data.
+        if numbers >= min(2, width) and not _is_comment(row.cells):
+            break
+    # Without the usual names, the header is the fullest row of words above the data.
+    candidates = []
+    for row in rows[:_TITLE_ROWS]:
+        names = _header_names(row.cells, dialect)
+        fits, filled = len(names) == width, sum(map(bool, names))
+        if any(map(looks_numeric, names)):
+            if fits and not _is_comment(row.cells):
+                break
+        # Names of another width are still a header: the rows under it must not pass for wider points.
+        elif filled >= min(2, width) and (fits or not (spaces or _is_comment(row.cells))):
+            candidates.append(((fits, filled), row))
+    return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
+
+
+def _header_names(cells: list[str], dialect: Dialect) -> list[str]:
+    names = [cell.strip() for cell in cells]
+    if _is_comment(cells) and (names[0].lstrip("#/") or dialect.delimiter == " "):
+        names[0] = names[0].lstrip("#/ ")
+        return names if names[0] else names[1:]
+    return names
+
+
+def _is_comment(cells: list[str]) -> bool:
+    # A row of data may start with #N/A.
+    marked = cells[0].startswith(("#", "//"))
+    return marked and (not cells[0].strip("#/") or not any(map(looks_numeric, cells)))
+
+
+def _is_data(cells: list[str]) -> bool:
+    return any(map(looks_numeric, cells)) and not _is_comment(cells)
+
+
+def _without_empty_tail(names: list[str], rows: list[_Row]) -> list[str]:
+    """Spreadsheets leave delimiters after the last column."""
+    width = len(names)
+    while width > 1 and not names[width - 1] and all(is_blank(row.cells[width - 1 :]) for row in rows):
+        width -= 1
+    return names[:width]

@@ -1,0 +1,229 @@
+"""A file of any format as a stream of `Batch`es."""
+
+import importlib
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import chain, compress
+from typing import Any, Self
+
+import numpy as np
+
+from kdstore.errors import Error, InvalidInputError, StorageError
+from kdstore.formats import cells
+from kdstore.formats.columns import ask_for_coords, choose_roles
+from kdstore.formats.streams import FilePath, suffix
+from kdstore.formats.table import Chunk, Fault, ReadOptions, Table
+from kdstore.results import Array, Batch
+
+# A file type's module, which has `open_<type>`.
+READ_TYPES = {
+    "text": "delimited",
+    "npy": "arrays",
+    "parquet": "parquet",
+    "geojson": "geojson",
+    "las": "las",
+    "ply": "arrays",
+    "fvecs": "arrays",
+    "bvecs": "arrays",
+}
+_OTHER_SUFFIXES = {"pq": "parquet", "json": "geojson", "geojsonl": "geojson", "laz": "las"}
+_FAULTS_KEPT = 5
+
+
+def read(path: FilePath, **options: Any) -> "Reader":
+    """Open a file of points, or `-` for standard input. The keywords are those of `ReadOptions`."""
+    return Reader(path, ReadOptions(**options))
+
+
+class Reader:
+    """An open file. Iterate over it once, or give it to `Store.load`.
+
+    `dim`, `dtype` and `metric` are the settings for a store to hold it, and `notes` say what was chosen.
+    `rows` counts the rows read so far and `skipped` the bad ones, the first of which are in `faults`.
+    """
+
+    def __init__(self, path: FilePath, options: ReadOptions) -> None:
+        path = os.fspath(path)
+        self.name = "standard input" if path == "-" else path
+        self.rows = self.skipped = 0
+        self.faults: list[str] = []
+        self._options = options
+        self._share: float | None = None
+        with ExitStack() as stack, self._naming_the_file():
+            self._table = _open_table(path, options, stack)
+            self._roles = choose_roles(self._table, options)
+            first = next(self._table.chunks, None) or Chunk((), lambda column: [])
+            self._settle(first)
+            self._chunks = chain([first], self._table.chunks)
+            self._stack = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._stack.close()
+
+    @property
+    def total(self) -> int | None:
+        """The rows in the file: exact where it says so, else an estimate, or None for a pipe."""
+        if self._table.total is None and self._share:
+            return round(self.rows / self._share)
+        return self._table.total
+
+    def __iter__(self) -> Iterator[Batch]:
+        with self._stack, self._naming_the_file():
+            for chunk in self._chunks:
+                batch = self._batch(chunk)
+                self.rows += len(chunk.rows) + len(chunk.faults)
+                self._share = chunk.share
+                if len(batch):
+                    yield batch
+            if self._table.total not in (None, self.rows):
+                raise InvalidInputError(f"it ends after {self.rows:,} of its {self._table.total:,} rows")
+
+    def _settle(self, first: Chunk) -> None:
+        """Fix the settings from the first rows."""
+        table, options, roles = self._table, self._options, self._roles
+        columns = [first.column(column) for column in roles.coords]
+        arrays = [column for column in columns if isinstance(column, np.ndarray)]
+        self._widths = [c.shape[1] if isinstance(c, np.ndarray) and c.ndim == 2 else 1 for c in columns]
+        self.coords = [table.names[column] for column in roles.coords]
+        self.metric, self.dim = roles.metric, sum(self._widths)
+        wanted = 2 if self.metric == "geo" else options.dim
+        if wanted not in (None, self.dim):
+            raise ask_for_coords(table.names, f"it gives {self.dim} coordinates where {wanted} are needed")
+        if table.text and not table.named and options.coords is None:
+            for column, texts in zip(roles.coords, columns, strict=True):
+                if len(texts) and not any(map(cells.looks_numeric, texts)):
+                    reason = f"there is no header, and column {column + 1} holds {cells.show(texts[0])}"
+                    raise ask_for_coords(table.names, reason)
+
+        own = np.result_type(*arrays).name if table.keeps_dtype and arrays else table.defaults.dtype
+        self.dtype = options.dtype or (own if own in ("float32", "uint8") else "float64")
+        self.label_type = options.label_type
+        self._decimal = None
+        if table.text:
+            self._decimal = options.decimal or cells.decimal_mark(columns, self.metric == "geo")
+        self.notes = [*table.notes, self._choices()]
+
+    def _choices(self) -> str:
+        names, roles = self._table.names, self._roles
+        prefix = "" if self._table.named else "columns "
+        if self.metric == "geo":
+            parts = [f"latitude from {self.coords[0]!r}, longitude from {self.coords[1]!r}"]
+        else:
+            parts = [f"coordinates from {prefix}{_brief(self.coords)}"]
+        if self._decimal == ",":
+            parts.append("decimal commas")
+        parts += [
+            f"{role} from {names[column]!r}"
+            for role, column in [("ids", roles.id), ("labels", roles.label)]
+            if column is not None
+        ]
+        if roles.payload:
+            parts.append(f"payloads from {prefix}{_brief([names[column] for column in roles.payload])}")
+        return "; ".join(parts)
+
+    def _batch(self, chunk: Chunk) -> Batch:
+        roles, text = self._roles, self._table.text
+        bad: dict[int, Fault] = {}
+
+        def complain(column: int) -> cells.Complain:
+            def note(position: int, problem: str) -> None:
+                bad.setdefault(position, Fault(chunk.rows[position], problem, self._table.names[column]))
+
+            return note
+
+        if not chunk.rows:
+            points: Array = np.empty((0, self.dim))
+        elif chunk.matrix is not None:
+            whole = roles.coords == list(range(chunk.matrix.shape[1]))
+            points = chunk.matrix if whole else chunk.matrix[:, roles.coords]
+        else:
+            axes = [cells.to_numbers(chunk.column(at), self._decimal, complain(at)) for at in roles.coords]
+            points = np.column_stack(axes)
+        if points.shape[1] != self.dim:
+            raise InvalidInputError(f"the vectors from row {chunk.rows[0]} on are not all {self.dim} numbers")
+        column_of_axis = np.repeat(roles.coords, self._widths)
+        for position, axis, problem in cells.unfit(points, self.dtype, self.metric == "geo"):
+            complain(column_of_axis[axis])(position, problem)
+        ids = labels = None
+        if roles.id is not None:
+            ids = cells.to_ids(chunk.column(roles.id), complain(roles.id))
+        if roles.label is not None:
+            column = chunk.column(roles.label)
+            self.label_type = self.label_type or cells.label_type(column, text)
+            labels = cells.to_labels(column, self.label_type, text, complain(roles.label))
+        self._report(sorted([*chunk.faults, *bad.values()]))
+
+        batch = Batch(points, ids, labels, self._payloads(chunk))
+        return _without(batch, list(bad)) if bad else batch
+
+    def _payloads(self, chunk: Chunk) -> list[Any] | None:
+        if chunk.payloads is not None and self._options.payload in (None, "all"):
+            return chunk.payloads
+        if not self._roles.payload:
+            return None
+        keys: list[str] = []
+        for column in self._roles.payload:
+            name = self._table.names[column]
+            while name in keys:  # two columns of one name must not overwrite each other
+                name += f"_{column + 1}"
+            keys.append(name)
+        columns = [cells.values(chunk.column(column)) for column in self._roles.payload]
+        return [dict(zip(keys, row)) for row in zip(*columns, strict=True)]  # noqa: B905 - strict is slow here
+
+    def _report(self, faults: list[Fault]) -> None:
+        for fault in faults[: _FAULTS_KEPT - len(self.faults)]:
+            column = "" if fault.column is None else f", column {fault.column!r}"
+            self.faults.append(f"{self._table.unit} {fault.row}{column}: {fault.problem}")
+        if faults and not self._options.skip_bad_rows:
+            raise InvalidInputError(self.faults[0])
+        self.skipped += len(faults)
+
+    @contextmanager
+    def _naming_the_file(self) -> Iterator[None]:
+        try:
+            yield
+        except InvalidInputError as error:
+            raise InvalidInputError(f"{self.name}: {error}") from error
+        except UnicodeError as error:
+            raise InvalidInputError(
+                f"{self.name}: it is not {self._options.encoding.removesuffix('-sig')} text ({error}); "
+                "name its encoding with --encoding, such as cp1252 or utf-16"
+            ) from error
+        except (Error, MemoryError):
+            raise
+        except Exception as error:
+            # Each format's library has exceptions of its own for a damaged file.
+            if isinstance(error, OSError) and error.errno:
+                raise StorageError(f"cannot read {self.name}: {os.strerror(error.errno)}") from error
+            raise InvalidInputError(f"cannot read {self.name}: {' '.join(str(error).split())}") from error
+
+
+def _open_table(path: str, options: ReadOptions, stack: ExitStack) -> Table:
+    kind = options.file_type
+    if kind is None:
+        kind = suffix(path) if suffix(path) in READ_TYPES else _OTHER_SUFFIXES.get(suffix(path), "text")
+    if kind not in READ_TYPES:
+        raise InvalidInputError(f"the file type {kind!r} is not one of {', '.join(READ_TYPES)}")
+    if (path == "-" and kind != "text") or (path.lower().endswith(".gz") and kind not in ("text", "geojson")):
+        raise InvalidInputError(f"{kind} can be read only from a plain file")
+    module = importlib.import_module(f"kdstore.formats.{READ_TYPES[kind]}")
+    table: Table = getattr(module, f"open_{kind}")(path, options, stack)
+    return table
+
+
+def _without(batch: Batch, positions: list[int]) -> Batch:
+    keep = np.ones(len(batch), bool)
+    keep[positions] = False
+    labels, payloads = (column and list(compress(column, keep)) for column in (batch.labels, batch.payloads))
+    return Batch(batch.points[keep], None if batch.ids is None else batch.ids[keep], labels, payloads)
+
+
+def _brief(names: list[str]) -> str:
+    return ", ".join(names if len(names) <= 12 else [*names[:3], "...", f"{names[-1]} ({len(names)} in all)"])

@@ -1,0 +1,72 @@
+"""Opening input, and creating output so that it appears whole or not at all."""
+
+import gzip
+import os
+import stat
+import sys
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, BinaryIO, cast
+
+from kdstore.errors import InvalidInputError, StorageError
+
+FilePath = str | os.PathLike[str]
+Share = Callable[[], float | None]
+
+
+def suffix(path: FilePath) -> str:
+    """The extension that names a file's format: `csv` for `Points.CSV.gz`."""
+    return Path(os.fspath(path).lower().removesuffix(".gz")).suffix[1:]
+
+
+def open_input(path: str, stack: ExitStack) -> tuple[BinaryIO, Share]:
+    """The bytes of a file or of `-`, unzipped, and a gauge of how much has been read."""
+    if path == "-":
+        return sys.stdin.buffer, lambda: None
+    raw = stack.enter_context(open(path, "rb"))  # noqa: SIM115 - the stack closes it
+    status = os.fstat(raw.fileno())
+    size = status.st_size if stat.S_ISREG(status.st_mode) else 0
+    stream = stack.enter_context(gzip.GzipFile(fileobj=raw)) if path.lower().endswith(".gz") else raw
+    return cast(BinaryIO, stream), lambda: raw.tell() / size if size else None
+
+
+@contextmanager
+def new_file(path: FilePath, force: bool) -> Iterator[IO[bytes]]:
+    """Write `path`, gzipped if it ends in `.gz`. `-` is standard output."""
+    if path == "-":
+        yield sys.stdout.buffer
+        sys.stdout.buffer.flush()
+        return
+    with _whole_file(Path(path), force) as raw:
+        if os.fspath(path).lower().endswith(".gz"):
+            with gzip.GzipFile("", "wb", compresslevel=6, fileobj=raw) as zipped:
+                yield cast(BinaryIO, zipped)
+        else:
+            yield raw
+
+
+@contextmanager
+def _whole_file(path: Path, force: bool) -> Iterator[IO[bytes]]:
+    if path.exists() and not path.is_file():
+        # A pipe or a device must be written to, not replaced.
+        with path.open("wb") as out:
+            yield out
+        return
+    if path.exists() and not force:
+        raise InvalidInputError(f"{path} exists; pass --force to overwrite it")
+    target = path.resolve()
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        out = partial.open("xb")
+    except OSError as error:
+        raise StorageError(f"cannot write {path}: {error.strerror}") from error
+    try:
+        with out:
+            if target.exists():
+                partial.chmod(stat.S_IMODE(target.stat().st_mode))
+            yield out
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)

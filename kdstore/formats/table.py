@@ -1,0 +1,85 @@
+"""What every file format is first turned into: named columns, a chunk of rows at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from kdstore.results import Array
+
+Column = list[Any] | Array
+ColumnName = str | int
+"""A column's name, or its number counted from 1."""
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """How to read a file. None means that the file decides."""
+
+    coords: str | Sequence[ColumnName] | None = None
+    id: ColumnName | None = None
+    label: ColumnName | None = None
+    payload: str | Sequence[ColumnName] | None = None
+    metric: str | float | None = None
+    dtype: str | None = None
+    dim: int | None = None
+    label_type: str | None = None
+    file_type: str | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    header: bool | None = None
+    quotes: bool | None = None
+    skip_lines: int = 0
+    encoding: str = "utf-8-sig"
+    skip_bad_rows: bool = False
+
+
+class Fault(NamedTuple):
+    """Why a row cannot be used. `row` is its number in the file."""
+
+    row: int
+    problem: str
+    column: str | None = None
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Some rows of a table. Columns are fetched on demand, as decoding one may be dear."""
+
+    rows: Sequence[int]
+    column: Callable[[int], Column]
+    matrix: Array | None = None  # every column at once, where that is how the file holds them
+    payloads: list[Any] | None = None  # whole payloads, where the file has them
+    faults: Sequence[Fault] = ()  # rows that could not be split into columns
+    share: float | None = None  # how much of the file has been read
+
+
+@dataclass(frozen=True)
+class Table:
+    """An open file. `defaults` holds the options that the format itself settles."""
+
+    names: list[str]
+    chunks: Iterator[Chunk]
+    unit: str = "row"
+    total: int | None = None
+    named: bool = True
+    text: bool = False  # every cell is a str
+    keeps_dtype: bool = False
+    defaults: ReadOptions = field(default_factory=ReadOptions)
+    notes: Sequence[str] = ()
+
+
+def numbered(width: int) -> list[str]:
+    """Names for columns that have none."""
+    return [str(number) for number in range(1, width + 1)]
+
+
+def chunk_rows(width: int) -> int:
+    """Rows in a chunk: enough to hide the cost of a call, few enough to keep memory small."""
+    return max(1, min(1 << 16, (1 << 19) // max(width, 1)))
+
+
+def axis_names(dim: int, metric: str | float) -> list[str]:
+    """What output calls the coordinates. Each set is also recognised on input."""
+    if metric == "geo":
+        return ["lat", "lon"]
+    return list("xyz"[:dim]) if dim <= 3 else [f"x{axis}" for axis in range(1, dim + 1)]
