@@ -1,5 +1,6 @@
 """The command line of tools/bench."""
 
+import faulthandler
 import sys
 import tempfile
 import time
@@ -19,14 +20,13 @@ RESULTS = DOCS / "benchmarks.json"
 FOLDER, FILE = click.Path(file_okay=False, path_type=Path), click.Path(dir_okay=False, path_type=Path)
 
 suites_argument = click.argument("names", nargs=-1, type=click.Choice(suites.ALL), metavar="[SUITE]...")
-seed_option = click.option(
-    "--seed", type=click.IntRange(0), default=0, help="Seeds queries and the wide sample."
-)
+seed_option = click.option("--seed", type=click.IntRange(0), default=0, help="Seeds queries and the wide sample.")
 
 
 @click.group()
 def main() -> None:
     """Measure kdstore beside its peers."""
+    faulthandler.enable()  # A crash in compiled code then names its caller.
 
 
 @main.command("list")
@@ -43,23 +43,19 @@ def list_rows(names: tuple[str, ...], seed: int) -> None:
 
 @main.command()
 @suites_argument
-@click.option(
-    "-k", "--row", "texts", multiple=True, help="Only rows whose name has this text. Repeat to narrow."
-)
+@click.option("-k", "--row", "texts", multiple=True, help="Only rows whose name has this text. Repeat to narrow.")
+@click.option("--skip", "skipped", multiple=True, help="Leave out rows whose name has this text.")
 @click.option("--data", type=FOLDER, help="The real datasets. Without it their rows are skipped.")
-@click.option(
-    "--scratch", type=FOLDER, default=".", help="Where stores go meanwhile: a real disk. [default: .]"
-)
+@click.option("--scratch", type=FOLDER, default=".", help="Where stores go meanwhile: a real disk. [default: .]")
 @click.option("--cache", type=FOLDER, help="Keeps the on-disk peers' indexes between runs.")
 @click.option("--results", "path", type=FILE, help="[default: docs/benchmarks.json, or none with --scale]")
 @click.option("--scale", type=click.FloatRange(0, 1, min_open=True), default=1.0, help="Shrinks the data.")
-@click.option(
-    "--rounds", type=click.IntRange(1), default=3, show_default=True, help="Turns for each library."
-)
+@click.option("--rounds", type=click.IntRange(1), default=3, show_default=True, help="Turns for each library.")
 @seed_option
 def run(
     names: tuple[str, ...],
     texts: tuple[str, ...],
+    skipped: tuple[str, ...],
     data: Path | None,
     scratch: Path,
     cache: Path | None,
@@ -78,6 +74,7 @@ def run(
         for name in names or suites.USUAL:
             rows, start = list(suites.load(name).rows(bench)), time.perf_counter()
             wanted = [row for row in rows if all(text in row.name for text in texts)]
+            wanted = [row for row in wanted if not any(text in row.name for text in skipped)]
             chosen += len(wanted)
             for row in wanted:
                 if record := attempt(row):
@@ -111,9 +108,7 @@ def attempt(row: Row) -> Record | None:
 
 
 @main.command("report")
-@click.option(
-    "--results", "path", type=click.Path(exists=True, dir_okay=False, path_type=Path), default=RESULTS
-)
+@click.option("--results", "path", type=click.Path(exists=True, dir_okay=False, path_type=Path), default=RESULTS)
 @click.option("--docs", type=FOLDER, default=DOCS, help="The folder that holds benchmarks.md.")
 def write_report(path: Path, docs: Path) -> None:
     """Write the saved results into docs/benchmarks.md and docs/images."""

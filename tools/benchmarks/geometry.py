@@ -51,14 +51,11 @@ def compare_neighbors(
         our_ids, their_ids = _ids(our_ids), _ids(their_ids)
         near, expected = distances(number, our_ids), np.sort(distances(number, their_ids))
         if len(np.unique(our_ids)) != len(expected) or np.abs(near - expected).max() > tolerance:
-            raise Mismatch(
-                f"query {number}: kdstore gave {our_ids} at {near}, {peer} {their_ids} at {expected}"
-            )
+            with np.printoptions(threshold=20):
+                raise Mismatch(f"query {number}: kdstore {our_ids} at {near}, {peer} {their_ids} at {expected}")
 
 
-def compare_hits(
-    peer: str, ours: Sequence[Any], theirs: Sequence[Any], from_edge: Distances, tolerance: float
-) -> None:
+def compare_hits(peer: str, ours: Sequence[Any], theirs: Sequence[Any], from_edge: Distances, tolerance: float) -> None:
     """Libraries round edges differently, so only ids on the very edge may differ."""
     for number, (our_ids, their_ids) in enumerate(zip(ours, theirs, strict=False)):
         our_ids = _ids(our_ids)

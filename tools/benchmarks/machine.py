@@ -18,9 +18,7 @@ from typing import Any, NamedTuple
 PAGE = mmap.PAGESIZE
 CORES = len(os.sched_getaffinity(0))
 KDSTORE = Path(sys.executable).with_name("kdstore")
-LIBRARIES = (
-    "numpy numba lmdb scipy pykdtree flannrust napf rtree opencv-python-headless faiss-cpu scikit-learn"
-)
+LIBRARIES = "numpy numba lmdb scipy pykdtree flannrust napf rtree opencv-python-headless faiss-cpu scikit-learn"
 
 
 class Finished(NamedTuple):
@@ -91,9 +89,7 @@ def run(command: Sequence[Any], env: dict[str, str] | None = None, cap: int | No
         stdout.seek(0)
         stderr.seek(0)
         if process.returncode:
-            raise RuntimeError(
-                f"{' '.join(words)} exited with {process.returncode}:\n{stderr.read()[-3000:]}"
-            )
+            raise RuntimeError(f"{' '.join(words)} exited with {process.returncode}:\n{stderr.read()[-3000:]}")
         return Finished(seconds, stdout.read(), stderr.read(), peak)
 
 

@@ -14,9 +14,7 @@ WIN, LOSS = "#1f6fb2", "#c8452d"
 def draw(results: Results, docs: Path) -> dict[str, str]:
     """Draw what the results allow into `docs`/images, and return each picture's Markdown by suite."""
     figures = {}
-    if wide := {
-        name: record for name, record in results.suites.get("wide", {}).items() if record.get("ratio")
-    }:
+    if wide := {name: record for name, record in results.suites.get("wide", {}).items() if record.get("ratio")}:
         figures["wide"] = ("ratios", "Speed against the best in-RAM kd-tree, row by row", ratios(wide))
     for record in results.suites.get("family", {}).values():
         if curves := record.get("extra", {}).get("curves"):
@@ -52,12 +50,8 @@ def recall(curves: dict[str, list[dict[str, Any]]]) -> Figure:
         axes.plot(times, recalls, "o-", label=name, markersize=4, linewidth=2.5 if name == OURS else 1)
     for trial in curves[OURS]:
         place = (trial["micros"], trial["recall"])
-        axes.annotate(
-            f"{trial['budget']:,}", place, (-4, 4), textcoords="offset points", ha="right", color=WIN, size=8
-        )
-    axes.set(
-        xscale="log", xlabel="µs a query, one thread (kdstore's points show max_checks)", ylabel="recall@10"
-    )
+        axes.annotate(f"{trial['budget']:,}", place, (-4, 4), textcoords="offset points", ha="right", color=WIN, size=8)
+    axes.set(xscale="log", xlabel="µs a query, one thread (kdstore's points show max_checks)", ylabel="recall@10")
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.grid(alpha=0.3, which="both")
     axes.legend(loc="lower right")

@@ -39,9 +39,7 @@ def rows(bench: Bench) -> Iterator[Row]:
 class Study:
     def __init__(self, bench: Bench) -> None:
         self.rounds, self.points = bench.rounds, bench.points(SIFT)
-        self.queries = bench.rng().permutation(np.load(bench.file("sift_query.npy")))[
-            : bench.scaled(1000, 100)
-        ]
+        self.queries = bench.rng().permutation(np.load(bench.file("sift_query.npy")))[: bench.scaled(1000, 100)]
         points, queries = self.points.astype(np.float32), self.queries.astype(np.float32)
         self.flat = vectors.faiss_flat(points, queries, K)
         self.kth = self._squares(self.flat.call(queries)[1]).max(axis=1, keepdims=True)
@@ -59,16 +57,10 @@ class Study:
         forest = min(forests, key=lambda name: self._estimate(name, wanted, "micros"))
         with threadpool_limits(1):
             chosen = {name: self._reach(name, wanted) for name in (OURS, forest, HNSW)}
-            contenders = {
-                name.split(",")[0]: self.indexes[name](trial.budget) for name, trial in chosen.items()
-            }
+            contenders = {name.split(",")[0]: self.indexes[name](trial.budget) for name, trial in chosen.items()}
             figures = figures_of(race(contenders | {"faiss flat": self.flat}, len(self.queries), self.rounds))
-        figures.note = "; ".join(
-            f"{name}: budget {t.budget}, recall {t.recall:.3f}" for name, t in chosen.items()
-        )
-        figures.extra = {
-            "curves": {name: [t._asdict() for t in curve] for name, curve in self.curves.items()}
-        }
+        figures.note = "; ".join(f"{name}: budget {t.budget}, recall {t.recall:.3f}" for name, t in chosen.items())
+        figures.extra = {"curves": {name: [t._asdict() for t in curve] for name, curve in self.curves.items()}}
         return figures
 
     def _squares(self, ids: Array) -> Array:

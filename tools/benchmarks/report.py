@@ -53,11 +53,7 @@ def by_ratio(records: dict[str, Record]) -> dict[str, Record]:
 def markdown(results: Results, pictures: dict[str, str]) -> str:
     """`pictures` holds the Markdown of the image, if any, that follows each suite's table."""
     records = [record for suite in results.suites.values() for record in suite.values()]
-    met = [
-        each["met"]
-        for record in (*records, *results.wide_summary().values())
-        for each in record.get("targets", ())
-    ]
+    met = [each["met"] for record in (*records, *results.wide_summary().values()) for each in record.get("targets", ())]
     parts = [
         f"Measured on {results.machine['hardware']}, with {results.machine['versions']}.",
         f"{sum(met)} of {len(met)} targets are met.",

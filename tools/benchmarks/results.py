@@ -16,9 +16,7 @@ Suites = dict[str, dict[str, Record]]
 def record_of(figures: Figures, targets: Iterable[Target]) -> Record:
     verdicts = [target.judge(figures) for target in targets]
     # Where a target names its peers, the other figures are context and not rivals.
-    ratio = min(
-        (verdict["ratio"] for verdict in verdicts if verdict["ratio"]), default=ratio_to_best(figures)
-    )
+    ratio = min((verdict["ratio"] for verdict in verdicts if verdict["ratio"]), default=ratio_to_best(figures))
     return asdict(figures) | {"ratio": ratio, "targets": verdicts}
 
 

@@ -6,6 +6,7 @@ no peer, so that the process's memory is kdstore's.
 
 import itertools
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 
@@ -61,6 +62,9 @@ def _shortlist(count: int, dtype: str, queries: Array, reach: Array) -> tuple[Ar
 
 
 def main(path: str, count: str, dtype: str, memory: str, call: str) -> None:
+    # Importing Numba takes as long as loading millions of points, and would flatter the larger of two loads.
+    with tempfile.TemporaryDirectory() as small, kdstore.open(small, dim=3, dtype=dtype) as db:
+        db.load(chunks(20_000, dtype))
     with kdstore.open(path, dim=3, dtype=dtype, memory=memory) as db:
         start = time.perf_counter()
         if call == "load":

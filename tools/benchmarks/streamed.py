@@ -1,5 +1,6 @@
 """A store too large to hold in memory, worked on under a memory cap and queried cold."""
 
+import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,7 +34,7 @@ class Streamed:
             self.memory,
             name,
         ]
-        done = run(command, {"PYTHONPATH": str(Path(stream.__file__).parents[1])}, self.cap)
+        done = run(command, {"PYTHONPATH": os.pathsep.join(sys.path)}, self.cap)
         return float(done.stdout), done.peak_private_mib
 
     def verify(self, queries: Array) -> None:

@@ -79,10 +79,7 @@ def race(contenders: dict[str, Contender], batch: int, rounds: int) -> dict[str,
             if number == 0:
                 answers[name] = [found for _, found in zip(range(COMPARED), ids, strict=False)]
             del ids  # Freeing a large answer must not fall in the next contender's time.
-    return {
-        name: Lap(statistics.median(micros[name]), min(batch, counts[name]), answers[name])
-        for name in contenders
-    }
+    return {name: Lap(statistics.median(micros[name]), min(batch, counts[name]), answers[name]) for name in contenders}
 
 
 def _turn(contender: Contender, batch: int, start: int, count: int) -> tuple[float, Iterator[Any]]:
@@ -108,6 +105,8 @@ def _queries_a_turn(contender: Contender, batch: int) -> int:
     _turn(contender, batch, pool - count, count)
     while True:
         seconds = _turn(contender, batch, pool - count, count)[0]
+        if seconds > 3 * TURN_SECONDS:  # A larger batch may take a path that had yet to be compiled.
+            seconds = _turn(contender, batch, pool - count, count)[0]
         # On a short probe, a call's fixed cost or one stall would pass for a slow pace.
         if seconds > TURN_SECONDS / 2 or count == pool:
             break

@@ -88,9 +88,7 @@ class Flannrust:
 
     def within(self, queries: Array, radius: float, threads: int) -> Contender:
         query, reach = self.tree.query_radius, radius**self.p
-        return Contender(
-            lambda x: query(x, reach, False, workers=threads), (queries,), FIRST, slack=slack(queries)
-        )
+        return Contender(lambda x: query(x, reach, False, workers=threads), (queries,), FIRST, slack=slack(queries))
 
     def box(self, centres: Array, half: float, threads: int) -> Contender:
         """It takes one box a call, on one thread."""

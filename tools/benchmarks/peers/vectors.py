@@ -22,9 +22,7 @@ TILE = 1024
 def flann_forest(points: Array, trees: int, queries: Array, k: int) -> Approximate:
     cv2.setNumThreads(1)
     forest = cv2.flann_Index(points, {"algorithm": 1, "trees": trees})
-    return lambda checks: Contender(
-        lambda x: forest.knnSearch(x, k, params={"checks": checks}), (queries,), FIRST
-    )
+    return lambda checks: Contender(lambda x: forest.knnSearch(x, k, params={"checks": checks}), (queries,), FIRST)
 
 
 def faiss_hnsw(points: Array, queries: Array, k: int) -> Approximate:

@@ -39,9 +39,7 @@ def shrink(bench: Bench) -> Figures:
             new.load(kdstore.Batch(points[kept], kept))
             same = np.array_equal(old.nearest(points[:1000], 10).ids, new.nearest(points[:1000], 10).ids)
             require(same and len(old) == len(new), "the compacted store answers as the fresh one")
-        return Figures(
-            size_on_disk(folder / "old") / 2**20, "MiB", {LOAD: size_on_disk(folder / "new") / 2**20}
-        )
+        return Figures(size_on_disk(folder / "old") / 2**20, "MiB", {LOAD: size_on_disk(folder / "new") / 2**20})
 
 
 def load_check_compact(bench: Bench) -> dict[str, float]:

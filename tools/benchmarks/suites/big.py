@@ -46,9 +46,7 @@ def rows(bench: Bench) -> Iterator[Row]:
         (at_most(32, "KB read"),),
     )
     for call in ("check", "compact"):
-        yield Row(
-            f"{call} 100M: peak private memory", lambda c=call: memory_figures(*loaded()[0].call(c)), capped
-        )
+        yield Row(f"{call} 100M: peak private memory", lambda c=call: memory_figures(*loaded()[0].call(c)), capped)
     yield Row("export 100M to .npy: peak private memory", lambda: export(bench, loaded()[0]), capped)
 
 
@@ -58,9 +56,7 @@ def load(bench: Bench) -> tuple[Streamed, Figures, Figures]:
     with bench.folder() as path:
         small = Streamed(path, bench.scaled(10_000_000), "float64", "512MiB", GIB)
         small_pace = small.call("load")[0] / small.count * 1e6
-    store = Streamed(
-        bench.shared(BIG, "path", bench.new_folder), bench.scaled(BIG.count), "float64", "512MiB", GIB
-    )
+    store = Streamed(bench.shared(BIG, "path", bench.new_folder), bench.scaled(BIG.count), "float64", "512MiB", GIB)
     seconds, peak = store.call("load")
     store.verify(random_queries(bench, 1000))
     note = f"{store.count / seconds / 1e6:.1f}M points a second, {size_on_disk(store.path) / 1e9:.1f} GB"
@@ -76,9 +72,7 @@ def bytes_read(bench: Bench, store: Streamed) -> Figures:
 def export(bench: Bench, store: Streamed) -> Figures:
     with bench.folder() as folder:
         done = run([KDSTORE, "export", store.path, folder / "points.npy"], cap=store.cap)
-        require(
-            len(np.load(folder / "points.npy", mmap_mode="r")) == store.count, "export writes every point"
-        )
+        require(len(np.load(folder / "points.npy", mmap_mode="r")) == store.count, "export writes every point")
     return memory_figures(done.seconds, done.peak_private_mib)
 
 

@@ -94,9 +94,7 @@ def records_path(bench: Bench) -> Path:
     def make() -> Path:
         points, path = bench.points(MILLION), bench.new_folder()
         with create(path, MILLION) as db:
-            db.load(
-                kdstore.Batch(points, labels=np.arange(len(points)) % 10, payloads=payloads_for(len(points)))
-            )
+            db.load(kdstore.Batch(points, labels=np.arange(len(points)) % 10, payloads=payloads_for(len(points))))
         return path
 
     return bench.shared(RECORDS, "path", make)

@@ -69,6 +69,4 @@ def once(bench: Bench, command: str) -> float:
 
 def plot_large(bench: Bench) -> Figures:
     with bench.folder() as folder:
-        return Figures(
-            run([KDSTORE, "plot", bench.store_path(TEN_MILLION), folder / "plot.png"]).seconds, "s"
-        )
+        return Figures(run([KDSTORE, "plot", bench.store_path(TEN_MILLION), folder / "plot.png"]).seconds, "s")

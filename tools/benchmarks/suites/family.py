@@ -34,15 +34,11 @@ def rows(bench: Bench) -> Iterator[Row]:
         Search(CITIES_GEO, placement="scattered"),
         faster(10, "BallTree"),
         faster(1, "SciPy"),
-        more=lambda queries, _: {
-            "BallTree": vectors.haversine_ball_tree(bench.points(CITIES_GEO), queries, 10)
-        },
+        more=lambda queries, _: {"BallTree": vectors.haversine_ball_tree(bench.points(CITIES_GEO), queries, 10)},
     )
     yield Row("k=10 with a label that 1% of 1M have", partial(rare_label, bench), (within(30, UNFILTERED),))
     for batch, name in ((1, "one call a query"), (1000, "batch of 1k")):
-        yield Row(
-            f"k=10 among 100 ids of 1M, {name}", partial(among, bench, batch), (faster(1, GET_AND_SCAN),)
-        )
+        yield Row(f"k=10 among 100 ids of 1M, {name}", partial(among, bench, batch), (faster(1, GET_AND_SCAN),))
     yield Row("count_box over half of 10M points", partial(count_half, bench), (faster(20, "listing them"),))
 
 

@@ -18,9 +18,7 @@ DECODE_AND_LOAD = "laspy and load"
 
 
 def rows(bench: Bench) -> Iterator[Row]:
-    yield Row(
-        "kdstore import cities500.csv, with payloads", partial(import_cities, bench), (at_most(3, "s"),)
-    )
+    yield Row("kdstore import cities500.csv, with payloads", partial(import_cities, bench), (at_most(3, "s"),))
     yield Row("kdstore import autzen.laz", partial(import_lidar, bench), (within(1.5, DECODE_AND_LOAD),))
     yield Row("kdstore nearest, 1M queries from CSV to CSV", partial(query_file, bench), (at_most(5, "s"),))
 
@@ -28,9 +26,7 @@ def rows(bench: Bench) -> Iterator[Row]:
 def import_cities(bench: Bench) -> Figures:
     source = bench.file(CITIES.shape)
     with bench.folder() as folder:
-        seconds = interleave(
-            {OURS: lambda n: run([KDSTORE, "import", folder / str(n), source])}, bench.rounds
-        )
+        seconds = interleave({OURS: lambda n: run([KDSTORE, "import", folder / str(n), source])}, bench.rounds)
         points = read_cities(source)
         with kdstore.open(folder / "0") as db:
             stored = db.get(np.arange(len(db)))
@@ -56,9 +52,7 @@ def import_lidar(bench: Bench) -> Figures:
             ids = np.arange(0, len(loaded), 1000)
             same = np.array_equal(imported.get(ids).points, loaded.get(ids).points)
             require(same and len(imported) == len(loaded), "import stores what laspy decodes")
-    return Figures(
-        median(seconds[OURS]), "s", {DECODE_AND_LOAD: median(seconds[DECODE_AND_LOAD])}, "coordinates only"
-    )
+    return Figures(median(seconds[OURS]), "s", {DECODE_AND_LOAD: median(seconds[DECODE_AND_LOAD])}, "coordinates only")
 
 
 def _first_points(source: Path, count: int, destination: Path) -> Path:

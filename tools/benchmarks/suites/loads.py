@@ -24,9 +24,7 @@ def rows(bench: Bench) -> Iterator[Row]:
         )
     for dtype, ceiling in (("float64", 64), ("float32", 40)):
         for data in (replace(MILLION, dtype=dtype), replace(TEN_MILLION, dtype=dtype)):
-            yield Row(
-                f"size on disk, {data}", partial(size, bench, data), (at_most(ceiling, "bytes a point"),)
-            )
+            yield Row(f"size on disk, {data}", partial(size, bench, data), (at_most(ceiling, "bytes a point"),))
 
 
 def beside_rtree(bench: Bench) -> Figures:

@@ -79,9 +79,7 @@ def first_use(bench: Bench) -> Figures:
         require(any((folder / "compiled").rglob("*.nbc")), "the kernels were compiled into the fresh cache")
     require_central(bench, SMALL, json.loads(printed)[0]["id"])
     unmet = "" if "compil" in said.lower() else "it does not say why it waits"
-    return Figures(
-        importing + querying, "s", note=f"import {importing:.1f} s, query {querying:.1f} s", unmet=unmet
-    )
+    return Figures(importing + querying, "s", note=f"import {importing:.1f} s, query {querying:.1f} s", unmet=unmet)
 
 
 def on_terminal(command: list[Any], env: dict[str, str]) -> tuple[str, str]:

@@ -38,19 +38,13 @@ def rows(bench: Bench) -> Iterator[Row]:
     for name, arrive in (("every point was replaced", replace_all), ("sorted arrival", arrive_sorted)):
         yield Row(f"k=10 after {name}", partial(aged, bench, arrive), (within(1.3, FRESH),))
     yield from window.window_rows(bench, 100_000)
-    yield Row(
-        "inserts, 1,000 a commit, at 10M points", partial(at_ten_million, bench), (within(2, "1M points"),)
-    )
+    yield Row("inserts, 1,000 a commit, at 10M points", partial(at_ten_million, bench), (within(2, "1M points"),))
     heavy = cache(partial(heavy_records, bench))
     for change in CHANGES:
-        yield Row(
-            f"{change}, 1,000 a commit, random 63-bit ids and 1 KB payloads", lambda c=change: heavy()[c]
-        )
+        yield Row(f"{change}, 1,000 a commit, random 63-bit ids and 1 KB payloads", lambda c=change: heavy()[c])
 
 
-def changes(
-    kind: str, count: int, size: int, commits: int, rng: np.random.Generator
-) -> list[tuple[Array, Array]]:
+def changes(kind: str, count: int, size: int, commits: int, rng: np.random.Generator) -> list[tuple[Array, Array]]:
     """Points and ids for a warm-up and that many commits to a store of `count` records."""
     sizes = [min(size, 1000)] + [size] * commits
     ids = count + np.arange(sum(sizes)) if kind == "inserts" else rng.permutation(count)[: sum(sizes)]
@@ -175,9 +169,7 @@ def aged(bench: Bench, arrive: Callable[[Store, Array, np.random.Generator], Non
     with bench.own_store(MILLION, empty=True) as db:
         arrive(db, bench.points(MILLION), bench.rng())
         stores = {OURS: db, FRESH: bench.store(MILLION)}
-        laps = race(
-            {name: ours(store, search, queries) for name, store in stores.items()}, batch, bench.rounds
-        )
+        laps = race({name: ours(store, search, queries) for name, store in stores.items()}, batch, bench.rounds)
         depths = f"depth {db.info()['depth']}, fresh {stores[FRESH].info()['depth']}"
     require(np.array_equal(laps[OURS].answers, laps[FRESH].answers), "both stores give the same neighbours")
     figures = figures_of(laps)

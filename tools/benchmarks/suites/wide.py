@@ -64,11 +64,7 @@ def sample(seed: int) -> list[Search]:
             for _ in range(SEARCHES_A_STORE)
         ]
         large = [search.data for search in searches if search.batch >= 1000]
-        if (
-            covers(searches, SEARCH_VALUES)
-            and covers(large, STORE_VALUES)
-            and len(set(searches)) == len(searches)
-        ):
+        if covers(searches, SEARCH_VALUES) and covers(large, STORE_VALUES) and len(set(searches)) == len(searches):
             return searches
 
 
