@@ -33,7 +33,7 @@ def _power(base: Lanes, p: float) -> Lanes:
 
 
 @inlined
-def _accumulate(space: Space, total: Lanes, delta: Lanes) -> Lanes:
+def accumulate(space: Space, total: Lanes, delta: Lanes) -> Lanes:
     if space.metric == MANHATTAN:
         return total + absolute(delta)
     if space.metric == CHEBYSHEV:
@@ -56,7 +56,7 @@ def to_boxes(
         above = convert(load(lows + axis * stride), lower) - upper[axis]
         below = lower[axis] - convert(load(highs + axis * stride), lower)
         outside = maximum(above, below)
-        total = maximum(total, outside) if space.metric == BOX else _accumulate(space, total, maximum(outside, 0))
+        total = maximum(total, outside) if space.metric == BOX else accumulate(space, total, maximum(outside, 0))
     return total
 
 
@@ -66,7 +66,7 @@ def to_points(space: Space, columns: Pointer, stride: int, axes: int, lower: Poi
         return to_boxes(space, columns, columns, stride, axes, lower, upper)
     total = splat(0, lower)
     for axis in range(axes):
-        total = _accumulate(space, total, convert(load(columns + axis * stride), lower) - lower[axis])
+        total = accumulate(space, total, convert(load(columns + axis * stride), lower) - lower[axis])
     return total
 
 
@@ -92,6 +92,18 @@ def to_reduced(space: Space, distance: float) -> float:
     if space.metric == MINKOWSKI:
         return math.pow(distance, space.p)
     return distance
+
+
+@inlined
+def clearance(space: Space, margin: float, point: Float64s) -> float:
+    """A reduced distance below that to any point which differs from this one by `margin` on some axis."""
+    if space.metric != GEO:
+        return to_reduced(space, margin)
+    # The other side of the date line is in no neighbouring cell.
+    degrees = min(min(margin, 180 - abs(point[1])), 90.0)
+    # A meridian is sin(degrees) cos(latitude) away or more, and these lines lie under the sine and the cosine.
+    chord = max(degrees - 1e-12, 0.0) / 90 * (1 - abs(point[0]) / 90)
+    return chord * chord * (1 - 2.0**-20)
 
 
 @inlined

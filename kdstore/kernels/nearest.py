@@ -4,13 +4,13 @@ import math
 
 from kdstore.kernels.jit import compiled, inlined, kernel
 from kdstore.kernels.memory import Bytes, Float64s, Int64s, prefetch
-from kdstore.kernels.metric import loosened, to_reduced
+from kdstore.kernels.metric import clearance, loosened, to_reduced
 from kdstore.kernels.pager import fetch
 from kdstore.kernels.pages import Entry, entries_of, head_of
 from kdstore.kernels.search import WORK_PER_CALL, Filter, Frame, Search, measure_children, set_query
 from kdstore.kernels.shortlist import begin, could_improve, finish, scan
 from kdstore.kernels.simd import LANES, bits, load, lowest_bit, mask_of, minimum, smallest, splat, where
-from kdstore.kernels.space import GEO, Space
+from kdstore.kernels.space import Space
 from kdstore.storage.layout import MAX_FANOUT
 
 EXACT = 0  # in place of `max_checks`
@@ -21,25 +21,39 @@ class QueueFullError(Exception):
 
 
 @inlined
-def _descend(space: Space, search: Search, point: Float64s) -> tuple[Entry, int]:
-    """Follow the splits to the query's home leaf. Returns its entry and the number of frames above it."""
-    pager, depth = search.pager, 0
-    entry = pager.root[0]
-    while entry.height > 0:
-        frame = search.frames[depth]
-        frame.branch = fetch(pager, entry)
-        frame.entries = entries = entries_of(pager.shape, frame.branch)
-        node, margin = entries[0].right, math.inf
+def _margin(search: Search, step: int, point: Float64s) -> float:
+    """How far the point is inside that step's cell; negative if it is outside."""
+    dim, margin = search.pager.shape.dim, math.inf
+    cell = search.cells + 2 * dim * step
+    for axis in range(dim):
+        margin = min(margin, min(point[axis] - cell[2 * axis], cell[2 * axis + 1] - point[axis]))
+    return margin
+
+
+@compiled
+def _descend(search: Search, point: Float64s) -> None:
+    """Follow the splits to the query's home leaf, from the last cell that it shares with the query before."""
+    pager, path, bounds = search.pager, search.path, 2 * search.pager.shape.dim
+    step = search.path_length - 1
+    while step > 0 and _margin(search, step, point) < 0:
+        step -= 1
+    if step < 0:
+        step, path[0].entry, path[0].page = 0, pager.root[0], fetch(pager, pager.root[0])
+        for bound in range(bounds):
+            search.cells[bound] = math.inf if bound & 1 else -math.inf
+    while path[step].entry.height > 0:
+        entries, cell = entries_of(pager.shape, path[step].page), search.cells + bounds * (step + 1)
+        for bound in range(bounds):
+            cell[bound] = cell[bound - bounds]
+        node = entries[0].right
         while node > 0:
             split = entries[node]
-            offset = point[split.axis] - split.value
-            margin = min(margin, abs(offset))
-            node = split.right if offset > 0 else split.left
-        # On the globe, splits are in degrees and say nothing of distance.
-        frame.margin, frame.pending = 0.0 if space.metric == GEO else margin, ~(1 << ~node)
-        entry = entries[~node]
-        depth += 1
-    return entry, depth
+            goes_left = point[split.axis] <= split.value
+            cell[2 * split.axis + goes_left] = split.value
+            node = split.left if goes_left else split.right
+        step += 1
+        path[step].entry, path[step].child, path[step].page = entries[~node], ~node, fetch(pager, entries[~node])
+    search.path_length = step + 1
 
 
 @compiled
@@ -74,38 +88,56 @@ def _take_nearest_child(search: Search, frame: Frame, gaps: Float64s) -> int:
 
 
 @inlined
-def _scan(space: Space, search: Search, entry: Entry) -> None:
+def _scan(space: Space, search: Search, entry: Entry, leaf: Bytes) -> None:
     if search.leaves < search.trace_room:
         search.trace[search.leaves] = entry
     search.leaves += 1
-    scan(space, search, fetch(search.pager, entry))
+    scan(space, search, leaf)
 
 
-@inlined
-def _backtrack(space: Space, search: Search, point: Float64s) -> None:
-    entry, depth = _descend(space, search, point)
-    _scan(space, search, entry)
-    while depth > 0:
-        frame, gaps = search.frames[depth - 1], search.gaps + (depth - 1) * MAX_FANOUT
-        if frame.margin >= 0:
-            # If the ball around the query crosses none of this branch's splits, no other child can matter.
-            crosses = to_reduced(space, frame.margin) <= loosened(search.limit)
-            frame.pending &= _open(space, search, frame.branch, gaps) if crosses else 0
-            frame.margin = -1.0
+@compiled
+def _search_below(space: Space, search: Search, branch: Bytes, done: int) -> None:
+    """Depth first, nearest child first, leaving out the child that is done."""
+    pager, frames, depth = search.pager, search.frames, 0
+    frames[0].branch, frames[0].pending = branch, _open(space, search, branch, search.gaps) & ~(1 << done)
+    while depth >= 0:
+        frame, gaps = frames[depth], search.gaps + depth * MAX_FANOUT
         child = _take_nearest_child(search, frame, gaps)
         if child < 0:
             depth -= 1
             continue
-        entry = frame.entries[child]
-        if not could_improve(space, search, entry, gaps[child]):
+        entries = entries_of(pager.shape, frame.branch)
+        entry = entries[child]
+        if entry.labels & search.filter.label_bits == 0:
             continue
-        if entry.height == 0:
-            _scan(space, search, entry)
+        if not could_improve(space, search, entry, gaps[child]):
+            # It lost on a tie, and no pending child is nearer, so all with later ids lose too.
+            later = 0
+            for other in range(head_of(frame.branch).size):
+                later |= (entries[other].least_id > search.worst_id) << other
+            frame.pending &= ~later
+        elif entry.height == 0:
+            _scan(space, search, entry, fetch(pager, entry))
         else:
-            below = search.frames[depth]
-            below.branch = fetch(search.pager, entry)
-            below.entries, below.pending, below.margin = entries_of(search.pager.shape, below.branch), -1, 0.0
             depth += 1
+            frames[depth].branch = fetch(pager, entry)
+            frames[depth].pending = _open(space, search, frames[depth].branch, gaps + MAX_FANOUT)
+
+
+@inlined
+def _backtrack(space: Space, search: Search, point: Float64s) -> None:
+    """Scan the home leaf, then climb until the ball around the query lies inside the cell that is done."""
+    path, step = search.path, search.path_length - 1
+    margin = _margin(search, step, point) if step >= 0 else -1.0
+    if margin < 0:
+        _descend(search, point)
+        step = search.path_length - 1
+        margin = _margin(search, step, point)
+    _scan(space, search, path[step].entry, path[step].page)
+    while step > 0 and clearance(space, margin, point) <= loosened(search.limit):
+        _search_below(space, search, path[step - 1].page, path[step].child)
+        step -= 1
+        margin = _margin(search, step, point)
 
 
 @inlined
@@ -141,10 +173,10 @@ def _best_bin_first(space: Space, search: Search, max_checks: int) -> None:
         gap, entry = queue[0].gap, queue[0].entry
         size -= 1
         _pop(search, size)
-        if not could_improve(space, search, entry, gap):
+        if entry.labels & search.filter.label_bits == 0 or not could_improve(space, search, entry, gap):
             continue
         if entry.height == 0:
-            _scan(space, search, entry)
+            _scan(space, search, entry, fetch(pager, entry))
             continue
         branch = fetch(pager, entry)
         children = _open(space, search, branch, gaps)
@@ -172,9 +204,10 @@ def find_nearest(
 ) -> int:
     """Answer the queries `order[start:stop]`, or as many as one call has time for. Returns where it stopped."""
     dim, count = search.pager.shape.dim, search.pager.root[0].count
-    search.filter, search.k, search.checks, search.leaves = rule, max(1, min(k, count)), 0, 0
+    search.filter, search.k, search.leaves, checks_before = rule, max(1, min(k, count)), 0, search.checks
+    search.path_length = 0
     for position in range(start, stop):
-        if search.checks * (dim + 8) > WORK_PER_CALL:
+        if (search.checks - checks_before) * (dim + 8) > WORK_PER_CALL:
             return position
         query = order[position]
         ahead = order[min(position + 4, stop - 1)]

@@ -9,7 +9,7 @@ import numpy as np
 from numba import types
 
 from kdstore.kernels.jit import compiled, inlined
-from kdstore.kernels.memory import Float64s, Int64s, Pointer, Struct, copy, view
+from kdstore.kernels.memory import Float64s, Int64s, Pointer, Struct, aligned, copy, view
 from kdstore.kernels.simd import LANES, Lanes, append, bits, convert, count_bits, first_lanes, load, mask_of
 
 
@@ -21,7 +21,9 @@ class Sorter(Struct):
 
 def new_sorter(items: int) -> Sorter:
     sides = np.empty(items // LANES + 1, np.uint16)
-    return Sorter(sides=sides, spare=np.empty(items + 2 * LANES), stack=np.empty(128, np.int64))
+    return Sorter(
+        sides=sides, spare=aligned(max(items, 3 * min(items, 4096)) + 4 * LANES), stack=np.empty(128, np.int64)
+    )
 
 
 @inlined
@@ -96,7 +98,7 @@ def select(sorter: Sorter, values: Float64s, ids: Int64s, count: int, rank: int)
 
 
 @compiled
-def sort(sorter: Sorter, values: Float64s, ids: Int64s, count: int) -> None:
+def quicksort(sorter: Sorter, values: Float64s, ids: Int64s, count: int) -> None:
     stack, depth = sorter.stack, 0
     start, stop = 0, count
     while True:

@@ -3,11 +3,12 @@
 from kdstore.kernels.jit import compiled, inlined, kernel
 from kdstore.kernels.memory import Bytes, Float64s, Int64s, Pointer, Struct, copy, prefetch
 from kdstore.kernels.metric import reach_of, to_distance
-from kdstore.kernels.ordering import Sorter, sort
+from kdstore.kernels.ordering import Sorter
 from kdstore.kernels.pager import fetch
 from kdstore.kernels.pages import entries_of, head_of, ids_of
 from kdstore.kernels.search import WORK_PER_CALL, Filter, Search, measure_children, measure_leaf, rows_within, set_query
 from kdstore.kernels.simd import lowest_bit
+from kdstore.kernels.sorting import sort
 from kdstore.kernels.space import BOX, Space
 
 
@@ -53,7 +54,7 @@ def _collect(space: Space, search: Search, hits: Hits) -> None:
             _scan(space, search, fetch(pager, entry), is_inside, hits)
         else:
             frame, branch = search.frames[depth], fetch(pager, entry)
-            frame.entries, frame.inside = entries_of(pager.shape, branch), 0
+            frame.branch, frame.inside = branch, 0
             frame.pending = pending = measure_children(space, search, branch, search.gaps, False, search.limit)
             # A child can hardly lie inside unless the region touches several.
             if pending & pending - 1 and (is_counting or space.metric == BOX) and not search.filter.is_active:
@@ -66,7 +67,7 @@ def _collect(space: Space, search: Search, hits: Hits) -> None:
         frame = search.frames[depth - 1]
         child = lowest_bit(frame.pending)
         frame.pending &= frame.pending - 1
-        entry, is_inside = frame.entries[child], frame.inside >> child & 1 != 0
+        entry, is_inside = entries_of(pager.shape, frame.branch)[child], frame.inside >> child & 1 != 0
 
 
 @kernel
@@ -85,9 +86,9 @@ def find_in_regions(
 ) -> int:
     """Like `find_nearest`. A ball has its centre as both corners; a box ignores `radii`."""
     dim, radius = search.pager.shape.dim, -1.0
-    search.filter, search.checks, search.limit = rule, 0, 0.0
+    search.filter, search.limit, checks_before = rule, 0.0, search.checks
     for position in range(start, stop):
-        if search.checks * (dim + 8) > WORK_PER_CALL:
+        if (search.checks - checks_before) * (dim + 8) > WORK_PER_CALL:
             return position
         query, ahead = order[position], order[min(position + 4, stop - 1)]
         prefetch(lower + ahead * dim)

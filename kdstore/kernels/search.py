@@ -50,10 +50,16 @@ class Frame(Struct):
     """A branch on the path from the root to the page in hand."""
 
     branch: Bytes
-    entries: Entries
     pending: int  # a bit for each child that is yet to be visited
     inside: int  # a bit for each child that lies wholly in the region
-    margin: float  # from the query to the nearest split on its way down; negative once the gaps are known
+
+
+class Step(Struct):
+    """A page on the way to the last query's home leaf."""
+
+    entry: Entry
+    page: Bytes
+    child: int  # its place in the page above
 
 
 class Cell(Struct):
@@ -72,7 +78,7 @@ class Search(Struct):
     whole: Int32s  # the same as integers, if `is_whole`
     is_whole: bool
     limit: float  # no greater reduced distance can match
-    checks: int  # points compared so far
+    checks: int  # points compared; it only ever counts up
     # The best neighbours so far.
     k: int
     room: int  # the greatest k that the arrays suit
@@ -87,6 +93,9 @@ class Search(Struct):
     rows: Int32s
     gaps: Float64s  # for each child of each frame
     frames: Annotated[Any, Frame]
+    path: Annotated[Any, Step]
+    path_length: int
+    cells: Float64s  # for each step, the lower and upper bound that the splits set on each axis
     queue: Annotated[Any, Cell]
     queue_room: int
     # The leaves scanned, if there is room for them.
@@ -107,6 +116,10 @@ def new_search(pager: Pager, layout: Layout) -> Search:
         rows=np.empty(rows, np.int32),
         gaps=aligned((MAX_HEIGHT + 1) * MAX_FANOUT),
         frames=np.empty(MAX_HEIGHT + 1, Frame.dtype),
+        queue=np.empty(257, Cell.dtype),
+        queue_room=256,
+        path=np.empty(MAX_HEIGHT + 1, Step.dtype),
+        cells=np.empty((MAX_HEIGHT + 1, layout.dim, 2)),
     )
 
 

@@ -6,15 +6,20 @@ Up to 16 are kept sorted in one vector. More are piled up, and cut back to k now
 import math
 
 from kdstore.kernels.jit import compiled, inlined
-from kdstore.kernels.memory import Bytes, Float64s, Int64s
+from kdstore.kernels.leaves import extent
+from kdstore.kernels.memory import Bytes, Float64s, Int64s, copy
 from kdstore.kernels.metric import UNBOUNDED, loosened, to_distance, to_reduced
-from kdstore.kernels.ordering import precedes, select, sort
-from kdstore.kernels.pages import Entry, ids_of
+from kdstore.kernels.ordering import precedes, select
+from kdstore.kernels.pages import Entry, head_of, ids_of
 from kdstore.kernels.search import Search, measure_leaf, rows_within
 from kdstore.kernels.simd import (
     LANES,
     Lanes,
+    append,
     bits,
+    count_bits,
+    counting,
+    first_lanes,
     load,
     mask_of,
     maximum,
@@ -25,12 +30,13 @@ from kdstore.kernels.simd import (
     store,
     where,
 )
+from kdstore.kernels.sorting import sort
 from kdstore.kernels.space import Space
 from kdstore.storage.keys import MAX_ID
 
 
 def room_for(k: int, leaf_capacity: int) -> int:
-    return k + k // 8 + leaf_capacity + 3 * LANES
+    return k + k // 4 + leaf_capacity + 4 * LANES
 
 
 @inlined
@@ -50,8 +56,6 @@ def begin(space: Space, search: Search, max_distance: float) -> None:
 @inlined
 def could_improve(space: Space, search: Search, entry: Entry, gap: float) -> bool:
     """For a subtree within the limit. Ids settle ties, so heaps of equal points are not searched to the end."""
-    if entry.labels & search.filter.label_bits == 0:
-        return False
     if loosened(loosened(gap)) < search.limit:
         return True
     return not precedes(search.worst, search.worst_id, to_distance(space, gap), entry.least_id)
@@ -62,18 +66,17 @@ def scan(space: Space, search: Search, leaf: Bytes) -> None:
     least = measure_leaf(space, search, leaf)
     if bits(least <= search.limit) == 0:
         return
-    if search.k <= LANES and not search.is_full:
+    ids = ids_of(search.pager.shape, leaf)
+    if search.k > LANES:
+        _pile_up(space, search, ids, head_of(leaf).count)
+        return
+    if not search.is_full:
         search.limit = min(search.limit, loosened(_kth_smallest(least, search.k, search.distances + LANES)))
-    offer(space, search, ids_of(search.pager.shape, leaf), rows_within(search, leaf))
-
-
-@inlined
-def offer(space: Space, search: Search, ids: Int64s, count: int) -> None:
-    """Consider the first `count` of `search.rows`."""
-    if search.k <= LANES:
-        _insert(space, search, ids, count)
+    count = rows_within(search, leaf)
+    if count > 3 * search.k + 8:
+        _insert_crowd(space, search, ids, head_of(leaf).count)
     else:
-        _pile_up(space, search, ids, count)
+        _insert(space, search, ids, count)
 
 
 @inlined
@@ -90,6 +93,7 @@ def _kth_smallest(lanes: Lanes, k: int, scratch: Float64s) -> float:
 
 @inlined
 def _insert(space: Space, search: Search, leaf_ids: Int64s, count: int) -> None:
+    """The first `count` of `search.rows`."""
     distances, ids, rows, reduced = load(search.distances), load(search.ids), search.rows, search.reduced
     for i in range(count):
         distance, record_id = to_distance(space, reduced[rows[i]]), leaf_ids[rows[i]]
@@ -104,17 +108,69 @@ def _insert(space: Space, search: Search, leaf_ids: Int64s, count: int) -> None:
 
 
 @compiled
+def _insert_crowd(space: Space, search: Search, leaf_ids: Int64s, count: int) -> None:
+    """So many rows within the limit are mostly ties. Go a vector at a time, and let ids rule out the rest."""
+    for at in range(0, count, LANES):
+        reduced = load(search.reduced + at)
+        chosen = reduced <= search.limit
+        if to_distance(space, smallest(reduced)) >= search.worst:
+            chosen = chosen & (load(leaf_ids + at) <= search.worst_id)
+        if bits(chosen):
+            _insert(space, search, leaf_ids, append(search.rows, counting(at), chosen))
+
+
+@compiled
 def _pile_up(space: Space, search: Search, leaf_ids: Int64s, count: int) -> None:
     distances, ids, size, k = search.distances, search.ids, search.size, search.k
-    for i in range(count):
-        row = search.rows[i]
-        distances[size], ids[size] = to_distance(space, search.reduced[row]), leaf_ids[row]
-        size += not precedes(search.worst, search.worst_id, distances[size], ids[size])
-    if size >= (k + k // 8 + LANES if search.is_full else k):
-        select(search.sorter, distances, ids, size, k - 1)
-        size, search.is_full = k, True
-        _set_worst(space, search, distances[k - 1], ids[k - 1])
+    for at in range(0, count, LANES):
+        reduced = load(search.reduced + at)
+        append(ids + size, load(leaf_ids + at), reduced <= search.limit)
+        size += append(distances + size, reduced, reduced <= search.limit)
+    added = distances + search.size
+    for i in range(size - search.size):
+        added[i] = to_distance(space, added[i])
     search.size = size
+    if size < (k + k // 4 + LANES if search.is_full else k):
+        return
+    bound = _bound_on_kth(distances, size, k)
+    if bound < search.worst:
+        _set_worst(space, search, bound, MAX_ID)
+    _drop_beyond_worst(search)
+    search.is_full = search.size >= k
+    if search.size >= k + k // 4 + LANES:
+        select(search.sorter, distances, ids, search.size, k - 1)
+        search.size = k
+        _set_worst(space, search, distances[k - 1], ids[k - 1])
+
+
+@inlined
+def _bound_on_kth(distances: Float64s, size: int, k: int) -> float:
+    """A distance that k of them are within, and few more unless they tie. Counting is cheaper than selecting."""
+    low, high = extent(distances, distances, size)
+    up_to_low, up_to_high, aim = 0, size, k + k // 16 + 4
+    for _ in range(6):
+        if up_to_high <= 2 * aim - k or low == high:
+            break
+        guess, up_to_guess = low + (high - low) * ((aim - up_to_low) / (up_to_high - up_to_low)), 0
+        for at in range(0, size, LANES):
+            up_to_guess += count_bits(bits((load(distances + at) <= guess) & first_lanes(size - at)))
+        if up_to_guess >= k:
+            high, up_to_high = guess, up_to_guess
+        else:
+            low, up_to_low = guess, up_to_guess
+    return high
+
+
+@inlined
+def _drop_beyond_worst(search: Search) -> None:
+    distances, ids, size, kept = search.distances, search.ids, search.size, 0
+    for at in range(0, size, LANES):
+        some_distances, some_ids = load(distances + at), load(ids + at)
+        beyond = precedes(search.worst, search.worst_id, some_distances, some_ids)
+        chosen = mask_of(~bits(beyond)) & first_lanes(size - at)
+        append(ids + kept, some_ids, chosen)
+        kept += append(distances + kept, some_distances, chosen)
+    search.size = kept
 
 
 @inlined
@@ -124,7 +180,12 @@ def finish(search: Search, distances: Float64s, ids: Int64s, width: int) -> None
     if search.k > LANES:
         sort(search.sorter, search.distances, search.ids, search.size)
         size = min(search.size, search.k)
-    for rank in range(width):
-        is_found = rank < size and search.distances[rank] <= search.worst
-        distances[rank] = search.distances[rank] if is_found else math.inf
-        ids[rank] = search.ids[rank] if is_found else -1
+    while size > 0 and search.distances[size - 1] > search.worst:
+        size -= 1
+    if size == 1:
+        distances[0], ids[0] = search.distances[0], search.ids[0]
+    else:
+        copy(distances, search.distances, size)
+        copy(ids, search.ids, size)
+    for rank in range(size, width):
+        distances[rank], ids[rank] = math.inf, -1

@@ -17,6 +17,8 @@ from kdstore.kernels.memory import type_operator
 
 LANES = 16
 Lanes = Any
+# Emits an operation, given the builder, the type of the items, and two vectors.
+Emit = Callable[[Any, Any, Any, Any], Any]
 
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 
@@ -61,34 +63,42 @@ def _lanes_among(*given: Any) -> LanesType | None:
     return next((kind for kind in given if isinstance(kind, LanesType)), None)
 
 
-def _operands(context: Any, builder: Any, given: Any, values: Any) -> tuple[bool, list[Any]]:
-    """Whether the lanes are floats, and every value as lanes."""
+def _operands(context: Any, builder: Any, given: Any, values: Any) -> tuple[Any, list[Any]]:
+    """The type of the lanes' items, and every value as lanes."""
     lanes = _lanes_among(*given)
     assert lanes is not None
-    spread = [_spread(context, builder, value, kind, lanes) for value, kind in zip(values, given, strict=True)]
-    return isinstance(lanes.item, types.Float), spread
+    return lanes.item, [_spread(context, builder, *pair, lanes) for pair in zip(values, given, strict=True)]
 
 
-def _define(function: Any, emit: Callable[[Any, bool, Any, Any], Any], result: Any = None) -> None:
+def _is_float(item: Any) -> bool:
+    return isinstance(item, types.Float)
+
+
+def _define(function: Any, emit: Emit, result: Any = None) -> None:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        is_float, (left, right) = _operands(context, builder, signature.args, args)
-        return emit(builder, is_float, left, right)
+        item, (left, right) = _operands(context, builder, signature.args, args)
+        return emit(builder, item, left, right)
 
     type_operator(function, lambda *args: _lanes_among(*args) and (result or _lanes_among(*args)))
     for operands in ((LanesType, LanesType), (LanesType, types.Number), (types.Number, LanesType)):
         lower_builtin(function, *operands)(generate)
 
 
-def _arithmetic(name: str) -> Callable[[Any, bool, Any, Any], Any]:
-    return lambda builder, is_float, *operands: getattr(builder, "f" * is_float + name)(*operands)
+def _arithmetic(name: str) -> Emit:
+    return lambda builder, item, *operands: getattr(builder, "f" * _is_float(item) + name)(*operands)
 
 
-def _comparison(symbol: str) -> Callable[[Any, bool, Any, Any], Any]:
-    return lambda builder, is_float, a, b: (builder.fcmp_ordered if is_float else builder.icmp_signed)(symbol, a, b)
+def _comparison(symbol: str) -> Emit:
+    def emit(builder: Any, item: Any, left: Any, right: Any) -> Any:
+        if _is_float(item):
+            return builder.fcmp_ordered(symbol, left, right)
+        return (builder.icmp_signed if item.signed else builder.icmp_unsigned)(symbol, left, right)
+
+    return emit
 
 
-def _choice(symbol: str) -> Callable[[Any, bool, Any, Any], Any]:
-    return lambda builder, is_float, a, b: builder.select(_comparison(symbol)(builder, is_float, a, b), a, b)
+def _choice(symbol: str) -> Emit:
+    return lambda builder, item, a, b: builder.select(_comparison(symbol)(builder, item, a, b), a, b)
 
 
 for _function, _name in ((operator.add, "add"), (operator.sub, "sub"), (operator.mul, "mul")):
@@ -99,11 +109,11 @@ for _function, _name in ((operator.lt, "<"), (operator.le, "<="), (operator.eq, 
     _define(_function, _comparison(_name), _MASK)
 
 
-def _binary_intrinsic(emit: Callable[[Any, bool, Any, Any], Any]) -> Any:
+def _binary_intrinsic(emit: Emit) -> Any:
     def typed(typing: Any, left: Any, right: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            is_float, operands = _operands(context, builder, signature.args, args)
-            return emit(builder, is_float, *operands)
+            item, operands = _operands(context, builder, signature.args, args)
+            return emit(builder, item, *operands)
 
         return signature_of(_lanes_among(left, right), left, right), generate
 
@@ -117,7 +127,7 @@ def _reduction(name: str) -> Any:
             while width > 1:
                 width //= 2
                 low, high = (_shuffle(builder, vector, vector, range(at, at + width)) for at in (0, width))
-                vector = _choice(name)(builder, isinstance(lanes.item, types.Float), low, high)
+                vector = _choice(name)(builder, lanes.item, low, high)
             return builder.extract_element(vector, _INT32(0))
 
         return signature_of(lanes.item, lanes), generate
@@ -128,7 +138,7 @@ def _reduction(name: str) -> Any:
 minimum = _binary_intrinsic(_choice("<"))
 maximum = _binary_intrinsic(_choice(">"))
 # Integer lanes reach `raised` and `root` only in branches that are compiled away.
-raised = _binary_intrinsic(lambda builder, real, base, p: _call(builder, "pow", base.type, base, p) if real else base)
+raised = _binary_intrinsic(lambda builder, item, x, p: _call(builder, "pow", x.type, x, p) if _is_float(item) else x)
 smallest = _reduction("<")
 largest = _reduction(">")
 
@@ -208,7 +218,7 @@ def where(typing: Any, mask: Any, chosen: Any, other: Any) -> Any:
 @intrinsic
 def absolute(typing: Any, lanes: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        if isinstance(lanes.item, types.Float):
+        if _is_float(lanes.item):
             return _call(builder, "fabs", args[0].type, args[0])
         return _call(builder, "abs", args[0].type, args[0], ir.IntType(1)(0))
 
@@ -218,7 +228,7 @@ def absolute(typing: Any, lanes: Any) -> Any:
 @intrinsic
 def root(typing: Any, lanes: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _call(builder, "sqrt", args[0].type, args[0]) if isinstance(lanes.item, types.Float) else args[0]
+        return _call(builder, "sqrt", args[0].type, args[0]) if _is_float(lanes.item) else args[0]
 
     return signature_of(lanes, lanes), generate
 
@@ -239,6 +249,16 @@ def shift_in(typing: Any, value: Any, lanes: Any) -> Any:
         return _shuffle(builder, first, args[1], range(LANES - 1, 2 * LANES - 1))
 
     return signature_of(lanes, value, lanes), generate
+
+
+@intrinsic(prefer_literal=True)
+def exchange(typing: Any, lanes: Any, partner: Any) -> Any:
+    """Lane i takes the value of lane i ^ partner, which must be a constant."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _shuffle(builder, args[0], args[0], [lane ^ partner.literal_value for lane in range(LANES)])
+
+    return (signature_of(lanes, lanes, partner), generate) if isinstance(partner, types.IntegerLiteral) else None
 
 
 @intrinsic

@@ -117,6 +117,7 @@ class Draft(Writer):
         """A copy that later changes to this draft do not reach."""
         twin = copy.copy(self)
         twin.header, twin.documents, twin.serial = self.header.copy(), dict(self.documents), new_serial()
+        twin.new_labels, twin._dropped = dict(self.new_labels), []
         twin._move_to_room_for(self._room)
         return twin
 

@@ -20,6 +20,7 @@ from kdstore.kernels.simd import LANES
 from kdstore.paging.reader import Reader
 from kdstore.paging.rows import offsets_of
 from kdstore.results import Floats, Groups, Ints, Neighbors
+from kdstore.tree import sweep
 from kdstore.tree.outline import Outline
 from kdstore.tree.routes import route
 
@@ -61,7 +62,9 @@ def nearest(
     require_room(16 * k * len(queries), "ask for fewer queries at a time, or stream with iter_nearest")
     distances, ids = np.empty((len(queries), k)), np.empty((len(queries), k), np.int64)
 
-    def answer(task: Task) -> None:
+    result = Neighbors(distances, ids)
+
+    def through_tree(task: Task) -> None:
         search, space = search_for(task.reader, k), task.reader.metric_space
 
         def step(position: int) -> int:
@@ -69,14 +72,23 @@ def nearest(
             try:
                 return find_nearest(space, search, rule, *part, k, max_distance, max_checks, distances, ids)
             except QueueFullError:
-                room = max(4096, 4 * search.queue_room)
-                search.set(queue=np.empty(room + 1, Cell.dtype), queue_room=room)
+                search.set(queue=np.empty(4 * search.queue_room + 1, Cell.dtype), queue_room=4 * search.queue_room)
                 return position
 
         task.run(step)
 
+    def answer(task: Task) -> None:
+        if max_checks == EXACT and not rule.is_active and sweep.is_worth_a_pilot(reader, len(task.order)):
+            places = np.linspace(0, len(task.order) - 1, sweep.PILOT_QUERIES).astype(np.int64)
+            checks_before = task.reader.search.checks
+            through_tree(task._replace(order=task.order[places]))
+            task = task._replace(order=np.delete(task.order, places))
+            if sweep.pays(task.reader, task.reader.search.checks - checks_before, queries):
+                return sweep.answer(task.reader, queries, task.order, max_distance, result, task.stop)
+        through_tree(task)
+
     _share_out(reader, queries, workers, 1 + k / 10 + 20 * rule.is_active, answer)
-    return Neighbors(distances, ids)
+    return result
 
 
 def stream_nearest(reader: Reader, query: Floats, rule: Filter) -> Iterator[tuple[float, int]]:
