@@ -139,7 +139,7 @@ def feature(position, kind="Point", **rest):
 
 
 FEATURES = [
-    feature([2.5, 48.5, 35], id="a1", properties={"name": "Île", "id": 7}),
+    feature([2.5, 48.5, 35], id="a1", properties={"name": "Île", "id": 7, "cell": 2**64 - 1, "area": [0.1]}),
     feature([-70, -33], properties=None),
 ]
 COLLECTION = json.dumps({"features": FEATURES, "type": "FeatureCollection"}, ensure_ascii=False)
@@ -161,7 +161,10 @@ def test_geojson(tmp_path, name, content):
     (batch,) = reader
     assert (reader.metric, batch.points.tolist()) == ("geo", [[48.5, 2.5], [-33, -70]])
     assert batch.labels == ["Île", None]
-    assert batch.payloads == [{"name": "Île", "id": 7, "feature_id": "a1", "z": 35}, None]
+    assert batch.payloads == [
+        {"name": "Île", "id": 7, "cell": 2**64 - 1, "area": [0.1], "feature_id": "a1", "z": 35},
+        None,
+    ]
 
 
 @pytest.mark.parametrize(

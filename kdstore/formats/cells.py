@@ -145,10 +145,10 @@ def to_labels(column: Column, kind: str | None, text: bool, complain: Complain) 
         if cell is None or (text and not cell):
             pass
         elif kind == "int":
-            if isinstance(cell, str):
-                label = int(cell) if _PLAIN_INTEGER.fullmatch(cell) else None
-            else:
+            if not isinstance(cell, str):
                 label = _whole(cell)
+            elif _PLAIN_INTEGER.fullmatch(cell):
+                label = int(cell)
             if label is None:
                 complain(position, f"{show(cell)} is not an integer label (see --label-type)")
         elif not isinstance(cell, str | int | float):

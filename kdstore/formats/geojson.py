@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from decimal import Decimal
 from itertools import chain, islice
 from typing import IO, Any
 
@@ -33,7 +34,7 @@ def _features(path: str, encoding: str, stack: ExitStack) -> Iterator[tuple[Any,
         stream, share = open_input(path, stack)
         text = stack.enter_context(io.TextIOWrapper(stream, encoding))
         utf8 = ijson.from_iter(iter(lambda: text.read(1 << 16).encode(), b""))
-        return ((item, share) for item in ijson.items(utf8, prefix, use_float=True, multiple_values=True))
+        return ((_with_floats(item), share) for item in ijson.items(utf8, prefix, multiple_values=True))
 
     collected = False
     for item in items("features.item"):
@@ -46,6 +47,15 @@ def _features(path: str, encoding: str, stack: ExitStack) -> Iterator[tuple[Any,
                 raise InvalidInputError("this is not GeoJSON: expected a FeatureCollection or Features")
             if value.get("features") != []:
                 yield (value if "coordinates" not in value else {"geometry": value}), share
+
+
+def _with_floats(value: Any) -> Any:
+    # ijson can give floats itself, but then refuses integers from 2^63 up, such as S2 cell ids.
+    if isinstance(value, dict):
+        return {key: _with_floats(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_floats(item) for item in value]
+    return float(value) if isinstance(value, Decimal) else value
 
 
 def _chunks(features: Iterator[tuple[Any, Share]], names: list[str]) -> Iterator[Chunk]:

@@ -1,0 +1,150 @@
+"""The kinds of argument, and the options that several commands share."""
+
+import codecs
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from kdstore.formats.reader import READ_TYPES
+from kdstore.formats.writers import WRITERS
+
+F = TypeVar("F", bound=Callable[..., Any])
+Point = list[float]
+
+_NEGATIVE = re.compile(r"-([\d.][\d.eE+-]*|inf(inity)?|nan)(,.*)?", re.IGNORECASE)
+
+
+class _Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Put a space before each negative number, or click would take it for an option."""
+        options = [param for param in self.params if isinstance(param, click.Option) and not param.is_flag]
+        takes = {name: option.nargs for option in options for name in option.opts}
+        shielded, values = list(args), 0
+        for position, arg in enumerate(args):
+            if values:
+                values -= 1
+            elif arg == "--":
+                break
+            elif _NEGATIVE.fullmatch(arg):
+                shielded[position] = " " + arg
+            else:
+                values = takes.get(arg, 0)
+        return super().parse_args(ctx, shielded)
+
+
+def examples_section(*examples: str) -> str:
+    return "\b\nExample:\n  " + "\n  ".join(examples)  # \b stops click from rewrapping
+
+
+def command(*examples: str, name: str | None = None) -> Callable[[Callable[..., Any]], click.Command]:
+    """Declare a command whose help ends with examples."""
+    return click.command(name, cls=_Command, epilog=examples_section(*examples))
+
+
+def together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    def apply(function: F) -> F:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+def point(text: str) -> Point:
+    try:
+        return [float(part) for part in text.split(",")]
+    except ValueError:
+        raise click.BadParameter(f"{text.strip()!r} is not a point such as 48.86,2.35") from None
+
+
+def ids(text: str) -> list[int]:
+    try:
+        return [int(part) for part in text.split(",")]
+    except ValueError:
+        raise click.BadParameter(f"{text.strip()!r} is not a list of ids such as 7,12") from None
+
+
+def _metric(text: str) -> str | float:
+    if text in ("euclidean", "manhattan", "chebyshev", "geo"):
+        return text
+    try:
+        return float(text)
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not euclidean, manhattan, chebyshev, geo or a number") from None
+
+
+def _delimiter(text: str) -> str:
+    return {"tab": "\t", "\\t": "\t", "space": " "}.get(text, text)
+
+
+def _encoding(text: str) -> str:
+    try:
+        return "utf-8-sig" if codecs.lookup(text).name == "utf-8" else text
+    except LookupError:
+        raise click.BadParameter(f"{text!r} is not an encoding") from None
+
+
+def typed_label(text: str, label_type: str | None) -> int | str:
+    """A label from the command line, as the kind that the store holds."""
+    if label_type != "int":
+        return text
+    try:
+        return int(text)
+    except ValueError:
+        raise click.BadParameter(f"the store's labels are integers, and {text!r} is not one") from None
+
+
+store = click.argument("store", type=click.Path())
+force = click.option("--force", is_flag=True, help="Overwrite an existing file.")
+no_payload = click.option("--no-payload", is_flag=True, help="Leave payloads out.")
+memory = click.option(
+    "--memory", default="512MiB", show_default=True, metavar="SIZE", help="The working memory budget."
+)
+timeout = click.option(
+    "--timeout",
+    type=click.FloatRange(min=0),
+    metavar="SECONDS",
+    help="How long to wait for another writer; by default, until it is done.",
+)
+label_type = click.option(
+    "--label-type",
+    type=click.Choice(["int", "str"]),
+    help="By default, int if the labels are plain integers.",
+)
+settings = together(
+    click.option(
+        "--metric",
+        type=_metric,
+        metavar="M",
+        help="For a new store: euclidean, manhattan, chebyshev, geo, or a Minkowski p.",
+    ),
+    click.option("--dtype", type=click.Choice(["float64", "float32", "uint8"]), help="For a new store."),
+)
+# These are fields of ReadOptions.
+reading = together(
+    click.option("--coords", metavar="COLS", help="Coordinate columns: lat,lon or 5,6 or 1-16."),
+    click.option("--type", "file_type", type=click.Choice(list(READ_TYPES)), help="Overrides the extension."),
+    click.option("--delimiter", type=_delimiter, metavar="CHAR", help="A character, tab or space."),
+    click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark."),
+    click.option("--header/--no-header", default=None, help="Whether the first row names the columns."),
+    click.option("--quotes/--no-quotes", default=None, help='Whether " encloses cells or is plain text.'),
+    click.option("--skip-lines", type=click.IntRange(min=0), default=0, metavar="N", help="Skip the first N."),
+    click.option("--encoding", type=_encoding, default="utf-8", metavar="NAME", help="By default, utf-8."),
+)
+
+
+def box(help_: str) -> Callable[[F], F]:
+    return click.option("--box", type=point, nargs=2, metavar="LO HI", help=help_)
+
+
+def output_format(help_: str = "By default, table.") -> Callable[[F], F]:
+    return click.option("--format", "format_", type=click.Choice(list(WRITERS)), help=help_)
+
+
+output = together(
+    output_format("By default, table; with --queries or --output, csv, or json for a .json file."),
+    click.option("-o", "--output", type=click.Path(), metavar="FILE", help="Write to a file."),
+    force,
+)

@@ -1,0 +1,117 @@
+"""What commands say: results on standard output, notes and progress on standard error."""
+
+import logging
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import click
+import numpy as np
+
+from kdstore.formats.rows import Columns, Shape
+from kdstore.formats.streams import new_file, suffix
+from kdstore.formats.text import inert, printable, to_json
+from kdstore.formats.writers import WRITERS
+from kdstore.results import OnProgress, Progress
+
+DAMAGED = 3
+"""The exit status for a damaged store."""
+
+
+def note(message: str) -> None:
+    # A progress bar may be on the line.
+    click.echo("\r\x1b[K" * sys.stderr.isatty() + printable(message), err=True)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + "s" * (count != 1)
+
+
+class NoteHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(record.getMessage())
+
+
+@contextmanager
+def progress_bar(shown: bool = True) -> Iterator[OnProgress]:
+    """A callback that draws a bar for each stage, with a rate and the time left, on a terminal only."""
+    if not (shown and sys.stderr.isatty()):
+        yield lambda progress: None
+        return
+    from tqdm import tqdm
+
+    bar: Any = None
+
+    def draw(progress: Progress) -> None:
+        nonlocal bar
+        if bar is None or bar.desc != progress.stage:
+            if bar is not None:
+                bar.close()
+            bar = tqdm(desc=progress.stage, initial=progress.done, unit="", unit_scale=True, leave=False)
+        bar.total = progress.total and max(progress.total, progress.done)
+        bar.update(progress.done - bar.n)
+
+    try:
+        yield draw
+    finally:
+        if bar is not None:
+            bar.close()
+
+
+def write_rows(
+    chunks: Iterable[Columns],
+    shape: Shape | None,
+    format_: str | None,
+    output: str | None = None,
+    force: bool = False,
+) -> None:
+    """Write at least one chunk of rows, to standard output unless `output` is given."""
+    if format_ is None and output:
+        if suffix(output) in ("parquet", "npy", "geojson", "tsv", "xlsx"):
+            raise click.UsageError(f"answers are written as csv, json or a table, not as .{suffix(output)}")
+        format_ = "json" if suffix(output) == "json" else "csv"
+    with new_file(output or "-", force) as out:
+        # No header goes out before the first answer is known to exist.
+        rest = iter(chunks)
+        WRITERS[format_ or "table"](out, chain([next(rest)], rest), shape)
+
+
+def write_facts(facts: Mapping[str, Any], format_: str | None) -> None:
+    """One object: a line a field, as a table."""
+    if format_ in (None, "table"):
+        width = max(map(len, facts), default=0)
+        click.echo("\n".join(f"{key:<{width}}  {_readable(key, value)}" for key, value in facts.items()))
+    elif format_ == "json":
+        click.echo(to_json(facts))
+    else:
+        write_list([facts], list(facts), format_)
+
+
+def write_list(entries: Sequence[Mapping[str, Any]], keys: Sequence[str], format_: str | None) -> None:
+    """Flat objects: a row each."""
+    if format_ == "json":
+        click.echo(to_json(entries))
+        return
+
+    def cell(value: Any) -> Any:
+        if isinstance(value, list | dict):
+            return to_json(value)
+        if format_ == "csv":
+            return inert(printable(value)) if isinstance(value, str) else value
+        return _readable("", value)
+
+    write_rows([{key: np.array([cell(entry.get(key)) for entry in entries], object) for key in keys}], None, format_)
+
+
+def _readable(key: str, value: Any) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int):
+        return f"{value} ({value / 2**20:,.1f} MiB)" if key.startswith("bytes") and value >> 20 else str(value)
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return printable(value) if isinstance(value, str) else to_json(value)

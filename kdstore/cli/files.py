@@ -1,0 +1,145 @@
+"""Commands that read and write files: import, export and plot."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+import kdstore
+from kdstore import formats
+from kdstore.cli import arguments
+from kdstore.cli.arguments import Point, command
+from kdstore.cli.console import counted, note, progress_bar
+from kdstore.cli.creating import describe, is_vacant, new_store
+from kdstore.errors import InvalidInputError
+from kdstore.formats.exporter import EXPORT_TYPES
+from kdstore.formats.text import printable
+from kdstore.results import Batch, OnProgress, Progress
+
+
+@command(
+    "kdstore import cities.kd cities.csv --label country",
+    "kdstore import places.kd places.txt --coords 5,6 --metric geo --id 1 --payload 2",
+    name="import",
+)
+@arguments.store
+@click.argument("files", nargs=-1, required=True, type=click.Path(allow_dash=True), metavar="FILE...")
+@click.option("--id", metavar="COL", help="The column of ids; by default they are assigned.")
+@click.option("--label", metavar="COL", help="The column of labels.")
+@arguments.label_type
+@click.option("--payload", metavar="COLS", help="Payload columns, all or none; by default, all the others.")
+@click.option("--skip-bad-rows", is_flag=True, help="Count bad rows and go on, instead of stopping.")
+@arguments.settings
+@arguments.reading
+@arguments.memory
+@arguments.timeout
+def import_(store: str, files: tuple[str, ...], memory: str, timeout: float | None, **reading: Any) -> None:
+    """Add the points in files to a store, creating it if need be.
+
+    Reads delimited text, Parquet, .npy, GeoJSON, LAS, LAZ, PLY, .fvecs and .bvecs; - is standard input.
+    Either every file goes in or nothing does. Columns are given by name, or by number from 1.
+    """
+    options = formats.ReadOptions(**reading)
+    with ExitStack() as stack:
+        if created := is_vacant(store):
+            first = stack.enter_context(formats.Reader(files[0], options))
+            settings: dict[str, Any] = {"dim": first.dim, "dtype": first.dtype, "metric": first.metric}
+            db = stack.enter_context(new_store(store, **settings, memory=memory, timeout=timeout))
+        else:
+            db = kdstore.open(store, dtype=options.dtype, metric=options.metric, memory=memory, timeout=timeout)
+            stack.enter_context(db)
+            label_type = options.label_type or db.info()["label_type"]
+            options = replace(options, dim=db.dim, dtype=db.dtype.name, metric=db.metric, label_type=label_type)
+            first = stack.enter_context(formats.Reader(files[0], options))
+        with progress_bar() as draw:
+            # While the files are being read, only they know how much is left.
+            count = db.load(_batches(first, files[1:], options, draw), progress=lambda step: step.total and draw(step))
+        kind = f"created {store} as {describe(db)}" if created else f"{store} now holds {len(db):,}"
+        note(f"imported {counted(count, 'point')}; {kind}")
+
+
+def _batches(
+    first: formats.Reader, others: tuple[str, ...], options: formats.ReadOptions, draw: OnProgress
+) -> Iterator[Batch]:
+    def announced(reader: formats.Reader) -> Iterator[Batch]:
+        for message in reader.notes:
+            note(f"{reader.name}: {message}")
+        stage = f"reading {printable(Path(reader.name).name)}"
+        for batch in reader:
+            draw(Progress(stage, reader.rows, reader.total))
+            yield batch
+        if reader.skipped:
+            note(f"{reader.name}: skipped {counted(reader.skipped, 'bad row')}, starting with")
+            for fault in reader.faults:
+                note(f"  {fault}")
+
+    yield from announced(first)
+    reader = first
+    for path in others:
+        with formats.Reader(path, replace(options, dim=first.dim, label_type=reader.label_type)) as reader:
+            if reader.metric != first.metric or first.dtype not in (reader.dtype, "float64"):
+                raise InvalidInputError(
+                    f"{first.name} is {first.metric} {first.dtype}, but {path} is {reader.metric} "
+                    f"{reader.dtype}; say which the store is with --metric and --dtype"
+                )
+            yield from announced(reader)
+
+
+@command("kdstore export cities.kd cities.parquet", "kdstore export cities.kd europe.csv --box 35,-10 70,40")
+@arguments.store
+@click.argument("file", type=click.Path(allow_dash=True))
+@arguments.box("Only the records in this box.")
+@click.option("--format", "file_type", type=click.Choice(EXPORT_TYPES), help="Overrides the extension.")
+@arguments.no_payload
+@arguments.force
+def export(
+    store: str,
+    file: str,
+    box: tuple[Point, Point] | None,
+    file_type: str | None,
+    no_payload: bool,
+    force: bool,
+) -> None:
+    """Write a store's records to a file.
+
+    FILE is .csv, .json, .parquet, .npy or .geojson, or - for standard output.
+    Parquet keeps every record exactly; .npy holds only the points.
+    """
+    with kdstore.open(store, readonly=True) as db, progress_bar(file != "-") as draw:
+        count = formats.export(
+            db, file, box=box, file_type=file_type, payloads=not no_payload, force=force, progress=draw
+        )
+    if file != "-":
+        note(f"exported {counted(count, 'point')} to {file}")
+
+
+@command("kdstore plot cities.kd cities.png", "kdstore plot cities.kd near.png --query 50.85,4.35 -k 3")
+@arguments.store
+@click.argument("out", type=click.Path())
+@click.option("--axes", metavar="A,B", help="The axes across and up, by name or by number from 1.")
+@click.option("--query", type=arguments.point, metavar="POINT", help="Add a close-up of this k-NN search.")
+@click.option("-k", type=click.IntRange(min=1), default=10, show_default=True, help="Neighbours of the query.")
+@click.option("--cells", type=click.IntRange(min=0), default=512, show_default=True, help="Most cells drawn.")
+@click.option(
+    "--points",
+    type=click.IntRange(min=0),
+    default=200_000,
+    show_default=True,
+    help="Size of the sample drawn.",
+)
+@arguments.force
+def plot(store: str, out: str, axes: str | None, force: bool, **options: Any) -> None:
+    """Draw the points and the tree's cells, as PNG, SVG or PDF."""
+    from kdstore.plot import save
+
+    with kdstore.open(store, readonly=True) as db:
+        save(db, out, force=force, axes=axes.split(",") if axes else None, **options)
+    note(f"wrote {out}")
+
+
+COMMANDS = [import_, export, plot]

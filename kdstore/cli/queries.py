@@ -1,0 +1,147 @@
+"""Commands that ask a store something."""
+
+from collections.abc import Iterator
+from itertools import chain
+from math import inf
+from typing import Any, Literal
+
+import click
+import numpy as np
+
+from kdstore.cli import answers, arguments
+from kdstore.cli.answers import numbered, portions, session
+from kdstore.cli.arguments import Point, command
+from kdstore.formats.rows import Columns, record_columns
+from kdstore.results import Array, Groups
+
+_count = click.option("--count", is_flag=True, help="Print only how many there are.")
+
+
+@command(
+    "kdstore nearest cities.kd -33.87,151.21 -k 5",
+    "kdstore nearest cities.kd --queries stops.csv --output answers.csv",
+)
+@arguments.store
+@click.argument("point", type=arguments.point, required=False)
+@click.option("-k", type=click.IntRange(min=1), default=1, show_default=True, help="How many neighbours.")
+@click.option("--max-distance", type=float, default=inf, metavar="D", help="None farther than this.")
+@click.option("--max-checks", type=click.IntRange(min=1), metavar="N", help="Approximate: compare about N points.")
+@answers.options
+@arguments.no_payload
+@answers.from_file
+def nearest(store: str, point: Point | None, k: int, max_distance: float, max_checks: int | None, **given: Any) -> None:
+    """Print the records nearest a point, nearest first."""
+    with session(store, given) as s:
+        k = max(1, min(k, len(s.view)))
+
+        def ask(points: Array, first: int | None) -> Iterator[Columns]:
+            for part, start in portions(points, k, first):
+                distances, ids = s.view.nearest(part, k, max_distance=max_distance, max_checks=max_checks, **s.filters)
+                found = ids >= 0
+                hits = Groups(ids[found], np.append(0, found.sum(axis=1).cumsum()), distances[found])
+                yield from s.rows(hits, start)
+
+        s.answer(point, ask)
+
+
+@command("kdstore within cities.kd 48.86,2.35 50000", "kdstore within cities.kd --queries stops.csv 50000 --count")
+@arguments.store
+@click.argument("where", nargs=-1, required=True, type=arguments.point, metavar="[POINT] RADIUS")
+@_count
+@answers.options
+@arguments.no_payload
+@answers.from_file
+def within(store: str, where: tuple[Point, ...], count: bool, **given: Any) -> None:
+    """Print the records within a distance of a point, nearest first.
+
+    In a geo store, RADIUS is in metres.
+    """
+    if len(where) > 2 or len(where[-1]) != 1:
+        raise click.UsageError("give a POINT and then a RADIUS, or --queries FILE and a RADIUS")
+    point, radius = where[0] if len(where) == 2 else None, where[-1][0]
+    with session(store, given) as s:
+
+        def ask(points: Array, first: int | None) -> Iterator[Columns]:
+            counts = s.view.count_within(points, radius, **s.filters)
+            if count:
+                yield numbered({"count": counts}, first)
+                return
+            for part, start in portions(points, counts, first):
+                hits = s.view.within(part, radius, sort=True, **s.filters)
+                yield from s.rows(hits, start)
+
+        if count and point and not given["queries"]:
+            s.write_count(s.view.count_within(point, radius, **s.filters))
+        else:
+            s.answer(point, ask)
+
+
+@command("kdstore box cities.kd 35,-10 70,40 --count")
+@arguments.store
+@click.argument("lo", type=arguments.point)
+@click.argument("hi", type=arguments.point)
+@_count
+@answers.options
+@arguments.no_payload
+def box(store: str, lo: Point, hi: Point, count: bool, **given: Any) -> None:
+    """Print the records in a box, edges included.
+
+    LO and HI are its corners, and may hold -inf and inf.
+    """
+    with session(store, given) as s:
+        if count:
+            s.write_count(s.view.count_box(lo, hi, **s.filters))
+        elif s.view.count_box(lo, hi, **s.filters) <= answers.HITS_AT_ONCE:
+            s.write_records(np.sort(s.view.box(lo, hi, **s.filters)))
+        else:
+            batches = s.view.iter_box(lo, hi, payloads=s.shape.payloads, **s.filters)
+            s.write(record_columns(batch, s.shape) for batch in batches)
+
+
+@command("kdstore find cities.kd 48.86,2.35")
+@arguments.store
+@click.argument("point", type=arguments.point)
+@answers.options
+@arguments.no_payload
+def find(store: str, point: Point, **given: Any) -> None:
+    """Print the records exactly at a point."""
+    with session(store, given) as s:
+        s.write_records(np.sort(s.view.find(point, **s.filters)))
+
+
+@command("kdstore get cities.kd 0 2 --format json")
+@arguments.store
+@click.argument("ids", nargs=-1, required=True, type=arguments.ids, metavar="ID...")
+@arguments.output
+@arguments.no_payload
+def get(store: str, ids: tuple[list[int], ...], **given: Any) -> None:
+    """Print the records with these ids."""
+    with session(store, given) as s:
+        s.write([record_columns(s.view.get(list(chain(*ids)), payloads=s.shape.payloads), s.shape)])
+
+
+@command("kdstore classify cities.kd 50.85,4.35 -k 3", "kdstore classify cities.kd --queries stops.csv")
+@arguments.store
+@click.argument("point", type=arguments.point, required=False)
+@click.option("-k", type=click.IntRange(min=1), default=5, show_default=True, help="How many neighbours vote.")
+@click.option(
+    "--weights",
+    type=click.Choice(["uniform", "distance"]),
+    default="uniform",
+    help="Let the nearer count more.",
+)
+@answers.options
+@answers.from_file
+def classify(store: str, point: Point | None, k: int, weights: Literal["uniform", "distance"], **given: Any) -> None:
+    """Print the label that a point's nearest records vote for."""
+    with session(store, given) as s:
+
+        def ask(points: Array, first: int | None) -> Iterator[Columns]:
+            for part, start in portions(points, min(k, len(s.view)), first):
+                labels = s.view.classify(part, k, weights=weights, **s.filters).astype(object)
+                yield numbered({"label": labels}, start)
+
+        s.answer(point, ask)
+
+
+COMMANDS = [nearest, within, box, find, get, classify]

@@ -1,0 +1,294 @@
+"""Every command, as a user runs it."""
+
+import csv
+import io
+import json
+import os
+import pty
+import subprocess
+import sys
+import termios
+from pathlib import Path
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import kdstore
+from kdstore.cli import answers, main
+
+CITIES = """name,lat,lon,country
+Paris,48.86,2.35,FR
+London,51.51,-0.13,GB
+Sydney,-33.87,151.21,AU
+Lyon,45.76,4.84,FR
+Windhoek,-22.56,17.08,NA
+"""
+KDSTORE = [sys.executable, "-m", "kdstore"]
+
+
+def run(line, *more, status=0, stdin=None):
+    result = CliRunner().invoke(main, [*line.split(), *more], input=stdin, catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def as_json(line):
+    return json.loads(run(line + " --format json").stdout)
+
+
+def as_csv(text):
+    return list(csv.DictReader(io.StringIO(text)))
+
+
+def ids(line):
+    return [row["id"] for row in as_json(line)]
+
+
+@pytest.fixture(autouse=True)
+def cities(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("cities.csv").write_text(CITIES)
+    Path("stops.csv").write_text("lon,lat\n2.3,48.8\n\n-150,0\n151,-34\n")
+    return run("import c.kd cities.csv --label country")
+
+
+def test_import_says_what_it_chose(cities):
+    assert cities.stdout == ""
+    assert "latitude from 'lat', longitude from 'lon'" in cities.stderr
+    assert "imported 5 points; created c.kd as a geo store" in cities.stderr
+
+
+def test_import_appends_from_stdin_and_several_files():
+    run("import c.kd - cities.csv --label country", stdin="Country;Lon;Lat\n12;1,5;2,5\n")
+    assert as_json("get c.kd 5") == [{"id": 5, "point": [2.5, 1.5], "label": "12"}]
+    assert as_json("info c.kd")["count"] == 11
+
+
+def test_a_failed_import_changes_nothing():
+    Path("bad.csv").write_text(CITIES + "Nowhere,91,0,XX\n")
+    Path("empty").mkdir()
+    before = sorted(os.listdir())
+    for store in ("c.kd", "new.kd", "empty"):
+        message = run(f"import {store} cities.csv bad.csv", status=1).stderr
+        assert "bad.csv: line 7, column 'lat': 91.0 is not a latitude" in message
+    assert (sorted(os.listdir()), os.listdir("empty")) == (before, [])
+    assert as_json("info c.kd")["count"] == 5
+    assert "skipped 1 bad row" in run("import new.kd bad.csv --skip-bad-rows").stderr
+    assert as_json("info new.kd")["count"] == 5
+
+
+def test_files_that_disagree_are_refused():
+    Path("flat.csv").write_text("x,y\n1,2\n")
+    np.save("single.npy", np.ones((1, 2), np.float32))
+    assert "--metric" in run("import new.kd flat.csv cities.csv", status=1).stderr
+    assert "--dtype" in run("import new.kd single.npy flat.csv", status=1).stderr
+    assert "--coords" in run("import c.kd flat.csv", status=1).stderr
+    assert not Path("new.kd").exists()
+
+
+def test_nearest():
+    sydney, windhoek = as_json("nearest c.kd -33.87,151.21 -k 2")
+    assert sydney == {
+        "id": 2,
+        "distance": 0,
+        "point": [-33.87, 151.21],
+        "label": "AU",
+        "payload": {"name": "Sydney"},
+    }
+    assert windhoek["label"] == "NA"
+    assert ids("nearest c.kd 51,0 -k 1000000000000") == [1, 0, 3, 4, 2]
+    assert ids("nearest c.kd 51,0 -k 5 --max-distance 300000") == [1, 0]
+    assert ids("nearest c.kd 51,0 -k 5 --label FR --label AU --exclude 0") == [3, 2]
+    assert ids("nearest c.kd 51,0 --among 2,4") == [4]
+
+
+def test_max_checks():
+    assert ids("nearest c.kd 51,0 -k 2 --max-checks 100") == [1, 0]
+
+
+def test_the_table():
+    assert run("nearest c.kd 48.86,2.35 -k 2").stdout == (
+        "id  distance    lat    lon  label  payload\n"
+        ' 0         0  48.86   2.35  FR     {"name":"Paris"}\n'
+        ' 1  343474.5  51.51  -0.13  GB     {"name":"London"}\n'
+    )
+
+
+def test_within_box_find_get_classify():
+    assert ids("within c.kd 51,0 300000") == [1, 0]
+    assert as_json("within c.kd 51,0 300000 --count") == 2
+    assert ids("box c.kd -inf,-inf 0,inf") == [2, 4]
+    assert ids("box c.kd -90,150 90,0") == [1, 2]
+    assert run("box c.kd -90,-180 90,180 --count --label FR").stdout == "2\n"
+    assert ids("find c.kd -22.56,17.08") == [4]
+    assert ids("find c.kd 0,0") == []
+    assert ids("get c.kd 3 0,1") == [3, 0, 1]
+    assert "payload" not in as_json("get c.kd 3 --no-payload")[0]
+    assert as_json("classify c.kd 51,0 -k 3") == [{"label": "FR"}]
+    assert as_json("classify c.kd 51.5,-0.1 -k 3 --weights distance") == [{"label": "GB"}]
+
+
+@pytest.mark.parametrize("hits_at_once", [1, 1000])
+def test_a_file_of_queries(monkeypatch, hits_at_once):
+    monkeypatch.setattr(answers, "HITS_AT_ONCE", hits_at_once)
+    expected = [("0", "0", "FR"), ("0", "1", "GB"), ("1", "", ""), ("2", "2", "AU")]
+    run("nearest c.kd --queries stops.csv -k 2 --max-distance 360000 --output out.csv")
+    rows = as_csv(Path("out.csv").read_text())
+    assert [(row["query"], row["id"], row["label"]) for row in rows] == expected
+    assert set(rows[2].values()) == {"1", ""}
+    assert as_csv(run("within c.kd --queries stops.csv 360000").stdout) == rows
+    assert as_json("within c.kd --queries stops.csv 360000")[2] == {"query": 1}
+    assert [row["count"] for row in as_json("within c.kd --queries stops.csv 360000 --count")] == [2, 0, 1]
+    assert as_json("classify c.kd --queries stops.csv -k 1")[2] == {"query": 2, "label": "AU"}
+    assert sorted(ids("box c.kd -90,-180 90,180")) == [0, 1, 2, 3, 4]
+
+
+def test_queries_are_numbered_across_chunks():
+    np.save("points.npy", np.arange(3000.0).reshape(-1, 3))
+    np.save("queries.npy", np.tile(np.load("points.npy"), (70, 1)))
+    run("import p.kd points.npy")
+    run("nearest p.kd --queries queries.npy -o out.csv")
+    rows = np.loadtxt("out.csv", delimiter=",", skiprows=1, usecols=(0, 1, 2))
+    assert np.array_equal(rows, np.column_stack([np.arange(70_000), np.arange(70_000) % 1000, [0] * 70_000]))
+
+
+def test_a_bad_query_leaves_no_output():
+    Path("bad.csv").write_text("lat,lon\n1,2\n3,x\n")
+    assert "line 3" in run("nearest c.kd --queries bad.csv -o out.csv", status=1).stderr
+    assert not Path("out.csv").exists()
+    assert run("nearest c.kd --queries -", stdin="lat,lon\n").stdout.startswith("query,id,distance,lat")
+
+
+def test_insert_and_delete():
+    assert run("insert p.kd -1,-2 -.5,1e3 --label -7 --format csv").stdout == "id\n0\n1\n"
+    run("insert p.kd 5,5 --id 1 --upsert --payload", '{"a": [1]}')
+    assert as_json("nearest p.kd 9,9 --label -7")[0] == {
+        "id": 1,
+        "distance": 32**0.5,
+        "point": [5, 5],
+        "label": -7,
+        "payload": {"a": [1]},
+    }
+    run("insert p.kd 0,0 --id 1", status=1)
+    assert as_json("delete p.kd 1 99") == {"deleted": 1}
+    assert as_json("delete p.kd --box -5,-5 0,0") == {"deleted": 1}
+
+
+@pytest.mark.parametrize("format_", ["table", "csv", "json"])
+def test_every_command_works_on_an_empty_store(format_):
+    run("delete c.kd --box -90,-180 90,180")
+    for line in ["nearest c.kd 0,0", "within c.kd 0,0 9", "box c.kd 0,0 1,1", "find c.kd 0,0"]:
+        assert run(f"{line} --format {format_}").stdout.count("\n") == 1
+    for line in ["info c.kd", "inspect c.kd", "check c.kd", "nearest c.kd --queries stops.csv"]:
+        assert run(f"{line} --format {format_}").stdout
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("nearest c.kd", 2, "either a POINT or --queries"),
+        ("nearest c.kd 1,2 --queries stops.csv", 2, "either a POINT or --queries"),
+        ("nearest c.kd 1,north", 2, "'1,north' is not a point"),
+        ("nearest c.kd 1,2 -k 0", 2, "-k"),
+        ("nearest c.kd 1,2 --fast", 2, "No such option"),
+        ("nearest c.kd 1,2 -o a.parquet", 2, "csv, json or a table"),
+        ("within c.kd 1,2", 2, "RADIUS"),
+        ("delete c.kd", 2, "either ids or --box"),
+        ("insert c.kd 1,2 --upsert", 2, "needs --id"),
+        ("insert c.kd 1,2 --payload {", 2, "not JSON"),
+        ("import new.kd cities.csv --metric round", 2, "'round'"),
+        ("import new.kd cities.csv --memory lots", 1, "lots"),
+        ("import new.kd missing.csv", 1, "missing.csv"),
+        ("import c.kd cities.csv --metric manhattan", 1, "manhattan"),
+        ("insert new.kd 1,nan", 1, "nan"),
+        ("nearest c.kd 91,0", 1, "91"),
+        ("nearest c.kd 1,2,3", 1, "3"),
+        ("nearest new.kd 1,2", 1, "new.kd"),
+        ("delete new.kd 1", 1, "new.kd"),
+        ("get c.kd 99", 1, "99"),
+        ("export c.kd cities.csv", 1, "--force"),
+        ("export c.kd no/such/a.csv", 1, "no/such/a.csv"),
+        ("nearest c.kd 1,2 -o cities.csv", 1, "--force"),
+        ("backup c.kd cities.csv", 1, "cities.csv"),
+    ],
+)
+def test_mistakes(line, status, message):
+    result = run(line, status=status)
+    assert message in result.stderr
+    assert result.stdout == ""
+    assert not Path("new.kd").exists()
+    assert Path("cities.csv").read_text() == CITIES
+
+
+@pytest.mark.parametrize("format_", ["table", "json"])
+def test_no_control_codes_are_printed(format_):
+    nasty = "\x1b[2J\x9b\u202e\r\n"
+    with kdstore.open("c.kd") as db:
+        db.update(0, labels=nasty, payloads={nasty: nasty})
+    text = run(f"get c.kd 0 --format {format_}").stdout
+    assert text.replace("\n", "").isprintable()
+    assert text.count("\\u001b[2J") == 3
+
+
+def test_a_writer_gives_up_after_the_timeout():
+    with kdstore.open("c.kd") as db, db.transaction():
+        done = subprocess.run([*KDSTORE, "delete", "c.kd", "0", "--timeout", "0.1"], capture_output=True)
+    assert (done.returncode, done.stderr[:6]) == (1, b"Error:")
+    assert ids("get c.kd 0") == [0]
+
+
+def test_administration():
+    assert {"dim": 2, "dtype": "float64", "metric": "geo"}.items() <= as_json("info c.kd").items()
+    assert as_csv(run("info c.kd --format csv").stdout)[0]["count"] == "5"
+    assert len(as_json("inspect c.kd")) == len(as_csv(run("inspect c.kd --format csv").stdout)) > 0
+    assert (run("check c.kd").stdout, as_json("check c.kd")) == ("ok\n", [])
+    run("backup c.kd b.kd")
+    run("delete c.kd 0 1")
+    run("compact c.kd --memory 64MiB")
+    assert as_json("salvage c.kd s.kd")["recovered"] == 3
+    run("restore c.kd b.kd")
+    assert ids("get c.kd 0 1") == [0, 1]
+
+
+def test_damage_exits_with_3_and_restore_mends_it():
+    run("backup c.kd b.kd")
+    data = max((path for path in Path("c.kd").rglob("*.mdb")), key=lambda path: b"Sydney" in path.read_bytes())
+    data.write_bytes(data.read_bytes().replace(b"Sydney", b"Sidney"))
+    assert json.loads(run("check c.kd --format json", status=3).stdout)[0]["problem"]
+    run("get c.kd 2", status=3)
+    data.write_bytes(b"")
+    run("check c.kd", status=3)
+    run("restore c.kd b.kd")
+    assert as_json("get c.kd 2")[0]["payload"] == {"name": "Sydney"}
+
+
+def test_info_imports_nothing_heavy():
+    done = subprocess.run([sys.executable, "-X", "importtime", *KDSTORE[1:], "info", "c.kd"], capture_output=True)
+    assert b"geo" in done.stdout
+    assert b"numba" not in done.stderr
+
+
+def test_a_closed_pipe_ends_quietly():
+    reading, writing = os.pipe()
+    os.close(reading)
+    done = subprocess.run([*KDSTORE, "export", "c.kd", "-"], stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_progress_shows_on_a_terminal_only(cities):
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 100))
+    subprocess.run([*KDSTORE, "import", "t.kd", "cities.csv"], stderr=theirs, check=True)
+    shown = os.read(ours, 1 << 16)
+    os.close(ours)
+    os.close(theirs)
+    assert b"reading cities.csv" in shown
+    assert "reading cities.csv" not in cities.stderr
+
+
+def test_completion():
+    assert "_KDSTORE_COMPLETE" in run("completion zsh").stdout
+    words = {"_KDSTORE_COMPLETE": "bash_complete", "COMP_WORDS": "kdstore nea", "COMP_CWORD": "1"}
+    assert CliRunner().invoke(main, env=words).stdout == "plain,nearest\n"

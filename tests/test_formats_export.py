@@ -1,0 +1,124 @@
+"""Records out to files, and back."""
+
+import csv
+import gzip
+import json
+
+import msgpack
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+import kdstore
+from kdstore import formats
+
+IDS = [0, 7, 2**53 + 1, 2**63 - 1]
+POINTS = [[0.1, 1 / 3], [-90.0, 180.0], [5e-324, -0.0], [48.86, 2.35]]
+LABELS = ["=1+1", None, "", 'a,"b"\n']
+PAYLOADS = [
+    {"name": "Zürich\x1b[2J\x9b", "label": 2**64 - 1},
+    None,
+    {1: b"\xff", b"k": [float("nan"), msgpack.ExtType(5, b"x"), msgpack.Timestamp(1, 2)]},
+    "=cmd()",
+]
+AS_JSON = [
+    PAYLOADS[0],
+    None,
+    {"1": "/w==", "aw==": [None, {"ext": 5, "data": "eA=="}, {"seconds": 1, "nanoseconds": 2}]},
+    "=cmd()",
+]
+
+
+@pytest.fixture
+def db(tmp_path):
+    with kdstore.open(tmp_path / "a.kd", metric="geo") as db:
+        db.insert(POINTS, IDS, labels=LABELS, payloads=PAYLOADS)
+        yield db
+
+
+def test_parquet_round_trips_exactly(db, tmp_path):
+    assert formats.export(db, tmp_path / "a.parquet") == 4
+    reader = formats.read(tmp_path / "a.parquet")
+    with kdstore.open(tmp_path / "b.kd", dim=reader.dim, dtype=reader.dtype, metric=reader.metric) as copy:
+        assert copy.load(reader) == 4
+        assert copy.metric == "geo"
+        ours, theirs = db.get(IDS), copy.get(IDS)
+    assert theirs.points.tobytes() == ours.points.tobytes()
+    assert theirs.labels == LABELS
+    assert msgpack.packb(theirs.payloads) == msgpack.packb(PAYLOADS)
+    readable = pq.read_table(tmp_path / "a.parquet").sort_by("id")["payload"].to_pylist()
+    assert [text and json.loads(text) for text in readable] == AS_JSON
+
+
+def test_csv_is_exact_and_holds_no_formula(db, tmp_path):
+    formats.export(db, tmp_path / "a.csv.gz")
+    with gzip.open(tmp_path / "a.csv.gz", "rt", encoding="utf-8", newline="") as file:
+        rows = sorted(csv.DictReader(file), key=lambda row: int(row["id"]))
+    assert [int(row["id"]) for row in rows] == IDS
+    assert [[float(row["lat"]), float(row["lon"])] for row in rows] == POINTS
+    assert [row["label"] for row in rows] == ["'=1+1", "", "", 'a,"b"\n']
+    assert [json.loads(row["payload"] or "null") for row in rows] == AS_JSON
+    assert all(row["payload"].isprintable() and not row["payload"].startswith("=") for row in rows)
+
+
+def test_geojson(db, tmp_path):
+    formats.export(db, tmp_path / "a.geojson")
+    features = sorted(json.loads((tmp_path / "a.geojson").read_bytes())["features"], key=lambda f: f["id"])
+    assert [feature["geometry"]["coordinates"][::-1] for feature in features] == POINTS
+    assert [feature["properties"] for feature in features] == [
+        {"label": "=1+1", "payload": AS_JSON[0]},
+        {},
+        {"label": "", **AS_JSON[2]},
+        {"label": LABELS[3], "payload": "=cmd()"},
+    ]
+    (batch,) = formats.read(tmp_path / "a.geojson", id="id")
+    assert dict(zip(batch.ids.tolist(), batch.points.tolist(), strict=True)) == dict(zip(IDS, POINTS, strict=True))
+
+
+@pytest.mark.parametrize("kind", ["npy", "csv", "parquet"])
+def test_many_chunks_come_back_in_order_or_by_box(tmp_path, kind):
+    points = np.random.default_rng(0).random((70_000, 3))
+    with kdstore.open(tmp_path / "a.kd", dim=3) as db:
+        db.load(points)
+        steps = []
+        formats.export(db, tmp_path / f"all.{kind}", progress=steps.append)
+        formats.export(db, tmp_path / f"some.{kind}", box=([0, 0, 0], [0.1, 1, 1]))
+    whole, some = (
+        np.vstack([batch.points for batch in formats.read(tmp_path / f"{name}.{kind}", payload="none")])
+        for name in ("all", "some")
+    )
+    assert np.array_equal(whole, points)
+    assert sorted(some.tolist()) == sorted(points[points[:, 0] <= 0.1].tolist())
+    assert len(steps) > 1
+    assert steps[-1] == ("export", 70_000, 70_000)
+
+
+@pytest.mark.parametrize("kind", ["npy", "csv", "parquet", "geojson"])
+def test_an_empty_store(tmp_path, kind):
+    with kdstore.open(tmp_path / "a.kd", metric="geo") as db:
+        assert formats.export(db, tmp_path / f"a.{kind}") == 0
+    reader = formats.read(tmp_path / f"a.{kind}")
+    assert (reader.dim, list(reader)) == (2, [])
+
+
+def test_an_existing_file_survives_unless_forced_and_complete(db, tmp_path):
+    def fail(progress):
+        raise RuntimeError("stop")
+
+    (path := tmp_path / "a.csv").write_text("mine")
+    with pytest.raises(kdstore.InvalidInputError, match="--force"):
+        formats.export(db, path)
+    with pytest.raises(RuntimeError, match="stop"):
+        formats.export(db, path, force=True, progress=fail)
+    assert path.read_text() == "mine"
+    assert sorted(entry.name for entry in tmp_path.iterdir()) == ["a.csv", "a.kd"]
+    formats.export(db, path, force=True, payloads=False)
+    assert path.read_text().startswith("id,lat,lon,label\n")
+
+
+def test_refusals(tmp_path):
+    with kdstore.open(tmp_path / "a.kd", dim=2) as db:
+        with pytest.raises(kdstore.InvalidInputError, match="not geo"):
+            formats.export(db, tmp_path / "a.geojson")
+        with pytest.raises(kdstore.InvalidInputError, match=r"end its name in \.csv"):
+            formats.export(db, tmp_path / "a.xlsx")
