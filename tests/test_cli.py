@@ -69,13 +69,29 @@ def test_a_failed_import_changes_nothing():
     Path("bad.csv").write_text(CITIES + "Nowhere,91,0,XX\n")
     Path("empty").mkdir()
     before = sorted(os.listdir())
-    for store in ("c.kd", "new.kd", "empty"):
+    for store in ("c.kd", "new.kd", "new/deep.kd", "empty"):
         message = run(f"import {store} cities.csv bad.csv", status=1).stderr
         assert "bad.csv: line 7, column 'lat': 91.0 is not a latitude" in message
     assert (sorted(os.listdir()), os.listdir("empty")) == (before, [])
     assert as_json("info c.kd")["count"] == 5
     assert "skipped 1 bad row" in run("import new.kd bad.csv --skip-bad-rows").stderr
     assert as_json("info new.kd")["count"] == 5
+
+
+def test_a_terminated_import_leaves_no_store():
+    with subprocess.Popen([*KDSTORE, "import", "t.kd", "-"], stdin=subprocess.PIPE, stderr=subprocess.PIPE) as child:
+        child.stdin.write(b"x,y\n" + b"1,2\n" * 70_000)
+        child.stdin.flush()
+        assert any(b"coordinates from" in line for line in child.stderr)
+        assert Path("t.kd").exists()
+        child.terminate()
+        assert child.wait() == 143
+    assert not Path("t.kd").exists()
+
+
+def test_classify_needs_labels():
+    run("import plain.kd cities.csv")
+    assert "no labels" in run("classify plain.kd 0,0", status=1).stderr
 
 
 def test_files_that_disagree_are_refused():

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import sys
 from typing import Any
 
@@ -33,6 +34,8 @@ class _Main(click.Group):
         level = log.level
         log.addHandler(handler)
         log.setLevel(logging.INFO)
+        # Unwind as on Ctrl-C, so that a half-made store or file is removed.
+        on_term = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
@@ -44,6 +47,7 @@ class _Main(click.Group):
         except (Error, OSError, MemoryError) as error:
             raise _Failure(error) from error
         finally:
+            signal.signal(signal.SIGTERM, on_term)
             log.removeHandler(handler)
             log.setLevel(level)
 

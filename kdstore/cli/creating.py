@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ def is_vacant(path: str) -> bool:
 def new_store(path: str, **options: Any) -> Iterator[kdstore.Store]:
     """Create a store, and take it away again if the block fails to fill it."""
     place = Path(path)
-    was_directory = place.is_dir()
+    new_folders = [folder for folder in (place, *place.parents) if not folder.exists()]
     db = kdstore.open(path, **options)
     try:
         yield db
@@ -32,8 +32,9 @@ def new_store(path: str, **options: Any) -> Iterator[kdstore.Store]:
         if unused:
             for entry in place.iterdir():
                 shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
-            if not was_directory:
-                place.rmdir()
+            with suppress(OSError):  # something else was put in a parent meanwhile
+                for folder in new_folders:
+                    folder.rmdir()
         raise
     db.close()
 

@@ -135,6 +135,8 @@ def get(store: str, ids: tuple[list[int], ...], **given: Any) -> None:
 def classify(store: str, point: Point | None, k: int, weights: Literal["uniform", "distance"], **given: Any) -> None:
     """Print the label that a point's nearest records vote for."""
     with session(store, given) as s:
+        if s.shape.label_type is None and len(s.view):
+            raise click.ClickException(f"{store} has no labels; import it with --label COL")
 
         def ask(points: Array, first: int | None) -> Iterator[Columns]:
             for part, start in portions(points, min(k, len(s.view)), first):

@@ -3,9 +3,10 @@
 import io
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from decimal import Decimal
 from itertools import chain, islice
 from typing import IO, Any
+
+import orjson
 
 from kdstore.errors import InvalidInputError
 from kdstore.extras import require
@@ -50,12 +51,8 @@ def _features(path: str, encoding: str, stack: ExitStack) -> Iterator[tuple[Any,
 
 
 def _with_floats(value: Any) -> Any:
-    # ijson can give floats itself, but then refuses integers from 2^63 up, such as S2 cell ids.
-    if isinstance(value, dict):
-        return {key: _with_floats(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_with_floats(item) for item in value]
-    return float(value) if isinstance(value, Decimal) else value
+    # ijson gives Decimals. It can give floats, but then refuses integers from 2^63 up, such as S2 cell ids.
+    return orjson.loads(orjson.dumps(value, default=float))
 
 
 def _chunks(features: Iterator[tuple[Any, Share]], names: list[str]) -> Iterator[Chunk]:
