@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
@@ -57,6 +57,17 @@ class kernel(Generic[Result]):
         self._dispatcher: Any = None
 
     def __call__(self, *args: Any) -> Result:
+        entry, values = self._prepare(args)
+        return entry(*values)
+
+    def bound(self, *args: Any) -> Callable[[], Result]:
+        """The call, ready to be made many times with no further checks."""
+        entry, values = self._prepare(args)
+        call = partial(entry, *values)
+        vars(call)["kept_alive"] = args
+        return call
+
+    def _prepare(self, args: tuple[Any, ...]) -> tuple[Callable[..., Result], list[Any]]:
         kinds, values = [], []
         for arg in args:
             kind: Any = type(arg)
@@ -69,11 +80,10 @@ class kernel(Generic[Result]):
             values.append(arg)
         entry = self._entries.get(key := tuple(kinds))
         if entry is None:
-            entry = self._entries[key] = self.specialised(*args)
-        return entry(*values)
+            entry = self._entries[key] = self._compile(args)
+        return entry, values
 
-    def specialised(self, *args: Any) -> Callable[..., Result]:
-        """The machine code for such arguments. It checks nothing, and takes `handle`s in place of objects."""
+    def _compile(self, args: tuple[Any, ...]) -> Callable[..., Result]:
         signature = tuple(
             pointer_type(arg.dtype) if type(arg) is np.ndarray else _SCALARS.get(type(arg)) or arg.numba_type
             for arg in args

@@ -5,9 +5,9 @@ import math
 from kdstore.kernels.jit import compiled, inlined, kernel
 from kdstore.kernels.memory import Bytes, Float64s, Int64s, prefetch
 from kdstore.kernels.metric import clearance, loosened, to_reduced
-from kdstore.kernels.pager import fetch
+from kdstore.kernels.pager import fetch, fetch_ahead
 from kdstore.kernels.pages import Entry, entries_of, head_of
-from kdstore.kernels.search import WORK_PER_CALL, Filter, Frame, Search, measure_children, set_query
+from kdstore.kernels.search import WORK_PER_CALL, Filter, Frame, Search, is_sparse, measure_children, set_query
 from kdstore.kernels.shortlist import begin, could_improve, finish, scan
 from kdstore.kernels.simd import LANES, bits, load, lowest_bit, mask_of, minimum, smallest, splat, where
 from kdstore.kernels.space import Space
@@ -52,6 +52,8 @@ def _descend(search: Search, point: Float64s) -> None:
             cell[2 * split.axis + goes_left] = split.value
             node = split.left if goes_left else split.right
         step += 1
+        if search.is_sparse and entries[~node].height < 2:
+            fetch_ahead(pager, entries[~node])
         path[step].entry, path[step].child, path[step].page = entries[~node], ~node, fetch(pager, entries[~node])
     search.path_length = step + 1
 
@@ -116,7 +118,10 @@ def _search_below(space: Space, search: Search, branch: Bytes, done: int) -> Non
             for other in range(head_of(frame.branch).size):
                 later |= (entries[other].least_id > search.worst_id) << other
             frame.pending &= ~later
-        elif entry.height == 0:
+            continue
+        if search.is_sparse and entry.height < 2:
+            fetch_ahead(pager, entry)
+        if entry.height == 0:
             _scan(space, search, entry, fetch(pager, entry))
         else:
             depth += 1
@@ -205,7 +210,7 @@ def find_nearest(
     """Answer the queries `order[start:stop]`, or as many as one call has time for. Returns where it stopped."""
     dim, count = search.pager.shape.dim, search.pager.root[0].count
     search.filter, search.k, search.leaves, checks_before = rule, max(1, min(k, count)), 0, search.checks
-    search.path_length = 0
+    search.path_length, search.is_sparse = 0, is_sparse(count, stop - start)
     for position in range(start, stop):
         if (search.checks - checks_before) * (dim + 8) > WORK_PER_CALL:
             return position

@@ -7,12 +7,13 @@ from numba.extending import overload, register_jitable
 
 from kdstore.kernels.blocks import is_sound_block
 from kdstore.kernels.jit import HELPER_OPTIONS, compiled, inlined, kernel
-from kdstore.kernels.memory import Bytes, Int64s, Struct, view
+from kdstore.kernels.memory import Bytes, Int64s, Struct, prefetch, view
 from kdstore.kernels.overlay import Overlay, first_not_below
 from kdstore.kernels.pages import Entries, Entry, Shape, checksum, entries_of, head_of
 from kdstore.kernels.simd import swap_bytes
 from kdstore.storage import btree
 from kdstore.storage.keys import FIRST_PAGE, LAST_PAGE, MAX_ID, RECORDS
+from kdstore.storage.layout import OS_PAGE
 
 CACHE_SLOTS = 2**17
 
@@ -75,6 +76,14 @@ def fetch(pager: Pager, entry: Entry) -> Bytes:
         slot.page = _find_tree_page(pager, entry)
         slot.key, slot.state = entry.page, pager.state
     return slot.page
+
+
+@inlined
+def fetch_ahead(pager: Pager, entry: Entry) -> None:
+    """Ask the processor for the start of a page that will be wanted. A slot that holds another does no harm."""
+    page = pager.cache[entry.page & CACHE_SLOTS - 1].page
+    for at in range(0, OS_PAGE - 64, 64):
+        prefetch(page + at)
 
 
 @compiled

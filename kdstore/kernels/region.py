@@ -86,6 +86,7 @@ def find_in_regions(
 ) -> int:
     """Like `find_nearest`. A ball has its centre as both corners; a box ignores `radii`."""
     dim, radius = search.pager.shape.dim, -1.0
+    hits.size = hits.size if start > 0 else 0
     search.filter, search.limit, checks_before = rule, 0.0, search.checks
     for position in range(start, stop):
         if (search.checks - checks_before) * (dim + 8) > WORK_PER_CALL:

@@ -77,6 +77,7 @@ class Search(Struct):
     upper: Float64s
     whole: Int32s  # the same as integers, if `is_whole`
     is_whole: bool
+    is_sparse: bool
     limit: float  # no greater reduced distance can match
     checks: int  # points compared; it only ever counts up
     # The best neighbours so far.
@@ -121,6 +122,12 @@ def new_search(pager: Pager, layout: Layout) -> Search:
         path=np.empty(MAX_HEIGHT + 1, Step.dtype),
         cells=np.empty((MAX_HEIGHT + 1, layout.dim, 2)),
     )
+
+
+@inlined
+def is_sparse(records: int, queries: int) -> bool:
+    """Whether most pages will be far from the processor, since neither their number nor other queries keep them near."""
+    return records > 50_000 and records > 50 * queries
 
 
 @inlined

@@ -1,7 +1,7 @@
 """One thread's access to one state of a store. Readers are pooled, since each keeps a cache of verified pages."""
 
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -37,6 +37,8 @@ class Reader:
         self.pin = Pin()
         self.held: object = None  # whatever else must last as long as the call, such as a snapshot's pin
         self.serial = 0
+        self.writer = None
+        self.single: Any = None  # what `tree.single` keeps between calls
         self._root = np.zeros(1, Entry.dtype)
         cache, blank = np.zeros(CACHE_SLOTS, CacheSlot.dtype), np.zeros(256, np.uint8)
         self._pager = Pager(shape=self.shape, cache=cache, root=self._root, blank=blank)
@@ -80,8 +82,7 @@ class Reader:
     @property
     def pager(self) -> Pager:
         """Ask again after each change that the writer makes."""
-        if (self.writer or self.committed).serial != self.serial:
-            self._aim()
+        self.aim()
         return self._pager
 
     @property
@@ -100,8 +101,12 @@ class Reader:
         unseal = self.snapshot.unseal
         return [drafted.get(key) or unseal(key, *at) for key, at in zip(wanted, found.tolist(), strict=True)]
 
-    def _aim(self) -> None:
-        header, snapshot, serial = self.header, self.snapshot, (self.writer or self.committed).serial
+    def aim(self) -> None:
+        """Turn the pager to the present state, unless it is there."""
+        serial = (self.writer or self.committed).serial
+        if serial == self.serial:
+            return
+        header, snapshot = self.header, self.snapshot
         if header.layout is not self.layout and header.layout != self.layout:
             raise StorageError("the store was replaced by one with other settings: open it again")
         self.serial = 0

@@ -90,6 +90,11 @@ class Reads(ABC):
 
         With `max_checks`, the search is Best-Bin-First, and stops after comparing about that many points.
         """
+        is_simple = type(k) is int and max_distance is math.inf and max_checks is None
+        if is_simple and labels is among is exclude is None and self._is_one(x, workers):
+            neighbors = tree.single.nearest(self._read(), x, k)
+            if neighbors is not None:
+                return neighbors
         queries, is_single = as_queries(x, self._layout)
         k, workers = as_count(k, "k"), as_workers(workers)
         reach = arguments.as_distance(max_distance, "max_distance", may_be_infinite=True)
@@ -115,6 +120,10 @@ class Reads(ABC):
         workers: int = -1,
     ) -> Any:
         """The records at most `radius` away: `Neighbors` for one query, `Groups` for many."""
+        if not sort and labels is among is exclude is None and self._is_one(x, workers) and _is_radius(radius):
+            neighbors = tree.single.region(self._read(), x, x, radius, is_listed=True)
+            if neighbors is not None:
+                return neighbors
         centres, is_single = as_queries(x, self._layout)
         balls = tree.search.Regions(centres, centres, arguments.as_radii(radius, len(centres)))
         with self._read() as reader, self._naming_bad(centres):
@@ -125,6 +134,10 @@ class Reads(ABC):
     def count_within(
         self, x: Any, radius: Any, *, labels: Any = None, among: Any = None, exclude: Any = None, workers: int = -1
     ) -> Any:
+        if labels is among is exclude is None and self._is_one(x, workers) and _is_radius(radius):
+            count = tree.single.region(self._read(), x, x, radius, is_listed=False)
+            if count is not None:
+                return count
         centres, is_single = as_queries(x, self._layout)
         balls = tree.search.Regions(centres, centres, arguments.as_radii(radius, len(centres)))
         with self._read() as reader, self._naming_bad(centres):
@@ -137,6 +150,10 @@ class Reads(ABC):
         self, lo: Any, hi: Any, *, labels: Any = None, among: Any = None, exclude: Any = None, workers: int = -1
     ) -> Any:
         """The ids in a box, edges included, in any order; `Groups` for many boxes."""
+        if labels is among is exclude is None and self._is_one(lo, workers) and self._is_one(hi, workers):
+            ids = tree.single.region(self._read(), lo, hi, None, is_listed=True)
+            if ids is not None:
+                return ids
         lower, upper, is_single = arguments.as_boxes(lo, hi, self._layout)
         boxes = store.retrieval.boxes_as_regions(self._layout, lower, upper)
         with self._read() as reader, self._naming_bad(lower, upper):
@@ -150,6 +167,10 @@ class Reads(ABC):
     def count_box(
         self, lo: Any, hi: Any, *, labels: Any = None, among: Any = None, exclude: Any = None, workers: int = -1
     ) -> Any:
+        if labels is among is exclude is None and self._is_one(lo, workers) and self._is_one(hi, workers):
+            count = tree.single.region(self._read(), lo, hi, None, is_listed=False)
+            if count is not None:
+                return count
         lower, upper, is_single = arguments.as_boxes(lo, hi, self._layout)
         boxes = store.retrieval.boxes_as_regions(self._layout, lower, upper)
         with self._read() as reader, self._naming_bad(lower, upper):
@@ -243,6 +264,15 @@ class Reads(ABC):
         with self._read() as reader:
             return tree.walk.sample(reader, as_count(count, "count"))
 
+    def _is_one(self, x: Any, workers: Any) -> bool:
+        """Whether this is plainly one point. It is quicker than `as_queries`, and may say no in doubt."""
+        kind, dim = type(x), self._layout.dim
+        if kind is np.ndarray:
+            is_one = x.shape == (dim,) and x.dtype.kind in "fiu"
+        else:
+            is_one = (kind is list or kind is tuple) and len(x) == dim and all(map(_is_float, x))
+        return is_one and type(workers) is int and (workers == -1 or workers > 0)
+
     def _one_query(self, x: Any) -> Floats:
         query, is_single = as_queries(x, self._layout)
         if not is_single:
@@ -285,6 +315,13 @@ class _NamingBadQueries:
                     arguments.require_ordered(self._queries, self._upper, self._layout)
             except InvalidInputError as named:
                 raise named from None
+
+
+_is_float = float.__instancecheck__
+
+
+def _is_radius(radius: Any) -> bool:
+    return isinstance(radius, float | int) and 0 <= radius < 1e300
 
 
 def _narrow(reader: "Reader", labels: Any, among: Any, exclude: Any, labelled_only: bool = False) -> "Filter":

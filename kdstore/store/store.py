@@ -107,13 +107,17 @@ class Store(Writes):
         admin.copies.restore(self._open_directory(), as_path(path), memory, timeout, progress or ignore_progress)
 
     def _read(self, pool: "list[Reader] | None" = None) -> "Reader":
-        directory = self._open_directory()
-        reader = paging.reader.take_reader(self._layout, self._pool if pool is None else pool)
+        directory, pool = self._directory or self._open_directory(), self._pool if pool is None else pool
         try:
-            return reader.attach(*directory.pin(reader.pin))
+            reader = pool.pop()
+        except IndexError:
+            reader = paging.reader.Reader(self._layout, pool)
+        try:
+            reader.environment, reader.committed = directory.pin(reader.pin)
         except BaseException:
             reader.release()
             raise
+        return reader
 
     def _header(self) -> Header:
         pin = Pin()

@@ -28,6 +28,8 @@ Result = TypeVar("Result")
 
 EVERYTHING = Filter(label_bits=-1, after_distance=-1.0)
 
+USUAL_K = 1024  # every search has room for this many neighbours
+
 _FIRST = np.zeros(1, np.int64)
 _LEAST_TO_SORT = 128
 _MOST_IN_A_TASK = 2**20
@@ -172,8 +174,9 @@ def list_in(reader: Reader, regions: Regions, rule: Filter, workers: int, sort: 
 
 def search_for(reader: Reader, k: int) -> Search:
     """The reader's search state, aimed at its store and with room for k neighbours."""
-    search, k = reader.search, max(LANES, min(k, reader.pager.root.item(0)[1]))
-    if not k <= search.room <= max(4 * k, 2**12):
+    search, k = reader.search, max(k if k <= USUAL_K else min(k, reader.header.count), USUAL_K)
+    reader.aim()
+    if not k <= search.room <= 4 * k:
         size = room_for(k, reader.layout.leaf_capacity(labelled=False))
         search.set(room=k, distances=aligned(size), ids=aligned(size, np.int64), sorter=new_sorter(size))
     return search
