@@ -14,35 +14,66 @@ from typing import Any, Generic, TypeVar, cast
 import numpy as np
 from numba import types
 from numba.core.caching import FunctionCache
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Flags, compile_extra
 from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import CPUDispatcher
+from numba.core.registry import CPUDispatcher, cpu_target
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import lower_builtin
 
 from kdstore.kernels.memory import pointer_type
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Result = TypeVar("Result")
 
-_OPTIONS = {"nopython": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-HELPER_OPTIONS = {**_OPTIONS, "no_cpython_wrapper": True}
+_OPTIONS = {"nopython": True, "nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _SCALARS = {int: types.int64, bool: types.int64, np.int64: types.int64, float: types.float64}
 _log = logging.getLogger("kdstore")
 _announced = threading.Event()
 
 
-class _Helper(CPUDispatcher):  # type: ignore[misc]
-    def get_call_template(self, args: Any, keywords: Any) -> Any:
-        # Numba would compile the function again for each literal argument.
-        return super().get_call_template(tuple(types.unliteral(arg) for arg in args), keywords)
-
-
 def compiled(function: Function) -> Function:
-    """A function that only kernels call."""
-    return cast(Function, _Helper(function, targetoptions=dict(HELPER_OPTIONS)))
+    """Let kernels call the function."""
+    return compile_calls(function, function, inline=False)
 
 
 def inlined(function: Function) -> Function:
     """Like `compiled`, for a function that is small or that takes vectors."""
-    return cast(Function, _Helper(function, targetoptions={**HELPER_OPTIONS, "forceinline": True}))
+    return compile_calls(function, function, inline=True)
+
+
+def compile_calls(function: Function, body: Callable[..., Any], inline: bool) -> Function:
+    """Where a kernel calls `function`, run `body`."""
+
+    @cache
+    def compile_for(arguments: tuple[Any, ...]) -> Any:
+        flags = cpu_target.options.parse_as_flags(Flags(), {**_OPTIONS, "forceinline": inline})
+        flags.no_compile = flags.no_cpython_wrapper = True
+        contexts = cpu_target.typing_context, cpu_target.target_context
+        library = _Fragment(cpu_target.target_context.codegen(), body.__qualname__)
+        return compile_extra(*contexts, body, arguments, None, flags, {}, library)
+
+    def generic(self: Any, arguments: Any, keywords: Any) -> Any:
+        return compile_for(tuple(map(types.unliteral, arguments))).signature
+
+    def call(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        result = compile_for(tuple(signature.args))
+        context.add_linking_libs([result.library])
+        return context.call_internal(builder, result.fndesc, signature, values)
+
+    infer_global(function, types.Function(type("Call", (AbstractTemplate,), {"key": function, "generic": generic})))
+    lower_builtin(function, types.VarArg(types.Any))(call)
+    return function
+
+
+class _Fragment(JITCodeLibrary):  # type: ignore[misc]
+    """Code that is only linked into kernels. Numba would optimise and assemble it at every level of calls."""
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
 
 
 class kernel(Generic[Result]):
@@ -90,7 +121,7 @@ class kernel(Generic[Result]):
         )
         with global_compiler_lock:
             if self._dispatcher is None:
-                self._dispatcher = CPUDispatcher(self._function, targetoptions={**_OPTIONS, "nogil": True})
+                self._dispatcher = CPUDispatcher(self._function, targetoptions=dict(_OPTIONS))
                 with suppress(RuntimeError):  # no folder is writable: compile in each process
                     self._dispatcher._cache = _Cache(self._function)
             return cast(Callable[..., Result], self._dispatcher.compile(signature))
@@ -104,7 +135,8 @@ class _Cache(FunctionCache):  # type: ignore[misc]
         self._cache_file._source_stamp = _digest_of_sources()
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        found = self._locked(super().load_overload, signature, context)
+        # The public method first loads all of Numba's library, which takes longer than the rest of start-up.
+        found = self._locked(self._load_overload, signature, context)
         if found is None and not _announced.is_set():
             _announced.set()
             _log.info("compiling kernels for this machine; this takes up to 20 s, and they are kept for next time")

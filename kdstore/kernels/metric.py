@@ -15,6 +15,8 @@ from kdstore.kernels.space import BOX, CHEBYSHEV, EUCLIDEAN, GEO, MANHATTAN, MIN
 EARTH_RADIUS_METRES = 6_371_008.8
 # Stands for "no bound", so that infinity can stand for "no point".
 UNBOUNDED = sys.float_info.max
+_SERIES_END = 0.06
+_ARCSINE_AT_END = math.asin(_SERIES_END)
 
 
 @inlined
@@ -71,11 +73,21 @@ def to_points(space: Space, columns: Pointer, stride: int, axes: int, lower: Poi
 
 
 @inlined
+def _arcsine(x: float) -> float:
+    """Neighbours are mostly near, and there the series is exact to rounding and much quicker."""
+    if x >= _SERIES_END:
+        return max(math.asin(min(x, 1.0)), _ARCSINE_AT_END)
+    y = x * x
+    tail = y * (1 / 6 + y * (3 / 40 + y * (15 / 336 + y * (105 / 3456 + y * (945 / 42240 + y * (10395 / 599040))))))
+    return min(x + x * tail, _ARCSINE_AT_END)
+
+
+@inlined
 def to_distance(space: Space, reduced: float) -> float:
     if space.metric == EUCLIDEAN:
         return math.sqrt(reduced)
     if space.metric == GEO:
-        return 2 * EARTH_RADIUS_METRES * math.asin(min(math.sqrt(reduced) / 2, 1.0))
+        return 2 * EARTH_RADIUS_METRES * _arcsine(math.sqrt(reduced) / 2)
     if space.metric == MINKOWSKI:
         return math.pow(reduced, 1 / space.p)
     return reduced
@@ -98,7 +110,7 @@ def to_reduced(space: Space, distance: float) -> float:
 def clearance(space: Space, margin: float, point: Float64s) -> float:
     """A reduced distance below that to any point which differs from this one by `margin` on some axis."""
     if space.metric != GEO:
-        return to_reduced(space, margin)
+        return to_reduced(space, max(margin, 0.0))
     # The other side of the date line is in no neighbouring cell.
     degrees = min(min(margin, 180 - abs(point[1])), 90.0)
     # A meridian is sin(degrees) cos(latitude) away or more, and these lines lie under the sine and the cosine.

@@ -48,7 +48,8 @@ def _descend(search: Search, point: Float64s) -> None:
         node = entries[0].right
         while node > 0:
             split = entries[node]
-            goes_left = point[split.axis] <= split.value
+            # A split that repeats one above parts equal points, and the left side has the ids that win ties.
+            goes_left = (point[split.axis] <= split.value) | (cell[2 * split.axis] == split.value)
             cell[2 * split.axis + goes_left] = split.value
             node = split.left if goes_left else split.right
         step += 1

@@ -3,10 +3,9 @@
 from typing import Annotated, Any
 
 import numpy as np
-from numba.extending import overload, register_jitable
 
 from kdstore.kernels.blocks import is_sound_block
-from kdstore.kernels.jit import HELPER_OPTIONS, compiled, inlined, kernel
+from kdstore.kernels.jit import compile_calls, compiled, inlined, kernel
 from kdstore.kernels.memory import Bytes, Int64s, Struct, prefetch, view
 from kdstore.kernels.overlay import Overlay, first_not_below
 from kdstore.kernels.pages import Entries, Entry, Shape, checksum, entries_of, head_of
@@ -45,21 +44,16 @@ class Pager(Struct):
     suspect: int  # the key that was being read when DamagedPageError was raised
 
 
-def _compile_as(function: Any, implementation: Any) -> None:
-    overload(function, jit_options=HELPER_OPTIONS, strict=False)(lambda data, at: implementation)
-
-
-_compile_as(btree.read_u16, lambda data, at: view(data, at, np.uint16)[0])
-_compile_as(btree.read_i64, lambda data, at: view(data, at, np.int64)[0])
-_compile_as(btree.read_key, lambda data, at: swap_bytes(view(data, at, np.int64)[0]) ^ RECORDS)
-for _helper in (btree.count_nodes, btree.is_leaf, btree.find_node, btree.child_of, btree.value_of):
-    register_jitable(**HELPER_OPTIONS)(_helper)
-_seek = compiled(btree.seek)
+compile_calls(btree.read_u16, lambda data, at: view(data, at, np.uint16)[0], inline=True)
+compile_calls(btree.read_i64, lambda data, at: view(data, at, np.int64)[0], inline=True)
+compile_calls(btree.read_key, lambda data, at: swap_bytes(view(data, at, np.int64)[0]) ^ RECORDS, inline=True)
+for _function in (btree.count_nodes, btree.is_leaf, btree.find_node, btree.child_of, btree.value_of, btree.seek):
+    compiled(_function)
 
 
 @inlined
 def seek(pager: Pager, key: int) -> tuple[int, int, int]:
-    return _seek(pager.file, pager.file_bytes, pager.btree_page_bytes, pager.btree_root, key)
+    return btree.seek(pager.file, pager.file_bytes, pager.btree_page_bytes, pager.btree_root, key)
 
 
 @kernel

@@ -126,7 +126,7 @@ def new_search(pager: Pager, layout: Layout) -> Search:
 
 @inlined
 def is_sparse(records: int, queries: int) -> bool:
-    """Whether most pages will be far from the processor, since neither their number nor other queries keep them near."""
+    """Whether most pages will be far from the processor, being many and seldom shared by queries."""
     return records > 50_000 and records > 50 * queries
 
 

@@ -9,7 +9,7 @@ from kdstore.kernels.jit import compiled, inlined
 from kdstore.kernels.leaves import extent
 from kdstore.kernels.memory import Bytes, Float64s, Int64s, copy
 from kdstore.kernels.metric import UNBOUNDED, loosened, to_distance, to_reduced
-from kdstore.kernels.ordering import precedes, select
+from kdstore.kernels.ordering import precedes
 from kdstore.kernels.pages import Entry, head_of, ids_of
 from kdstore.kernels.search import Search, measure_leaf, rows_within
 from kdstore.kernels.simd import (
@@ -138,7 +138,7 @@ def _pile_up(space: Space, search: Search, leaf_ids: Int64s, count: int) -> None
     _drop_beyond_worst(search)
     search.is_full = search.size >= k
     if search.size >= k + k // 4 + LANES:
-        select(search.sorter, distances, ids, search.size, k - 1)
+        sort(search.sorter, distances, ids, search.size)
         search.size = k
         _set_worst(space, search, distances[k - 1], ids[k - 1])
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from kdstore.kernels.jit import compiled, inlined
+from kdstore.kernels.leaves import extent
 from kdstore.kernels.memory import Float64s, Int64s, copy, view
 from kdstore.kernels.ordering import Sorter, precedes, quicksort
 from kdstore.kernels.simd import LANES, Lanes, exchange, load, mask_of, maximum, minimum, store, where
@@ -35,7 +36,7 @@ def _sort_lanes(lanes: Lanes) -> Lanes:
     return _merge_eights(_ordered(lanes, exchange(lanes, 15), 0xFF00))
 
 
-@inlined
+@compiled
 def _sort_keys(keys: Int64s, count: int) -> None:
     """`count` is a multiple of 16. Keys past it count as infinite, so their comparisons are left out."""
     for at in range(0, count, LANES):
@@ -90,5 +91,18 @@ def _settle_ties(sorter: Sorter, distances: Float64s, ids: Int64s, count: int) -
             is_sorted &= precedes(distances[i - 1], ids[i - 1], distances[i], ids[i])
             continue
         if not is_sorted:
-            quicksort(sorter, distances + start, ids + start, i - start)
+            _sort_stretch(sorter, distances + start, ids + start, i - start)
         start, is_sorted = i, True
+
+
+@inlined
+def _sort_stretch(sorter: Sorter, distances: Float64s, ids: Int64s, count: int) -> None:
+    nearest, farthest = extent(distances, distances, count)
+    if nearest < farthest:
+        quicksort(sorter, distances, ids, count)
+        return
+    keys, padded = view(sorter.spare, 0, np.int64), count + LANES - 1 & -LANES
+    for i in range(padded):
+        keys[i] = ids[i] if i < count else MAX_ID
+    _sort_keys(keys, padded)
+    copy(ids, keys, count)

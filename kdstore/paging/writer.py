@@ -5,11 +5,13 @@ import queue
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import chain, starmap
 from typing import Any, Self
 
 import numpy as np
 
+from kdstore.errors import Error
 from kdstore.kernels.overlay import Overlay, admit, evict
 from kdstore.kernels.pages import seal
 from kdstore.results import Array, Ints, Label
@@ -124,11 +126,16 @@ class Draft(Writer):
     def commit(self) -> None:
         if not (self._room or self._dropped):
             return
-        self.documents[keys.HEADER] = self.header.pack()
-        puts = [(keys.encode(key), documents.seal(key, content)) for key, content in self.documents.items()]
-        if size := self.overlay.size:
-            puts += _sealed(self.overlay.keys[:size], self.overlay.pages, self.overlay.slots[:size])
+        puts, size = _Puts(), self.overlay.size
+        for key, content in {**self.documents, keys.HEADER: self.header.pack()}.items():
+            puts.add_document(key, content)
+        if size:
+            puts.add_pages(self.overlay.keys[:size], self.overlay.pages, self.overlay.slots[:size])
         self.environment.commit(puts, self._dropped)
+        # The next call in this process then has no header to find and decode.
+        with suppress(Error):
+            self.snapshot = self.environment.latest()
+            self.snapshot.header = self.header
 
     def _move_to_room_for(self, room: int) -> None:
         old, size = self.overlay, self.overlay.size
@@ -150,9 +157,8 @@ class Stream(Writer):
     def __init__(self, environment: Environment, header: Header, memory: int) -> None:
         self._pin = Pin()
         super().__init__(environment, environment.latest(self._pin), header, memory)
-        self._puts: list[tuple[bytes, Any]] = []
+        self._puts = _Puts()
         self._dropped: list[Ints] = []
-        self._bytes = 0
         self.commit_bytes = min(_COMMIT_BYTES, memory // 32)
         self._commits: queue.Queue[tuple[Any, Any] | None] = queue.Queue(min(4, memory // 16 // self.commit_bytes))
         self._failure: BaseException | None = None
@@ -177,12 +183,12 @@ class Stream(Writer):
         step = max(1, self.commit_bytes // pages.shape[1])
         for start in range(0, len(pages), step):
             part = pages[start : start + step]
-            self._puts += _sealed(page_keys[start : start + step], part, np.arange(len(part)))
-            self._grow_by(part.nbytes)
+            self._puts.add_pages(page_keys[start : start + step], part, np.arange(len(part)))
+            self._hand_over(self.commit_bytes)
 
     def put_document(self, key: int, content: bytes) -> None:
-        self._puts.append((keys.encode(key), documents.seal(key, content)))
-        self._grow_by(len(content) + 150)
+        self._puts.add_document(key, content)
+        self._hand_over(self.commit_bytes)
 
     def drop(self, sorted_keys: Ints) -> None:
         self._dropped.append(sorted_keys)
@@ -194,16 +200,11 @@ class Stream(Writer):
         self._pin.clear()
         self.snapshot, self.serial = self.environment.latest(self._pin), new_serial()
 
-    def _grow_by(self, size: int) -> None:
-        self._bytes += size
-        if self._bytes >= self.commit_bytes:
-            self._hand_over()
-
-    def _hand_over(self) -> None:
+    def _hand_over(self, least_bytes: int = 0) -> None:
         self._raise_failure()
-        if self._puts or self._dropped:
+        if self._puts.nbytes >= least_bytes and (self._puts.nbytes or self._dropped):
             self._commits.put((self._puts, self._dropped))
-            self._puts, self._dropped, self._bytes = [], [], 0
+            self._puts, self._dropped = _Puts(), []
 
     def _raise_failure(self) -> None:
         if self._failure is not None:
@@ -220,8 +221,27 @@ class Stream(Writer):
             self._commits.task_done()
 
 
-def _sealed(page_keys: Ints, pages: Array, slots: Ints) -> list[tuple[bytes, Any]]:
-    size = pages.shape[1]
-    seal(pages, size, slots, page_keys, len(slots))
-    data = memoryview(pages.reshape(-1))
-    return list(zip(keys.encode_all(page_keys), [data[at : at + size] for at in (slots * size).tolist()], strict=True))
+class _Puts:
+    """Values for one commit. Views of pages are made on the way, since thousands at once would set off the collector."""
+
+    def __init__(self) -> None:
+        self._documents: list[tuple[bytes, bytes]] = []
+        self._pages: list[tuple[Ints, Array, Ints]] = []
+        self.nbytes = 0
+
+    def add_document(self, key: int, content: bytes) -> None:
+        self._documents.append((keys.encode(key), documents.seal(key, content)))
+        self.nbytes += len(content) + 150
+
+    def add_pages(self, page_keys: Ints, pages: Array, slots: Ints) -> None:
+        seal(pages, pages.shape[1], slots, page_keys, len(slots))
+        self._pages.append((page_keys, pages, slots))
+        self.nbytes += len(slots) * pages.shape[1]
+
+    def __iter__(self) -> Iterator[tuple[bytes, Any]]:
+        return chain(chain.from_iterable(starmap(self._views, self._pages)), self._documents)
+
+    @staticmethod
+    def _views(page_keys: Ints, pages: Array, slots: Ints) -> Iterator[tuple[bytes, Any]]:
+        size, data = pages.shape[1], pages.reshape(-1).data
+        return zip(keys.encode_all(page_keys), (data[at : at + size] for at in (slots * size).tolist()), strict=True)

@@ -33,7 +33,7 @@ def narrow(
         is_wanted[0] = False
         codes = labels.find_codes(reader, wanted or ())
         is_wanted[codes] = True
-        bits = sum({label_bit.py_func(code) for code in codes}) if wanted is not None else ~1  # type: ignore[attr-defined]
+        bits = sum({label_bit(code) for code in codes}) if wanted is not None else ~1
         rule.set(is_active=True, wanted=is_wanted, wanted_count=len(is_wanted), label_bits=bits)
     if exclude is not None and len(exclude):
         rule.set(is_active=True, excluded=np.sort(exclude), excluded_count=len(exclude))
