@@ -1,0 +1,293 @@
+"""scikit-learn estimators that keep their samples in a store."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from kdstore.errors import InvalidInputError
+from kdstore.results import Array, Batch, Floats, Ints, Neighbors
+from kdstore.store.arguments import as_choice, as_count, show
+from kdstore.store.reads import Reads
+from kdstore.store.store import Store
+from kdstore.temporary import is_temporary, temporary_store
+
+try:
+    from joblib import effective_n_jobs
+    from scipy.sparse import csr_array, csr_matrix
+    from sklearn import get_config
+    from sklearn.base import BaseEstimator, ClassifierMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+    from sklearn.utils.multiclass import check_classification_targets, unique_labels
+    from sklearn.utils.validation import check_is_fitted, validate_data
+except ImportError as error:
+    raise ImportError(f'{error}. In a clone of kdstore, run: pip install ".[sklearn]"') from error
+
+__all__ = ["KNeighborsClassifier", "KNeighborsTransformer"]
+
+_MODES = ("distance", "connectivity")
+_METRIC_ALIASES = {"l1": "manhattan", "cityblock": "manhattan", "l2": "euclidean", "infinity": "chebyshev"}
+
+
+class _Neighbors(BaseEstimator):  # type: ignore[misc]
+    """`fit` always makes a temporary store of its own, so clones never meet and no user's store is replaced."""
+
+    n_neighbors: int
+    metric: str | float
+    p: float
+    dtype: Any
+    max_checks: int | None
+    directory: Any
+    n_jobs: int | None
+    store_: Store
+    _is_borrowed = False
+
+    @property
+    def n_samples_fit_(self) -> int:
+        return len(self.store_)
+
+    def kneighbors(self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True) -> Any:
+        """Distances and ids, which after `fit` are row numbers. Without X, each sample's neighbours but itself."""
+        check_is_fitted(self)
+        with self.store_.snapshot() as view:
+            found = self._search(view, X, self.n_neighbors if n_neighbors is None else n_neighbors)
+        return found if return_distance else found.ids
+
+    def kneighbors_graph(self, X: Any = None, n_neighbors: int | None = None, mode: str = "connectivity") -> Any:
+        """A sparse matrix with a row for each query and a column for each id."""
+        as_choice(mode, "mode", *_MODES)
+        distances, ids = self.kneighbors(X, n_neighbors)
+        values = distances.ravel() if mode == "distance" else np.ones(ids.size)
+        starts = np.arange(0, ids.size + 1, ids.shape[1])
+        sparse = csr_array if get_config().get("sparse_interface") == "sparray" else csr_matrix
+        graph = csr_matrix((values, ids.ravel(), starts), shape=(len(ids), self.store_.info()["next_id"]))
+        return sparse(graph)  # by way of a matrix, which narrows the indices to the 32 bits that many solvers need
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "store_")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A temporary store will be gone by the time that the pickle is read, so its records go along."""
+        state = dict(super().__getstate__())
+        if "store_" in state and is_temporary(self.store_):
+            store = state.pop("store_")
+            records = [Batch(batch.points, batch.ids, batch.labels) for batch in store.iter_box(payloads=False)]
+            state["_packed"] = {"dim": store.dim, "dtype": store.dtype.name, "metric": store.metric}, records
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        if "_packed" in state:
+            settings, records = state.pop("_packed")
+            state["store_"] = temporary_store(state["directory"], **settings)
+            state["store_"].load(records)
+        super().__setstate__(state)
+
+    def _forget(self) -> None:
+        """First thing in `fit`, so that a failed one does not leave old samples beside new attributes."""
+        for name in ("store_", "_is_borrowed"):
+            self.__dict__.pop(name, None)
+
+    def _fill(self, X: Array, labels: Any = None) -> None:
+        as_count(self.n_neighbors, "n_neighbors")
+        if self.max_checks is not None:
+            as_count(self.max_checks, "max_checks")
+        metric = self.p if self.metric == "minkowski" else _METRIC_ALIASES.get(str(self.metric), self.metric)
+        store = temporary_store(self.directory, dim=X.shape[1], dtype=self.dtype, metric=metric)
+        store.load(Batch(X, labels=labels))
+        self.store_ = store
+
+    def _eligible_labels(self) -> list[Any] | None:
+        return None
+
+    def _search(self, view: Reads, X: Any, n_neighbors: Any) -> Neighbors:
+        k, labels = as_count(n_neighbors, "n_neighbors"), self._eligible_labels()
+        if X is None:
+            X, own_ids = _samples(view, labels)
+        else:
+            X, own_ids = validate_data(self, X, reset=False), None
+        wanted = k + (own_ids is not None)
+        workers = effective_n_jobs(self.n_jobs)
+        distances, ids = view.nearest(
+            X, min(wanted, len(view) + 1), max_checks=self.max_checks, labels=labels, workers=workers
+        )
+        if not len(ids) or ids[0, -1] < 0:
+            others = max(0, np.count_nonzero(ids[:1] >= 0) - (own_ids is not None))
+            raise InvalidInputError(f"n_neighbors is {k}, but there are only n_samples = {others} to choose from")
+        if own_ids is None:
+            return Neighbors(distances, ids)
+        is_other = ids != own_ids[:, None]
+        is_other[is_other.all(axis=1), -1] = False  # duplicates with lower ids have crowded the sample itself out
+        return Neighbors(distances[is_other].reshape(-1, k), ids[is_other].reshape(-1, k))
+
+
+class KNeighborsClassifier(ClassifierMixin, _Neighbors):  # type: ignore[misc]
+    """Votes among the nearest samples, as scikit-learn's does. `partial_fit` adds samples without a rebuild."""
+
+    classes_: Array
+
+    def __init__(
+        self,
+        n_neighbors: int = 5,
+        *,
+        weights: Any = "uniform",
+        metric: str | float = "minkowski",
+        p: float = 2,
+        dtype: Any = "float64",
+        max_checks: int | None = None,
+        directory: Any = None,
+        n_jobs: int | None = None,
+    ) -> None:
+        self.n_neighbors = n_neighbors
+        self.weights = weights
+        self.metric = metric
+        self.p = p
+        self.dtype = dtype
+        self.max_checks = max_checks
+        self.directory = directory
+        self.n_jobs = n_jobs
+
+    @classmethod
+    def from_store(cls, store: Store, **params: Any) -> Self:
+        """A fitted classifier on a store's labelled records. `partial_fit` adds to that store; `fit` lets go of it."""
+        if not isinstance(store, Store):
+            raise InvalidInputError(f"from_store takes what kdstore.open returns, not {show(store)}")
+        if fixed := sorted(params.keys() & {"metric", "p", "dtype"}):
+            raise InvalidInputError(f"{fixed[0]} cannot be given: it is the store's")
+        labels = {label for batch in store.iter_box(payloads=False) for label in batch.labels} - {None}
+        if not labels:
+            raise InvalidInputError(f"{store.path} has no labelled records: insert some, or use fit")
+        model = cls(metric=store.metric, dtype=store.dtype.name, **params)
+        model.store_, model._is_borrowed = store, True
+        model.classes_, model.n_features_in_ = np.array(sorted(labels)), store.dim
+        return model
+
+    def fit(self, X: Any, y: Any) -> Self:
+        self._forget()
+        return self.partial_fit(X, y)
+
+    def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
+        """Add samples, in one commit. New classes may turn up at any time; `classes` announces them early."""
+        is_first = not self.__sklearn_is_fitted__()
+        _require_weights(self.weights)
+        X, y = validate_data(self, X, y, reset=is_first)
+        check_classification_targets(y)
+        known = np.unique(y)
+        if classes is not None:
+            if strays := set(known.tolist()).difference(np.asarray(classes).tolist()):
+                raise InvalidInputError(f"y has {show(min(strays))}, which is not in classes")
+            known = np.unique(classes)
+        if not is_first:
+            unique_labels(self.classes_, known)  # refuses a mix of text and numbers
+            known = np.union1d(self.classes_, known)
+        # scikit-learn also takes bools and whole floats for classes.
+        labels = y.astype(np.int64) if y.dtype.kind in "bf" else y
+        if is_first:
+            self._fill(X, labels)
+        else:
+            self.store_.load(Batch(X, labels=labels))
+        self.classes_ = known
+        return self
+
+    def predict(self, X: Any) -> Array:
+        """Of tied classes the first in `classes_` wins, as in scikit-learn, and unlike in `Store.classify`."""
+        places, weights = self._ballots(X)
+        winners = np.empty(len(places), np.int64)
+        step = max(1, 2**22 // len(self.classes_))  # a whole table of queries by classes may not fit
+        for start in range(0, len(places), step):
+            part = slice(start, start + step)
+            winners[part] = self._tally(places[part], weights[part]).argmax(axis=1)
+        return self.classes_[winners]
+
+    def predict_proba(self, X: Any) -> Floats:
+        """Each class's share of the vote, in the order of `classes_`."""
+        votes = self._tally(*self._ballots(X))
+        votes /= votes.sum(axis=1, keepdims=True)
+        return votes
+
+    def _eligible_labels(self) -> list[Any] | None:
+        """A user's store may have unlabelled records, and gain labels that have no column in `predict_proba`."""
+        if not self._is_borrowed:
+            return None
+        return [label if isinstance(label, str) else int(label) for label in self.classes_.tolist()]
+
+    def _ballots(self, X: Any) -> tuple[Ints, Floats]:
+        """For each neighbour, its class's place in `classes_` and the weight of its vote."""
+        check_is_fitted(self)
+        with self.store_.snapshot() as view:
+            distances, ids = self._search(view, X, self.n_neighbors)
+            labels = view.get(ids, payloads=False).labels
+        place_of = {label: place for place, label in enumerate(self.classes_.tolist())}
+        places = np.fromiter(map(place_of.__getitem__, labels), np.int64, ids.size).reshape(ids.shape)
+        return places, _weigh(distances, self.weights)
+
+    def _tally(self, places: Ints, weights: Floats) -> Floats:
+        queries, classes = len(places), len(self.classes_)
+        cells = places + classes * np.arange(queries)[:, None]
+        votes = np.bincount(cells.ravel(), weights.ravel(), queries * classes)
+        return votes.astype(np.float64, copy=False).reshape(queries, classes)
+
+
+class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _Neighbors):  # type: ignore[misc]
+    """Turns samples into a sparse graph of their neighbours, for estimators with `metric="precomputed"`."""
+
+    def __init__(
+        self,
+        *,
+        mode: str = "distance",
+        n_neighbors: int = 5,
+        metric: str | float = "minkowski",
+        p: float = 2,
+        dtype: Any = "float64",
+        max_checks: int | None = None,
+        directory: Any = None,
+        n_jobs: int | None = None,
+    ) -> None:
+        self.mode = mode
+        self.n_neighbors = n_neighbors
+        self.metric = metric
+        self.p = p
+        self.dtype = dtype
+        self.max_checks = max_checks
+        self.directory = directory
+        self.n_jobs = n_jobs
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        self._forget()
+        as_choice(self.mode, "mode", *_MODES)
+        self._fill(validate_data(self, X))
+        self._n_features_out = self.n_samples_fit_
+        return self
+
+    def transform(self, X: Any) -> Any:
+        # A fitted sample is its own nearest, at 0, so by scikit-learn's convention distances come with one more.
+        return self.kneighbors_graph(
+            X, as_count(self.n_neighbors, "n_neighbors") + (self.mode == "distance"), self.mode
+        )
+
+
+def _samples(view: Reads, labels: list[Any] | None) -> tuple[Array, Ints]:
+    """The points and their ids, in order of id."""
+    ids = np.sort(view.box(np.full(view.dim, -np.inf), np.full(view.dim, np.inf), labels=labels))
+    return view.get(ids, payloads=False).points, ids
+
+
+def _weigh(distances: Floats, weights: Any) -> Floats:
+    _require_weights(weights)
+    if callable(weights):
+        given = np.asarray(weights(distances), np.float64)
+        if given.shape != distances.shape or not (np.isfinite(given).all() and (given.sum(axis=1) > 0).all()):
+            raise InvalidInputError(
+                "weights must return a finite weight for each distance, and not only zeros in a row"
+            )
+        return given
+    if weights != "distance":
+        return np.ones_like(distances)
+    # Samples at the query itself outweigh all others.
+    is_exact = distances == 0
+    inverse: Floats = is_exact.astype(np.float64)
+    np.divide(1, distances, out=inverse, where=~is_exact[:, :1])
+    return inverse
+
+
+def _require_weights(weights: Any) -> None:
+    if not callable(weights) and weights not in ("uniform", "distance", None):
+        raise InvalidInputError(f"weights must be 'uniform', 'distance' or a function, not {show(weights)}")

@@ -1,0 +1,55 @@
+"""Stores that last only as long as their handle."""
+
+import fcntl
+import os
+import shutil
+import tempfile
+from contextlib import suppress
+from multiprocessing.util import Finalize
+from pathlib import Path
+from typing import Any
+
+import kdstore
+from kdstore.storage.faults import translated
+from kdstore.storage.lock import FileLock
+from kdstore.store.settings import as_path
+
+_PREFIX = "kdstore-temporary-"
+_MARK = "delete-when-unlocked"
+
+
+def temporary_store(directory: Any, **settings: Any) -> kdstore.Store:
+    """A new store in a folder of its own, under `directory` or else the system's temporary folder."""
+    parent = tempfile.gettempdir() if directory is None else as_path(directory)
+    with translated(parent):
+        os.makedirs(parent, exist_ok=True)
+        _remove_abandoned(parent)
+        folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+        try:
+            claim = FileLock(str(folder))
+            claim.acquire(fcntl.LOCK_EX)
+            (folder / _MARK).touch()  # after the lock, or another process could take the folder for abandoned
+            store = kdstore.open(folder / "store", **settings)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+    # Unlike weakref.finalize, this runs when a pool's worker exits, and never in a child that merely inherited it.
+    Finalize(store, _remove, (folder, claim), exitpriority=0)
+    return store
+
+
+def is_temporary(store: kdstore.Store) -> bool:
+    return Path(store.path).parent.name.startswith(_PREFIX)
+
+
+def _remove(folder: Path, claim: FileLock) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    claim.release()
+
+
+def _remove_abandoned(parent: str) -> None:
+    """A killed process leaves its folders behind, but not its locks on them."""
+    for folder in Path(parent).glob(f"{_PREFIX}*"):
+        with suppress(OSError):
+            if (folder / _MARK).exists() and (claim := FileLock(str(folder))).acquire(fcntl.LOCK_EX, deadline=0):
+                _remove(folder, claim)

@@ -1,0 +1,241 @@
+"""The estimators answer as scikit-learn's do, and look after their stores."""
+
+import copy
+import multiprocessing
+import os
+import pickle
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from sklearn import neighbors
+from sklearn.base import clone
+from sklearn.cluster import DBSCAN
+from sklearn.exceptions import NotFittedError
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, check_estimator
+
+import kdstore
+from kdstore.sklearn import KNeighborsClassifier, KNeighborsTransformer
+
+rng = np.random.default_rng(0)
+X, QUERIES = rng.random((600, 3)), rng.random((80, 3))
+Y = (3 * X[:, 0] + rng.normal(0, 0.5, len(X))).clip(0, 2.9).astype(int)
+NAMES = np.array(["pine", "oak", "ash"])[Y]
+
+
+@pytest.mark.parametrize("kind", [KNeighborsClassifier, KNeighborsTransformer])
+def test_scikit_learns_checks_pass(kind, tmp_path):
+    results = check_estimator(kind(directory=str(tmp_path)), on_skip=None)
+    assert sum(result["status"] == "passed" for result in results) > 40
+    check_dataframe_column_names_consistency(kind.__name__, kind(directory=str(tmp_path)))
+
+
+@pytest.mark.parametrize(
+    "y", [Y, NAMES, NAMES.astype(object), Y == 1, Y * 2.0, Y.astype(np.uint8)], ids=lambda y: str(y.dtype)
+)
+@pytest.mark.parametrize("weights", ["uniform", "distance", lambda distances: np.exp(-distances)])
+def test_the_classifier_agrees_with_scikit_learn(y, weights):
+    # An even k makes ties, and stored points as queries make distances of 0.
+    ours = KNeighborsClassifier(4, weights=weights).fit(X, y)
+    theirs = neighbors.KNeighborsClassifier(4, weights=weights, algorithm="kd_tree").fit(X, y)
+    for queries in (QUERIES, X[:20], None):
+        np.testing.assert_array_equal(ours.predict(queries), theirs.predict(queries), strict=True)
+        np.testing.assert_allclose(ours.predict_proba(queries), theirs.predict_proba(queries))
+        np.testing.assert_allclose(ours.kneighbors(queries, 7), theirs.kneighbors(queries, 7))
+
+
+@pytest.mark.parametrize("params", [{"p": 1}, {"metric": "cityblock"}])
+def test_metrics_go_by_scikit_learns_names(params):
+    ours, theirs = (kind(**params).fit(X, Y) for kind in (KNeighborsClassifier, neighbors.KNeighborsClassifier))
+    np.testing.assert_allclose(ours.kneighbors(QUERIES), theirs.kneighbors(QUERIES))
+
+
+def test_geo_agrees_with_haversine():
+    places, queries = (X[:, :2] - 0.5) * [180, 360], (QUERIES[:, :2] - 0.5) * [180, 360]
+    metres, ids = KNeighborsTransformer(metric="geo").fit(places).kneighbors(queries)
+    theirs = neighbors.NearestNeighbors(metric="haversine").fit(np.radians(places))
+    radians, expected = theirs.kneighbors(np.radians(queries))
+    np.testing.assert_array_equal(ids, expected)
+    np.testing.assert_allclose(metres, radians * 6_371_008.8)
+
+
+def test_max_checks_reaches_the_search():
+    model = KNeighborsTransformer(max_checks=1).fit(X)
+    ids = model.kneighbors(QUERIES).ids
+    np.testing.assert_array_equal(ids, model.store_.nearest(QUERIES, 5, max_checks=1).ids)
+    assert (ids != model.store_.nearest(QUERIES, 5).ids).any()
+
+
+@pytest.mark.parametrize("mode", ["distance", "connectivity"])
+def test_the_transformer_agrees_with_scikit_learn(mode):
+    ours, theirs = (
+        kind(mode=mode, n_neighbors=6).fit(X) for kind in (KNeighborsTransformer, neighbors.KNeighborsTransformer)
+    )
+    for queries in (QUERIES, X):
+        got, expected = ours.transform(queries), theirs.transform(queries)
+        assert (type(got), got.shape) == (type(expected), expected.shape)
+        np.testing.assert_array_equal(got.indices, expected.indices)
+        np.testing.assert_allclose(got.data, expected.data)
+    assert list(ours.get_feature_names_out()) == list(theirs.get_feature_names_out())
+
+
+def test_the_graph_feeds_a_precomputed_estimator():
+    pipeline = make_pipeline(KNeighborsTransformer(n_neighbors=30), DBSCAN(eps=0.1, metric="precomputed"))
+    np.testing.assert_array_equal(pipeline.fit_predict(X), DBSCAN(eps=0.1).fit_predict(X))
+
+
+def test_a_sample_among_duplicates_is_never_its_own_neighbour():
+    ids = KNeighborsTransformer(n_neighbors=2).fit(np.zeros((5, 3))).kneighbors(return_distance=False)
+    assert ids.tolist() == [[1, 2], [0, 2], [0, 1], [0, 1], [0, 1]]
+
+
+def test_partial_fits_equal_one_fit_even_as_classes_turn_up():
+    order = np.argsort(Y, kind="stable")
+    model = KNeighborsClassifier()
+    for rows in np.array_split(order, 6):
+        model.partial_fit(X[rows], NAMES[rows])
+    whole = neighbors.KNeighborsClassifier().fit(X[order], NAMES[order])
+    np.testing.assert_array_equal(model.classes_, whole.classes_)
+    np.testing.assert_allclose(model.predict_proba(QUERIES), whole.predict_proba(QUERIES))
+    np.testing.assert_allclose(model.kneighbors(QUERIES), whole.kneighbors(QUERIES))
+
+
+def test_a_refused_partial_fit_changes_nothing():
+    model = KNeighborsClassifier().partial_fit(X, Y, classes=[0, 1, 2, 3])
+    for args, message in [
+        ((X[:2], [7, 1], [0, 1]), "7, which is not in classes"),
+        ((X[:2], ["a", "b"]), "string and number"),
+        ((X[:2] * 1e200, [8, 9]), "row 0"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            model.partial_fit(*args)
+    assert (model.n_samples_fit_, model.classes_.tolist()) == (len(X), [0, 1, 2, 3])
+    assert model.predict_proba(QUERIES).shape == (len(QUERIES), 4)
+
+
+@pytest.mark.parametrize(
+    "params",
+    [{"n_neighbors": 0}, {"weights": "far"}, {"metric": "cosine"}, {"p": 0.5}, {"max_checks": 0}, {"dtype": "uint8"}],
+    ids=str,
+)
+def test_a_refused_fit_leaves_no_model_and_no_store(params, tmp_path):
+    model = KNeighborsClassifier(directory=tmp_path).fit(X, Y).set_params(**params)
+    with pytest.raises(kdstore.InvalidInputError, match=r"must be|uint8 store"):
+        model.fit(X, Y)
+    with pytest.raises(NotFittedError):
+        model.predict(QUERIES)
+    assert os.listdir(tmp_path) == []
+
+
+def test_too_many_neighbours_are_refused():
+    model = KNeighborsClassifier().fit(X[:5], Y[:5])
+    assert model.kneighbors(QUERIES).ids.shape == (len(QUERIES), 5)
+    for args, message in [((QUERIES, 6), "= 5"), ((QUERIES, 10**12), "= 5"), ((None, 5), "= 4")]:
+        with pytest.raises(kdstore.InvalidInputError, match=message):
+            model.kneighbors(*args)
+
+
+def test_a_parallel_grid_search_agrees_and_leaves_only_the_best_store(tmp_path):
+    grid = {"n_neighbors": [1, 4, 15], "weights": ["uniform", "distance"]}
+    ours = GridSearchCV(KNeighborsClassifier(directory=tmp_path), grid, cv=3, n_jobs=2, error_score="raise").fit(X, Y)
+    theirs = GridSearchCV(neighbors.KNeighborsClassifier(), grid, cv=3).fit(X, Y)
+    np.testing.assert_allclose(ours.cv_results_["mean_test_score"], theirs.cv_results_["mean_test_score"])
+    assert len(os.listdir(tmp_path)) == 1
+    del ours
+    assert os.listdir(tmp_path) == []
+
+
+def test_a_pickle_outlives_the_temporary_store(tmp_path):
+    model = KNeighborsClassifier(directory=tmp_path).fit(X, NAMES)
+    expected, neighbours = model.predict_proba(QUERIES), model.kneighbors(QUERIES)
+    pickles = [pickle.dumps(model), pickle.dumps(KNeighborsClassifier.from_store(model.store_))]
+    del model
+    assert os.listdir(tmp_path) == []
+    for revived in map(pickle.loads, pickles):
+        np.testing.assert_array_equal(revived.predict_proba(QUERIES), expected)
+        np.testing.assert_array_equal(revived.kneighbors(QUERIES), neighbours)
+
+
+def test_copies_and_refits_have_stores_of_their_own(tmp_path):
+    model = KNeighborsClassifier(directory=tmp_path).fit(X, Y)
+    others = [
+        copy.copy(model).partial_fit(X, Y),
+        copy.deepcopy(model).partial_fit(X, Y),
+        clone(model).fit(X[:9], Y[:9]),
+    ]
+    assert [each.n_samples_fit_ for each in (model, *others)] == [600, 1200, 1200, 9]
+    assert model.fit(X[:7], Y[:7]).n_samples_fit_ == 7
+    assert len(os.listdir(tmp_path)) == 4
+
+
+def test_a_users_store_is_followed_added_to_and_never_replaced(tmp_path):
+    with kdstore.open(tmp_path / "trees.kd", dim=3) as db:
+        db.insert(X, 10 * np.arange(len(X)), labels=NAMES)
+        db.insert(QUERIES)
+        model = KNeighborsClassifier.from_store(db, n_neighbors=3, directory=tmp_path)
+        db.insert(QUERIES, labels="elm")
+        theirs = neighbors.KNeighborsClassifier(3).fit(X, NAMES)
+        for queries in (QUERIES, None):
+            np.testing.assert_allclose(model.predict_proba(queries), theirs.predict_proba(queries))
+            np.testing.assert_array_equal(model.kneighbors(queries).ids, 10 * theirs.kneighbors(queries)[1])
+        model.partial_fit(np.full((3, 3), 9), ["yew"] * 3)
+        assert db.classify([9, 9, 9], 3) == "yew"
+        revived = pickle.loads(pickle.dumps(model))
+        assert (revived.store_.path, revived.predict([[9, 9, 9]]).tolist()) == (db.path, ["yew"])
+        count = len(db)
+        assert model.fit(X[:9], NAMES[:9]).n_samples_fit_ == 9
+        del model, revived
+        assert (len(db), db.check(), os.listdir(tmp_path)) == (count, [], ["trees.kd"])
+
+
+def test_from_store_refuses_what_it_cannot_use(tmp_path):
+    with kdstore.open(tmp_path / "bare.kd", dim=3) as db:
+        db.insert(X)
+        for store, params, message in [(db, {}, "no labelled"), (db, {"p": 1}, "p cannot"), (db.path, {}, "open")]:
+            with pytest.raises(kdstore.InvalidInputError, match=message):
+                KNeighborsClassifier.from_store(store, **params)
+
+
+def in_a_child(work):
+    child = multiprocessing.get_context("fork").Process(target=work)
+    child.start()
+    child.join()
+    return child.exitcode
+
+
+def test_a_child_removes_its_own_stores_and_not_its_parents(tmp_path):
+    models = [KNeighborsClassifier(directory=tmp_path).fit(X, Y)]
+    expected, before = models[0].predict(QUERIES), os.listdir(tmp_path)
+
+    def work():
+        np.testing.assert_array_equal(models[0].predict(QUERIES), expected)
+        models[0] = clone(models[0]).fit(X, Y)
+
+    assert in_a_child(work) == 0
+    assert os.listdir(tmp_path) == before
+    np.testing.assert_array_equal(models[0].predict(QUERIES), expected)
+
+
+def test_the_next_fit_clears_up_after_a_killed_process(tmp_path):
+    model = KNeighborsClassifier(directory=tmp_path)
+
+    def work():
+        model.fit(X, Y)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    assert in_a_child(work) == -signal.SIGKILL
+    (abandoned,) = tmp_path.iterdir()
+    (lookalike := tmp_path / "kdstore-temporary-but-mine").mkdir()
+    model.fit(X, Y)
+    assert (abandoned.exists(), lookalike.exists()) == (False, True)
+
+
+@pytest.mark.parametrize("extra", ["sklearn", "dask"])
+def test_a_missing_extra_gives_the_install_command(extra):
+    code = f"import sys; sys.modules.update({extra}=None, joblib=None); import kdstore.{extra}"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert f'pip install ".[{extra}]"' in result.stderr.splitlines()[-1]
