@@ -1,0 +1,179 @@
+"""Dask queries and loads give what the store's own calls give, on a cluster of processes."""
+
+import os
+import weakref
+
+import dask
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+from distributed import Client, LocalCluster
+
+import kdstore
+import kdstore.dask as kd
+
+rng = np.random.default_rng(0)
+POINTS, QUERIES = rng.random((3000, 3)), rng.random((200, 3))
+LABELS = rng.integers(0, 4, len(POINTS))
+# Uneven, with an empty block, a block of one row, and rows cut in two.
+X = da.from_array(QUERIES, chunks=((120, 0, 1, 79), (2, 1)))
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    local = {
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+        "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0", "dashboard": False},
+    }
+    folder = tmp_path_factory.mktemp("dask")
+    with LocalCluster(n_workers=2, threads_per_worker=1, processes=True, local_directory=folder, **local) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def client(cluster):
+    with Client(cluster) as client:
+        yield client
+
+
+@pytest.fixture
+def empty(new_store):
+    return new_store(dim=3, page_entries=None, memory="4MiB")
+
+
+@pytest.fixture
+def db(empty):
+    empty.load(kdstore.Batch(POINTS, labels=LABELS))
+    return empty
+
+
+def assert_same(lazy, expected):
+    assert (lazy.shape, lazy.dtype) == (expected.shape, expected.dtype)
+    np.testing.assert_array_equal(lazy.compute(), expected, strict=True)
+
+
+def test_queries_on_worker_processes_equal_local_ones(client, db):
+    assert os.getpid() not in client.run(os.getpid).values()
+    options = {"max_distance": 0.1, "labels": [1, 2], "exclude": range(500)}
+    for lazy, expected in zip(kd.nearest(db, X, 4, **options), db.nearest(QUERIES, 4, **options), strict=True):
+        assert_same(lazy, expected)
+    radii = rng.random(len(QUERIES)) / 5
+    assert_same(kd.count_within(db, X, 0.1), db.count_within(QUERIES, 0.1))
+    assert_same(kd.count_within(db, X, da.from_array(radii, 33)), db.count_within(QUERIES, radii))
+    assert_same(kd.count_box(db, X, X.rechunk(50) + 0.2), db.count_box(QUERIES, QUERIES + 0.2))
+    assert_same(kd.classify(db, X, 7, weights="distance"), db.classify(QUERIES, 7, weights="distance"))
+
+
+def test_a_store_can_be_passed_to_a_task_of_ones_own(client, db):
+    groups = dask.delayed(kdstore.Store.within)(db, QUERIES, 0.1, sort=True).compute()
+    np.testing.assert_array_equal(groups.ids, db.within(QUERIES, 0.1, sort=True).ids)
+
+
+def test_a_repeated_query_sees_new_commits(client, db):
+    before = kd.nearest(db, X).ids.persist()
+    before.compute()
+    added = db.insert(QUERIES)
+    assert_same(kd.nearest(db, X).ids, added[:, None])
+
+
+def test_text_labels_unknown_block_sizes_and_a_closed_handle(empty):
+    with kdstore.open(empty.path) as db:
+        db.insert(POINTS, labels=LABELS.astype(str))
+        lazy = kd.classify(db, X[X[:, 0] > 0.5])
+    np.testing.assert_array_equal(lazy.compute(), empty.classify(QUERIES[QUERIES[:, 0] > 0.5]), strict=True)
+
+
+def test_errors_come_back_from_workers(client, db, tmp_path):
+    with pytest.raises(kdstore.InvalidInputError, match=r"(?s)is nan.*Dask block"):
+        kd.nearest(db, X * np.nan).ids.compute()
+    with kdstore.open(tmp_path / "moved.kd", dim=3) as moved:
+        lazy = kd.nearest(moved, X).ids
+    os.rename(moved.path, tmp_path / "elsewhere.kd")
+    with pytest.raises(kdstore.StoreNotFoundError, match=r"moved\.kd"):
+        lazy.compute()
+
+
+FRAME = dd.from_pandas(pd.DataFrame(POINTS, columns=list("xyz")), npartitions=3)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda db: kd.nearest(db, QUERIES), "must be a Dask array"),
+        (lambda db: kd.nearest(db, X[:, :2]), r"shape \(n, 3\)"),
+        (lambda db: kd.nearest(db, X, k=0), "k must be"),
+        (lambda db: kd.nearest(db.path, X), "kdstore.open"),
+        (lambda db: kd.count_within(db, X, -1), "radius must be"),
+        (lambda db: kd.count_within(db, X, [1, 2]), "200 rows"),
+        (lambda db: kd.load(db, X[X[:, 0] > 0], ids=np.arange(200)), "compute_chunk_sizes"),
+        (lambda db: kd.load(db, X, coords=["x", "y", "z"]), "dataframe"),
+        (lambda db: kd.load(db, X, blocks_at_once=0), "blocks_at_once"),
+        (lambda db: kd.load(db, FRAME), "coords must name 3"),
+        (lambda db: kd.load(db, FRAME, coords=["x", "y", "z"], labels="kind"), "'kind' is not"),
+    ],
+)
+def test_mistakes_are_refused_before_anything_is_computed(empty, call, message):
+    with dask.config.set(scheduler=pytest.fail), pytest.raises(kdstore.InvalidInputError, match=message):
+        call(empty)
+
+
+def test_an_array_loads_with_its_columns(client, empty):
+    ids, payloads = np.arange(len(POINTS))[::-1] * 7, [[row, "a"] for row in range(len(POINTS))]
+    source = da.from_array(POINTS, chunks=(450, 2))
+    assert kd.load(empty, source, ids=da.from_array(ids, 1000), labels=LABELS, payloads=payloads) == len(POINTS)
+    records = empty.get(ids)
+    np.testing.assert_array_equal(records.points, POINTS)
+    assert (records.labels, records.payloads) == (LABELS.tolist(), payloads)
+
+
+def test_a_dataframe_loads_by_column_names(client, empty):
+    frame = pd.DataFrame(
+        {
+            "z": [3, 6, 9],
+            "y": [2.0, 5.0, 8.0],
+            "x": pd.array([1, 4, 7], "Float64"),
+            "key": [2**53 + 1, 5, 0],
+            "kind": pd.array([4, None, 6], "Int64"),
+            "name": ["a", "b", None],
+            "size": [1, 2, 3],
+        }
+    )
+    source = dd.from_pandas(frame, npartitions=2)
+    assert kd.load(empty, source, coords=["x", "y", "z"], ids="key", labels="kind", payloads=["name", "size"]) == 3
+    records = empty.get(frame["key"])
+    assert (records.points.tolist(), records.labels) == ([[1, 2, 3], [4, 5, 6], [7, 8, 9]], [4, None, 6])
+    assert records.payloads == [{"name": "a", "size": 1}, {"name": "b", "size": 2}, {"name": None, "size": 3}]
+
+
+def test_a_late_failure_loads_nothing(client, db):
+    def lose(block):
+        raise ConnectionError("the source went away")
+
+    good = da.random.default_rng(0).random((40_000, 3), chunks=(10_000, 3))
+    with pytest.raises(ConnectionError, match="went away"):
+        kd.load(db, da.concatenate([good, X.map_blocks(lose, meta=QUERIES[:0])]))
+    with pytest.raises(kdstore.InvalidInputError, match="row 40000"):
+        kd.load(db, da.concatenate([good, X * np.nan]))
+    assert len(db) == len(POINTS)
+
+
+def test_a_load_holds_few_blocks_and_keeps_their_order(empty):
+    blocks, held = [], []
+
+    def make(number):
+        block = np.random.default_rng(number).random((5000, 3))
+        block[:, 0] = number
+        blocks.append(weakref.ref(block))
+        held.append(sum(ref() is not None for ref in blocks))
+        return block
+
+    source = da.concatenate([da.from_delayed(dask.delayed(make)(number), (5000, 3), float) for number in range(30)])
+    with dask.config.set(scheduler="synchronous"):
+        assert kd.load(empty, source, labels="bulk", blocks_at_once=2) == 150_000
+    assert len(held) == 30
+    assert max(held) <= 6
+    firsts = empty.get(np.arange(30) * 5000)
+    assert (firsts.points[:, 0].tolist(), set(firsts.labels)) == (list(range(30)), {"bulk"})
