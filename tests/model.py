@@ -1,9 +1,12 @@
 """What a store must answer, worked out with a dict and a scan."""
 
 import math
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from kdstore import Batch
 
 EARTH_RADIUS_METRES = 6_371_008.8
 
@@ -27,7 +30,42 @@ def distances(points, x, metric="euclidean"):
             total += delta if metric == "manhattan" else delta * delta if metric == "euclidean" else delta**metric
     if metric == "euclidean":
         return np.sqrt(total)
-    return total if isinstance(metric, str) else total ** (1 / metric)
+    return total if isinstance(metric, str) else np.array([math.pow(value, 1 / metric) for value in total])
+
+
+def assert_neighbors(found, expected, metric="euclidean"):
+    """To the last bit, unless the metric takes powers or sines, which libraries round differently."""
+    assert found[1].tolist() == expected[1].tolist()
+    if metric in ("euclidean", "manhattan", "chebyshev"):
+        assert found[0].tolist() == expected[0].tolist()
+    else:
+        np.testing.assert_allclose(found[0], expected[0], rtol=1e-11, atol=1e-6 if metric == "geo" else 0)
+
+
+def unpadded(neighbors, row):
+    """One row of a batch, whose padding must be `inf` and -1, at its end."""
+    distances, ids = neighbors.distances[row], neighbors.ids[row]
+    found = int((ids >= 0).sum())
+    assert (ids[found:] == -1).all()
+    assert (distances[found:] == math.inf).all()
+    return distances[:found], ids[:found]
+
+
+def by_distance(neighbors):
+    order = np.lexsort((neighbors.ids, neighbors.distances))
+    return neighbors.distances[order], neighbors.ids[order]
+
+
+def on_globe(random, count):
+    return np.column_stack((np.degrees(np.arcsin(random.uniform(-1, 1, count))), random.uniform(-180, 180, count)))
+
+
+def filled(db, points, ids=None, **columns):
+    """Load records into an empty store, and return their model."""
+    model = Model.like(db)
+    model.insert(points, ids, **columns)
+    assert db.load(Batch(points, ids, **columns)) == len(points)
+    return model
 
 
 def _great_circle(points, x):
@@ -136,6 +174,43 @@ class Model:
         assert records_in([view.get(list(self.records))]) == self.records
         bare = {i: record._replace(payload=None) for i, record in self.records.items()}
         assert records_in(view.iter_box(payloads=False)) == bare
+
+    def assert_answers(self, view, queries, k=3, **filters):
+        """Every kind of search agrees, singly and as a batch. The k-th neighbour sets the size of each region."""
+        queries, metric = np.asarray(queries, np.float64), self.metric
+        expected = [self.nearest(x, k, **filters) for x in queries]
+        # Where the last bits are open, stay clear of the edge.
+        slack = 0 if metric in ("euclidean", "manhattan", "chebyshev") else 1e-9
+        radii = np.array(
+            [apart.max(initial=0) * (1 + slack) + 1000 * slack * (metric == "geo") for apart, _ in expected]
+        )
+        spans = [
+            np.array([x, *(self.records[i].point for i in ids)]) for x, (_, ids) in zip(queries, expected, strict=True)
+        ]
+        los, his = np.array([span.min(axis=0) for span in spans]), np.array([span.max(axis=0) for span in spans])
+        spots = np.array([span[-1] for span in spans])
+        nearest, votes = view.nearest(queries, k, **filters), view.classify(queries, k, **filters)
+        balls, ball_counts = view.within(queries, radii, **filters), view.count_within(queries, radii, **filters)
+        boxes, box_counts = view.box(los, his, **filters), view.count_box(los, his, **filters)
+        finds = view.find(spots, **filters)
+        assert nearest.ids.shape == nearest.distances.shape == (len(queries), k)
+        for row, (x, radius, lo, hi, spot) in enumerate(zip(queries, radii, los, his, spots, strict=True)):
+            for found in view.nearest(x, k, **filters), unpadded(nearest, row):
+                assert_neighbors(found, expected[row], metric)
+            ball, box = self.within(x, radius, **filters), self.box(lo, hi, **filters).tolist()
+            for found in view.within(x, radius, sort=True, **filters), by_distance(balls[row]):
+                assert_neighbors(found, ball, metric)
+            assert view.count_within(x, radius, **filters) == ball_counts[row] == len(ball[1])
+            assert sorted(view.box(lo, hi, **filters)) == sorted(boxes[row]) == box
+            assert view.count_box(lo, hi, **filters) == box_counts[row] == len(box)
+            assert sorted(view.find(spot, **filters)) == sorted(finds[row]) == self.find(spot, **filters).tolist()
+            assert view.classify(x, k, **filters) == votes[row] == self.classify(x, k, **filters)
+        x, lo, hi = queries[0], los[0], his[0]
+        for options in {"max_checks": len(self) + 1}, {"max_distance": radii[0]}:
+            assert_neighbors(view.nearest(x, k, **options, **filters), expected[0], metric)
+        assert [i for _, i in islice(view.iter_nearest(x, **filters), k)] == expected[0][1].tolist()
+        inside = {i: self.records[i] for i in self.box(lo, hi, **filters).tolist()}
+        assert records_in(view.iter_box(lo, hi, **filters)) == inside
 
     def _matching(self, labels=None, among=None, exclude=None):
         if self._columns is None:

@@ -63,7 +63,8 @@ def carried_over(
             rows = choose(rows)
             if rows.labels is not None:
                 codes, places = np.unique(np.append(rows.labels, 0), return_inverse=True)
-                rows.labels = labels.encode(new, stream, labels.decode(reader, codes)[1:]).take(places[:-1])  # type: ignore[arg-type]
+                used = [label for label in labels.decode(reader, codes) if label is not None]
+                rows.labels = labels.encode(new, stream, used).take(places[:-1])
             for key, content in payloads.read_apart(reader, rows, stream.commit_bytes):
                 stream.put_document(key, content)
             yield rows

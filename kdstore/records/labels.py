@@ -18,10 +18,7 @@ CHUNK_LABELS = 256
 
 def known(reader: Reader) -> list[Label | None]:
     """The labels by code. The list may go on past those that the reader's state has."""
-    labels, drafted = reader.environment.labels, {} if reader.writer is None else reader.writer.new_labels
-    stored = reader.header.labels - len(drafted)
-    if len(labels) <= stored:
-        _read_up_to(reader, stored)
+    labels, stored, drafted = reader.environment.labels, _load(reader), _drafted(reader)
     return [*labels[: stored + 1], *drafted] if drafted else labels
 
 
@@ -35,16 +32,19 @@ def decode(reader: Reader, codes: Array) -> list[Label | None]:
 def find_codes(reader: Reader, labels: Iterable[Label]) -> list[int]:
     """Of those labels that the store has. One of the wrong type is a mistake, and not merely absent."""
     found = []
-    for label in labels:
-        _require_type(reader, label)
+    for row, label in enumerate(labels):
+        _require_type(reader, label, row)
         found.append(_code_of(reader, label))
     return [code for code in found if code]
 
 
-def encode(reader: Reader, writer: Writer, distinct: list[Label]) -> Array:
-    """The codes for None and for each label, with new labels added to the dictionary."""
+def encode(reader: Reader, writer: Writer, distinct: list[Label], row: int = 0) -> Array:
+    """The codes for None and for each label, with new labels added to the dictionary.
+
+    The labels are of one type. If it is not the store's, the error names `row` as that of the first.
+    """
     if distinct:
-        _require_type(reader, distinct[0])
+        _require_type(reader, distinct[0], row)
     codes = [_code_of(reader, label) for label in distinct]
     if writer.header.labels + codes.count(0) > MAX_LABELS:
         raise InvalidInputError(
@@ -66,22 +66,31 @@ def save(reader: Reader, writer: Writer) -> None:
             writer.put_document(keys.LABELS + chunk, msgpack.packb(labels[start : start + CHUNK_LABELS]))
 
 
+def _drafted(reader: Reader) -> dict[Label, int]:
+    return {} if reader.writer is None else reader.writer.new_labels
+
+
+def _load(reader: Reader) -> int:
+    """See that the environment has all stored labels of the reader's state, and return their number."""
+    stored = reader.header.labels - len(_drafted(reader))
+    if len(reader.environment.labels) <= stored:
+        _read_up_to(reader, stored)
+    return stored
+
+
 def _code_of(reader: Reader, label: Label) -> int:
-    drafted = {} if reader.writer is None else reader.writer.new_labels
-    code = drafted.get(label) or reader.environment.label_codes.get(label, 0)
-    return code if code <= reader.header.labels else 0
+    """0 if it has none. The labels must be loaded."""
+    drafted = _drafted(reader)
+    code = reader.environment.label_codes.get(label, 0)
+    # The environment may know later states, in which the draft's codes went to other labels.
+    return code if 0 < code <= reader.header.labels - len(drafted) else drafted.get(label, 0)
 
 
-def _require_type(reader: Reader, label: Label) -> None:
+def _require_type(reader: Reader, label: Label, row: int) -> None:
     if reader.header.labels:
-        drafted = {} if reader.writer is None else reader.writer.new_labels
-        if len(reader.environment.labels) <= (stored := reader.header.labels - len(drafted)):
-            _read_up_to(reader, stored)
-        first = reader.environment.labels[1] if stored else next(iter(drafted))
-        if type(label) is not type(first):
-            raise InvalidInputError(
-                f"label {label!r} is {type(label).__name__}, but this store's labels are {type(first).__name__}"
-            )
+        kind = type(reader.environment.labels[1] if _load(reader) else next(iter(_drafted(reader))))
+        if type(label) is not kind:
+            raise InvalidInputError(f"label in row {row} is {label!r}: this store's labels are {kind.__name__}")
 
 
 def _read_up_to(reader: Reader, count: int) -> None:

@@ -36,7 +36,8 @@ def in_sorted_chunks(parts: Iterable[Rows], chunk_bytes: int, directory: str) ->
             del chunk
             for level, tier in enumerate(tiers):
                 if len(tier) == _FAN_IN:
-                    tiers += [[]] * (level + 1 == len(tiers))
+                    if tier is tiers[-1]:
+                        tiers.append([])
                     tiers[level + 1].append(spill(_merge(tier, chunk_bytes)))
                     tier.clear()
         yield from _merge([run for tier in tiers for run in tier], chunk_bytes)

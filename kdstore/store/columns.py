@@ -1,6 +1,7 @@
 """Checks the columns of a write, and serialises its payloads, before anything is changed."""
 
-from collections.abc import Mapping, Set
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +11,12 @@ import numpy as np
 from kdstore.errors import InvalidInputError
 from kdstore.results import Array, Ints, Label
 from kdstore.storage.layout import Layout
-from kdstore.store.arguments import as_ids, as_points, show
+from kdstore.store.arguments import as_ids, as_points, is_bare, is_integer, show
 
 MAX_LABEL_BYTES = 255
 MAX_PAYLOAD_BYTES = 16 << 20
 _MSGPACK_HEADER_BYTES = 6
+_PYTHON_BYTES_A_PAYLOAD = 48
 
 
 @dataclass(slots=True)
@@ -25,53 +27,54 @@ class Columns:
     is_single: bool
     points: Array | None
     ids: Ints | None
+    first_row: int = 0  # in the caller's source, for error messages
     labels: list[Label] | None = None  # each once
+    label_row: int = 0  # the caller's row with the first of `labels`
     label_places: Array | None = None  # for each row, 1 + its place in `labels`, or 0 for none
     payloads: list[bytes] | None = None  # as msgpack; empty for none
 
     @property
     def nbytes(self) -> int:
-        payload_bytes = 0 if self.payloads is None else sum(map(len, self.payloads)) + 48 * self.count
+        payload_bytes = (
+            0 if self.payloads is None else sum(map(len, self.payloads)) + _PYTHON_BYTES_A_PAYLOAD * self.count
+        )
         return (0 if self.points is None else self.points.nbytes) + 12 * self.count + payload_bytes + 500
 
 
 def with_points(layout: Layout, points: Any, ids: Any, labels: Any, payloads: Any, first_row: int = 0) -> Columns:
     checked, is_single = as_points(points, layout, first_row)
-    columns = Columns(len(checked), is_single, checked, None)
+    columns = Columns(len(checked), is_single, checked, None, first_row)
     if ids is not None:
-        columns.ids, shape = as_ids(ids, first_row)
-        if len(columns.ids) != columns.count or len(shape) > 1:
-            raise InvalidInputError(f"there are {columns.count} points, but the ids have shape {shape}")
-    return _complete(columns, labels, payloads, first_row)
+        columns.ids, _ = _as_id_column(ids, first_row)
+        if len(columns.ids) != columns.count:
+            raise InvalidInputError(f"there are {columns.count} rows, but {len(columns.ids)} ids")
+    return _complete(columns, labels, payloads)
 
 
 def without_points(ids: Any, labels: Any, payloads: Any) -> Columns:
-    checked, shape = as_ids(ids)
-    if len(shape) > 1:
-        raise InvalidInputError(f"ids must be one id or a flat sequence, not of shape {shape}")
-    return _complete(Columns(len(checked), shape == (), None, checked), labels, payloads, 0)
-
-
-def is_bare(value: Any) -> bool:
-    """Whether it is one value, and not a column."""
-    if isinstance(value, str | bytes | bytearray | Mapping | Set):
-        return True
-    return not hasattr(value, "__len__") or getattr(value, "ndim", 1) == 0
+    if payloads is None and is_bare(labels) and isinstance(ids, (set, frozenset)):
+        ids = list(ids)  # no column goes with them, so their order does not matter
+    checked, is_single = _as_id_column(ids, 0)
+    return _complete(Columns(len(checked), is_single, None, checked), labels, payloads)
 
 
 def as_column(values: Any, count: int, what: str) -> Any:
-    """A list or an array, which slices by position."""
-    if is_bare(values):
+    """A flat sequence, which slices by position."""
+    if is_bare(values) or not isinstance(values, Iterable):
         raise InvalidInputError(f"{what} must be a sequence with one for each of {count} rows, not {show(values)}")
+    if len(shape := getattr(values, "shape", (count,))) != 1:
+        raise InvalidInputError(f"{what} must be a flat sequence, not of shape {shape}")
     if len(values) != count:
         raise InvalidInputError(f"there are {count} rows, but {len(values)} {what}")
-    if isinstance(values, list | np.ndarray | range):
+    if isinstance(values, (list, tuple, range, np.ndarray)):
         return values
+    if isinstance(dtype := getattr(values, "dtype", None), np.dtype) and dtype.kind in "iu":
+        return np.asarray(values)
     return values.tolist() if hasattr(values, "tolist") else list(values)
 
 
 def as_label(value: Any, row: int = 0) -> Label:
-    if isinstance(value, int | np.integer) and not isinstance(value, bool) and -(2**63) <= value < 2**63:
+    if is_integer(value) and -(2**63) <= int(value) < 2**63:
         return int(value)
     if isinstance(value, str):
         try:
@@ -84,23 +87,65 @@ def as_label(value: Any, row: int = 0) -> Label:
     )
 
 
-def _complete(columns: Columns, labels: Any, payloads: Any, first_row: int) -> Columns:
-    count = columns.count
+def as_labels(values: Any) -> list[Label]:
+    """One label, or any collection of them."""
+    is_one = isinstance(values, (str, bytes)) or not isinstance(values, Iterable) or getattr(values, "ndim", 1) != 1
+    return [as_label(value, row) for row, value in enumerate([values] if is_one else values)]
+
+
+def pack_payloads(values: Any, first_row: int, room: float = math.inf) -> list[bytes]:
+    """As msgpack, and empty for None. It stops early, after the value that fills `room` bytes."""
+    pack, packed = msgpack.Packer(default=_as_python, buf_size=1024).pack, []
+    for row, value in enumerate(_as_items(values), first_row):
+        try:
+            data = b"" if value is None else pack(value)
+            if len(data) > MAX_PAYLOAD_BYTES + _MSGPACK_HEADER_BYTES:
+                raise ValueError(f"it takes {len(data):,} bytes, and the limit is {MAX_PAYLOAD_BYTES:,}")
+            if isinstance(value, (dict, list, tuple)):
+                msgpack.unpackb(data, strict_map_key=False)
+        except (TypeError, ValueError, OverflowError, RecursionError, BufferError) as error:
+            cause = str(error) or "it is nested too deeply"
+            raise InvalidInputError(f"payload in row {row}, {show(value)}, could not be read back: {cause}") from None
+        packed.append(data)
+        if (room := room - len(data) - _PYTHON_BYTES_A_PAYLOAD) <= 0:
+            break
+    return packed
+
+
+def _as_id_column(ids: Any, first_row: int) -> tuple[Ints, bool]:
+    """And whether it was one bare id."""
+    if isinstance(ids, (set, frozenset)):
+        raise InvalidInputError("ids must be in the order of their rows, and a set has none")
+    checked, shape = as_ids(ids, first_row)
+    if len(shape) > 1:
+        raise InvalidInputError(f"ids must be a flat sequence, not of shape {shape}")
+    return checked, shape == ()
+
+
+def _complete(columns: Columns, labels: Any, payloads: Any) -> Columns:
+    count, first_row = columns.count, columns.first_row
     if labels is not None and (columns.is_single or is_bare(labels)):
         columns.labels, columns.label_places = [as_label(labels, first_row)][:count], np.ones(count, np.int32)
+        columns.label_row = first_row
     elif labels is not None:
         columns.labels, columns.label_places = _distinct_labels(as_column(labels, count, "labels"), first_row)
+        columns.label_row = first_row + int((columns.label_places == 1).argmax()) if count else 0
     if payloads is not None:
         values = [payloads] if columns.is_single else as_column(payloads, count, "payloads")
-        columns.payloads = _pack(values, first_row)
+        columns.payloads = pack_payloads(values, first_row)
     return columns
 
 
+def _as_items(column: Any) -> Any:
+    """Python's values for NumPy's, and None for masked ones. Times are left alone, as they would turn into ints."""
+    return column.tolist() if isinstance(column, np.ndarray) and column.dtype.kind not in "mM" else column
+
+
 def _distinct_labels(values: Any, first_row: int) -> tuple[list[Label], Array]:
-    if isinstance(values, np.ndarray) and values.dtype.kind == "i" and values.ndim == 1:
+    if type(values) is np.ndarray and values.dtype.kind in "iu" and np.can_cast(values.dtype, np.int64):
         distinct, inverse = np.unique(values, return_inverse=True)
         return distinct.tolist(), inverse + 1
-    values = values.tolist() if isinstance(values, np.ndarray) else values
+    values = _as_items(values)
     # 1, 1.0 and True are one key of a dict, so other types must be dealt with first.
     if not {*map(type, values)} <= {int, str, type(None)}:
         values = [value if value is None else as_label(value, row) for row, value in enumerate(values, first_row)]
@@ -117,22 +162,6 @@ def _distinct_labels(values: Any, first_row: int) -> tuple[list[Label], Array]:
             as_label(label, row)
             raise InvalidInputError(f"label in row {row} is {show(label)}: labels must be all int or all str")
     return labels, found
-
-
-def _pack(values: Any, first_row: int) -> list[bytes]:
-    pack, packed = msgpack.Packer(default=_as_python, buf_size=1024).pack, []
-    for row, value in enumerate(values, first_row):
-        try:
-            data = b"" if value is None else pack(value)
-            if len(data) > MAX_PAYLOAD_BYTES + _MSGPACK_HEADER_BYTES:
-                raise ValueError(f"it takes {len(data):,} bytes, and the limit is {MAX_PAYLOAD_BYTES:,}")
-            if isinstance(value, dict | list | tuple):
-                msgpack.unpackb(data, strict_map_key=False)
-        except (TypeError, ValueError, OverflowError, RecursionError) as error:
-            cause = str(error) or "it is nested too deeply"
-            raise InvalidInputError(f"payload in row {row}, {show(value)}, could not be read back: {cause}") from None
-        packed.append(data)
-    return packed
 
 
 def _as_python(value: Any) -> Any:

@@ -1,5 +1,7 @@
 """Makes each write in both the tree and the record table of a draft."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from kdstore.errors import DuplicateIdError, InvalidInputError, MissingIdError
@@ -27,7 +29,7 @@ class Editor:
 
     def insert(self, columns: Columns) -> Ints:
         if columns.ids is not None and columns.count:
-            self._require_new(columns.ids)
+            self._require_new(columns.ids, columns.first_row)
         rows = encode(self.reader, self.draft, columns)
         if columns.count > _FEW_ROWS:
             self._add(rows.sorted())
@@ -93,11 +95,11 @@ class Editor:
         update.add(self.reader, self.draft, rows)
         table.put(self.reader, self.draft, rows)
 
-    def _require_new(self, ids: Ints) -> None:
+    def _require_new(self, ids: Ints, first_row: int) -> None:
         ordered = ids if is_ascending(ids) else np.sort(ids)
         if ordered is not ids and not is_ascending(ordered):
             repeated = ordered[1:][ordered[1:] == ordered[:-1]][0]
-            rows = np.flatnonzero(ids == repeated)
+            rows = first_row + np.flatnonzero(ids == repeated)
             raise DuplicateIdError(f"id {repeated} is repeated, in rows {rows[0]} and {rows[1]}")
         if ordered[0] >= self.draft.header.next_id:
             return
@@ -105,7 +107,9 @@ class Editor:
             self.flush()
         if (present := table.contains(self.reader, ids)).any():
             row = int(present.argmax())
-            raise DuplicateIdError(f"id {ids[row]} in row {row} is already in the store; upsert would move it")
+            raise DuplicateIdError(
+                f"id {ids[row]} in row {first_row + row} is already in the store; upsert would move it"
+            )
 
 
 def encode(reader: Reader, writer: Writer, columns: Columns) -> Rows:
@@ -119,7 +123,7 @@ def encode(reader: Reader, writer: Writer, columns: Columns) -> Rows:
         ids += min(header.next_id, MAX_ID)
     rows = Rows(columns.points, ids)
     if columns.labels and columns.label_places is not None:
-        rows.labels = labels.encode(reader, writer, columns.labels).take(columns.label_places)
+        rows.labels = labels.encode(reader, writer, columns.labels, columns.label_row).take(columns.label_places)
     if columns.payloads is not None and any(columns.payloads):
         payloads.attach(writer, rows, columns.payloads)
     if columns.count:
@@ -136,7 +140,7 @@ def _sorted_once(ids: Ints) -> Ints:
     if is_ascending(ids):
         return ids
     ordered = np.sort(ids)
-    return ordered[np.append(ordered[1:] != ordered[:-1], True)]
+    return ordered.compress(np.append(ordered[1:] != ordered[:-1], True))
 
 
 def _last_of_each_id(columns: Columns, ids: Ints) -> Columns:
@@ -145,12 +149,11 @@ def _last_of_each_id(columns: Columns, ids: Ints) -> Columns:
         return columns
     order = ids.argsort(kind="stable")
     rows = order[np.append(ids[order[1:]] != ids[order[:-1]], True)]
-    return Columns(
+    return replace(
+        columns,
         count=len(rows),
-        is_single=False,
         points=None if columns.points is None else columns.points.take(rows, axis=0),
         ids=ids[rows],
-        labels=columns.labels,
         label_places=None if columns.label_places is None else columns.label_places[rows],
         payloads=None if columns.payloads is None else [columns.payloads[row] for row in rows.tolist()],
     )

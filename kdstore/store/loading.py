@@ -1,6 +1,7 @@
 """Writes of any size. One that fits the memory budget is made in place; a larger one rewrites the store."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
+from copy import copy
 from itertools import chain
 from typing import Any
 
@@ -15,7 +16,7 @@ from kdstore.results import Batch, Floats, OnProgress, Progress
 from kdstore.storage.directory import Directory
 from kdstore.storage.layout import Layout
 from kdstore.store import columns
-from kdstore.store.arguments import as_matrix, show
+from kdstore.store.arguments import as_matrix, is_array, is_bare, show
 from kdstore.store.columns import Columns
 from kdstore.store.editor import Editor, encode
 from kdstore.store.retrieval import boxes_as_regions
@@ -23,6 +24,7 @@ from kdstore.tree import search
 from kdstore.tree.walk import meets_box
 
 _SMALL_LOAD = 2**14
+_MOST_PAYLOADS_A_PIECE = 2**14
 
 
 def load(directory: Directory, editor: Editor, source: Any, progress: OnProgress) -> int:
@@ -39,8 +41,8 @@ def load(directory: Directory, editor: Editor, source: Any, progress: OnProgress
     else:
         for piece in first:
             editor.insert(piece)
-        editor.commit()
         progress(Progress("records", count, count))
+        editor.commit()
         return count
 
     def records(new: Reader, stream: Stream) -> Iterator[Rows]:
@@ -48,7 +50,7 @@ def load(directory: Directory, editor: Editor, source: Any, progress: OnProgress
         for piece in chain(_draining(first), pieces):
             yield encode(new, stream, piece)
 
-    total = before + len(source) if isinstance(source, Batch) or hasattr(source, "__array__") else None
+    total = before + len(source) if _is_one_batch(source) and isinstance(source, Sized) else None
     return rewrite.rewrite(directory, reader.header, memory, records, total, progress) - before
 
 
@@ -87,9 +89,14 @@ def _draining(pieces: list[Columns]) -> Iterator[Columns]:
         yield pieces.pop()
 
 
+def _is_one_batch(source: Any) -> bool:
+    if isinstance(source, (list, tuple)):
+        return len(source) > 0 and not isinstance(source[0], Batch) and _is_row(source[0])
+    return isinstance(source, Batch) or is_array(source)
+
+
 def _batches(source: Any) -> Iterator[Batch]:
-    is_rows = isinstance(source, list | tuple) and len(source) > 0 and not isinstance(source[0], Batch)
-    if isinstance(source, Batch) or hasattr(source, "__array__") or (is_rows and _is_row(source[0])):
+    if _is_one_batch(source):
         source = [source]
     elif isinstance(source, str | bytes) or not isinstance(source, Iterable):
         raise InvalidInputError(f"load takes an array, a Batch, or an iterable of them, not {show(source)}")
@@ -97,35 +104,39 @@ def _batches(source: Any) -> Iterator[Batch]:
 
 
 def _is_row(item: Any) -> bool:
-    return columns.is_bare(item) or (
-        getattr(item, "ndim", 1) == 1 and all(map(columns.is_bare, item)) and len(item) > 0
-    )
+    return is_bare(item) or (getattr(item, "ndim", 1) == 1 and len(item) > 0 and is_bare(next(iter(item))))
 
 
 def _pieces(source: Any, layout: Layout, size: int) -> Iterator[Columns]:
     """The source, checked, in pieces of about `size` bytes."""
-    row, most = 0, max(1, size // (8 * layout.dim + 12))
+    row, is_lazy = 0, not (_is_one_batch(source) or isinstance(source, (list, tuple)))
     for batch in _batches(source):
-        points, is_single = as_matrix(batch.points, layout.dim, "point", row)
-        if is_single or (len(points) <= most and batch.payloads is None):
-            yield columns.with_points(
-                layout, points[0] if is_single else points, batch.ids, batch.labels, batch.payloads, row
-            )
-            row += len(points)
-            continue
-        ids, labels, payloads = (
-            values
-            if values is None or (what == "labels" and columns.is_bare(values))
-            else columns.as_column(values, len(points), what)
-            for what, values in (("ids", batch.ids), ("labels", batch.labels), ("payloads", batch.payloads))
-        )
-        # The size of payloads shows only once they are packed, so those pieces start small.
-        start, step = 0, most if payloads is None else 16
-        while start < len(points):
-            part = slice(start, start + step)
-            sliced = [values if columns.is_bare(values) else values[part] for values in (ids, labels, payloads)]
-            piece = columns.with_points(layout, points[part], *sliced, row + start)
-            start += piece.count
-            step = most if payloads is None else max(1, min(8 * step, 2**14, size * piece.count // piece.nbytes))
+        for piece in _cut(batch, layout, size, row):
+            if is_lazy:
+                # Pieces are held while the source goes on, and it may fill the same arrays again.
+                piece.points, piece.ids = copy(piece.points), copy(piece.ids)
+            row += piece.count
             yield piece
-        row += len(points)
+
+
+def _cut(batch: Batch, layout: Layout, size: int, first_row: int) -> Iterator[Columns]:
+    points, is_single = as_matrix(batch.points, layout.dim, "point", first_row)
+    ids, labels, payloads = batch.ids, batch.labels, batch.payloads
+    count, most = len(points), max(1, size // (8 * layout.dim + 12))
+    if count <= 1 or (count <= most and payloads is None):
+        yield columns.with_points(layout, points[0] if is_single else points, ids, labels, payloads, first_row)
+        return
+    ids = None if ids is None else columns.as_column(ids, count, "ids")
+    labels = labels if is_bare(labels) else columns.as_column(labels, count, "labels")
+    payloads = None if payloads is None else columns.as_column(payloads, count, "payloads")
+    start = 0
+    while start < count:
+        stop, packed, row = start + most, None, first_row + start
+        if payloads is not None:
+            # The size of payloads shows only as they are packed.
+            packed = columns.pack_payloads(payloads[start : min(stop, start + _MOST_PAYLOADS_A_PIECE)], row, size)
+            stop = start + len(packed)
+        some_ids, some_labels = (values if is_bare(values) else values[start:stop] for values in (ids, labels))
+        piece = columns.with_points(layout, points[start:stop], some_ids, some_labels, None, row)
+        piece.payloads, start = packed, stop
+        yield piece

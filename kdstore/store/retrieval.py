@@ -75,11 +75,12 @@ def batches_in_box(reader: Reader, lo: Floats, hi: Floats, rule: Filter, with_pa
         if rule.wanted_count:
             rows = rows.take(np.flatnonzero(rule.wanted.take(rows.codes(), mode="clip")))
         if rule.excluded_count:
-            rows = rows.take(
-                np.flatnonzero(rule.excluded.take(rule.excluded.searchsorted(rows.ids), mode="clip") != rows.ids)
-            )
+            closest = rule.excluded.take(rule.excluded.searchsorted(rows.ids), mode="clip")
+            rows = rows.take(np.flatnonzero(closest != rows.ids))
+        if not len(rows):
+            continue
         if not (with_payloads and reader.header.has_payloads):
-            yield from [_as_batch(reader, rows)] if len(rows) else ()
+            yield _as_batch(reader, rows)
             continue
         for start in range(0, len(rows), _BATCH_ROWS_WITH_PAYLOADS):
             records = _records_of(reader, rows.ids[start : start + _BATCH_ROWS_WITH_PAYLOADS])

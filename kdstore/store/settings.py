@@ -9,7 +9,7 @@ import numpy as np
 
 from kdstore.errors import InvalidInputError
 from kdstore.storage.layout import Layout
-from kdstore.store.arguments import as_count, as_distance, show
+from kdstore.store.arguments import as_count, as_distance, as_real, show
 
 DEFAULT_MEMORY = "512MiB"
 MAX_DIM = 1024
@@ -61,35 +61,34 @@ def new_layout(settings: dict[str, Any]) -> Layout:
 
 def _as_dim(value: Any) -> int:
     if (dim := as_count(value, "dim")) > MAX_DIM:
-        raise InvalidInputError(f"dim must be from 1 to {MAX_DIM}, not {dim}")
+        raise InvalidInputError(f"dim must be from 1 to {MAX_DIM}, not {show(value)}")
     return dim
 
 
 def _as_dtype(value: Any) -> np.dtype[Any]:
     try:
         name = np.dtype(value).name
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, SyntaxError, OverflowError):
         name = ""
     if name not in _DTYPES:
         raise InvalidInputError(f"dtype must be float64, float32 or uint8, not {show(value)}")
-    return np.dtype(name)
+    dtype: np.dtype[Any] = np.dtype(name)
+    return dtype
 
 
 def _as_metric(value: Any) -> str | float:
     if isinstance(value, str) and value in _METRICS:
         return str(value)
-    if isinstance(value, int | float | np.integer | np.floating) and value is not True and value >= 1:
-        return _NAMED_POWERS.get(float(value), float(value))
+    if value is not True and (p := as_real(value)) >= 1:
+        return _NAMED_POWERS.get(p, p)
     raise InvalidInputError(f"metric must be {', '.join(_METRICS)} or a number p >= 1, not {show(value)}")
 
 
 def _as_bytes(value: Any) -> int:
-    size: float = 0
+    size = as_real(value)
     if isinstance(value, str) and (match := _SIZE.fullmatch(value)):
         number, prefix, binary = match.groups()
         size = float(number) * (1024 if binary else 1000) ** (" kmgt".index(prefix.lower()) if prefix else 0)
-    elif isinstance(value, int | float | np.integer):
-        size = float(value)
     if not _LEAST_MEMORY <= size < 2**62:
         raise InvalidInputError(f"memory must be at least 64 KiB, as bytes or text such as '2GiB', not {show(value)}")
     return int(size)

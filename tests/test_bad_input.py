@@ -1,0 +1,390 @@
+"""Bad input is refused with its row and value, and changes nothing. Odd but good input is accepted."""
+
+import contextlib
+import decimal
+import fractions
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+from model import Model, filled
+from scipy import sparse
+
+import kdstore
+from kdstore import Batch, InvalidInputError
+
+POINTS = [[0, 0], [1, 1], [2, 2]]
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+@pytest.fixture
+def db(new_store):
+    """A store that must be unchanged when the test ends."""
+    db = new_store()
+    model = filled(db, POINTS, labels=["a", "b", None], payloads=[1, None, "c"])
+    before = db.info()
+    yield db
+    assert db.info() == before
+    model.assert_matches(db)
+
+
+def refused(message):
+    return pytest.raises(InvalidInputError, match=message)
+
+
+def writes_of(db, points=POINTS, ids=(0, 1, 2), **columns):
+    return [
+        lambda: db.insert(points, ids, **columns),
+        lambda: db.upsert(points, ids, **columns),
+        lambda: db.load(Batch(points, ids, **columns)),
+    ]
+
+
+def searches_of(db):
+    return [
+        db.nearest,
+        db.find,
+        db.classify,
+        lambda x, **options: db.nearest(x, 20, max_checks=5, **options),
+        lambda x, **options: db.within(x, 1, **options),
+        lambda x, **options: db.count_within(x, 1, **options),
+    ]
+
+
+def test_errors_have_the_stated_ancestry():
+    builtins = {"InvalidInput": ValueError, "MissingId": KeyError, "Storage": OSError}
+    for name in *builtins, "DuplicateId", "StoreNotFound", "ReadOnly", "Busy", "CorruptStore":
+        assert {kdstore.Error, builtins.get(name, Exception)} <= {*getattr(kdstore, f"{name}Error").__mro__}
+
+
+@pytest.mark.parametrize(
+    ("value", "shown"),
+    [
+        (math.nan, "nan"),
+        (math.inf, "inf"),
+        (-math.inf, "-inf"),
+        (None, "None"),
+        ("1.5", "'1.5'"),
+        (b"1", "b'1'"),
+        (1j, "1j"),
+        (10**400, "1000"),
+        ([1], r"\[1\]"),
+    ],
+    ids=lambda value: repr(value)[:8],
+)
+def test_a_bad_coordinate_in_a_middle_row(db, value, shown):
+    for points in [[0, 0], [1, value], [2, 2]], ((0, 0), (1, value), (2, 2)):
+        for call in *writes_of(db, points), *(lambda f=f, x=points: f(x) for f in searches_of(db)):
+            with refused(f"row 1, column 1 is {shown}"):
+                call()
+    for call in *searches_of(db), db.iter_nearest, db.insert:
+        with refused(f"is {shown}"):
+            call([1, value])
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_bad_query_in_a_large_batch_names_the_first_such_row(new_store, workers):
+    db, queries = new_store(), np.random.default_rng(0).random((10_000, 2))
+    queries[[4321, 9000], 0] = math.nan
+    for _ in "empty", "filled":
+        for call in *searches_of(db), lambda x, **options: db.box(x, x, **options):
+            with refused("row 4321, column 0 is nan"):
+                call(queries, workers=workers)
+        db.insert(queries[:300])
+
+
+@pytest.mark.parametrize(
+    ("points", "message"),
+    [
+        ([1, 2, 3], r"shape \(2,\) or \(n, 2\), not \(3,\)"),
+        (np.zeros((2, 3)), r"not \(2, 3\)"),
+        (np.zeros((0, 3)), r"not \(0, 3\)"),
+        (np.zeros((3, 1, 2)), r"not \(3, 1, 2\)"),
+        ([[0, 0], [1], [2, 2]], r"row 1 is \[1\]"),
+        ([[0, 0], 1, [2, 2]], "row 1 is 1"),
+        (np.ma.array(POINTS, mask=[[0, 0], [0, 1], [0, 0]]), "row 1, column 1 is 'masked'"),
+        (np.array(POINTS, "datetime64[ns]"), "row 0, column 0 .* not a number"),
+        (np.array(POINTS, complex), "row 0, column 0 .* not a number"),
+        (pd.DataFrame({"x": [0, 1, 2], "y": pd.array([0, None, 2], "Int64")}), "row 1, column 1 is (<NA>|nan)"),
+        (5, r"not \(\)"),
+    ],
+)
+def test_points_of_the_wrong_shape_or_kind(db, points, message):
+    for call in *writes_of(db, points), *(lambda f=f: f(points) for f in searches_of(db)):
+        with refused(message):
+            call()
+
+
+@pytest.mark.parametrize("value", [256, -1, 0.5, 255.00001])
+def test_uint8_refuses_what_it_cannot_hold(new_store, value):
+    db = new_store(dtype="uint8")
+    for write in writes_of(db, [[0, 0], [255.0, value], [2, 2]]):
+        with refused(f"row 1, column 1 is {value}"):
+            write()
+    assert len(db) == 0
+
+
+@pytest.mark.parametrize("value", [1.5, -2, 2**63, 2**64, 2.0**53, math.nan, None, "1"])
+def test_a_bad_id(db, value):
+    ids = [0, value, 2]
+    others = db.get, db.delete, db.update, lambda x: db.nearest([0, 0], among=x), lambda x: db.iter_box(exclude=x)
+    for call in *writes_of(db, ids=ids), *(lambda f=f: f(ids) for f in others):
+        with refused(f"id in row 1 is {value!r}: "):
+            call()
+
+
+@pytest.mark.parametrize(
+    ("ids", "message"),
+    [
+        ([0, -1, 2], "row 1 is -1"),
+        (np.array([0, 2**63, 2], np.uint64), f"row 1 is {2**63}"),
+        (np.array([True, False, True]), "row 0 is True"),
+        (np.array([0, 1, 2], "datetime64[ns]"), "row 0"),
+        (np.array([0, 2**24 + 1, 2], np.float32), "row 1 is 16777216"),
+        (np.ma.array([0, 1, 2], mask=[0, 1, 0]), "row 1 is 'masked'"),
+        ({0, 1, 2}, "ids must be (in the order|a sequence)"),
+        ([[0], [1], [2]], r"shape \(3, 1\)"),
+    ],
+)
+def test_a_bad_column_of_ids(db, ids, message):
+    for call in *writes_of(db, ids=ids, payloads=[1, 2, 3]), lambda: db.update(ids, payloads=[1, 2, 3]):
+        with refused(message):
+            call()
+
+
+@pytest.mark.parametrize("value", [1, 1.5, True, b"a", 2**63, "é" * 128, "\ud800", ["a"], math.nan])
+def test_a_bad_label(db, value):
+    labels = ["a", value, "b"]
+    for call in *writes_of(db, ids=[5, 6, 7], labels=labels), lambda: db.update([0, 1, 2], labels=labels):
+        with refused("label in row 1 is"):
+            call()
+    with refused("label"):
+        db.nearest([0, 0], labels=labels)
+
+
+def test_labels_of_the_other_type_than_the_stores(db):
+    for call in writes_of(db, ids=[5, 6, 7], labels=[None, 4, 5]):
+        with refused("label in row 1 is 4: this store's labels are str"):
+            call()
+
+
+def nested(depth):
+    value = []
+    for _ in range(depth):
+        value = [value]
+    return value
+
+
+def cyclic():
+    value = []
+    value.append(value)
+    return value
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        object,
+        cyclic,
+        lambda: {1, 2},
+        lambda: 2**64,
+        lambda: 10**5000,
+        lambda: "\ud800",
+        lambda: {(1, 2): 3},
+        lambda: [np.zeros(2)],
+        lambda: np.datetime64("2020"),
+        lambda: bytes((16 << 20) + 100),
+        lambda: nested(2000),
+    ],
+)
+def test_a_payload_that_could_not_be_read_back(db, make):
+    payloads = ["x" * 1000, make(), 2]
+    for call in *writes_of(db, payloads=payloads), lambda: db.update([0, 1, 2], payloads=payloads):
+        with refused("payload in row 1"):
+            call()
+
+
+@pytest.mark.parametrize("name", ["ids", "labels", "payloads"])
+@pytest.mark.parametrize(
+    "column",
+    [[5, 6], [5, 6, 7, 8], pd.DataFrame({5: [5, 6, 7]}), pd.DataFrame(np.eye(3, dtype=int)), sparse.eye(3), {5: 5}],
+    ids=["short", "long", "frame", "square frame", "sparse", "dict"],
+)
+def test_a_column_that_does_not_fit(db, name, column):
+    for call in writes_of(db, **{"ids": [5, 6, 7], name: column}):
+        with refused(name[:-1]):
+            call()
+
+
+@pytest.mark.parametrize("radius", [-1, math.nan, math.inf, "1", None, 1j, [1]])
+def test_a_bad_radius(db, radius):
+    for call in db.within, db.count_within:
+        with refused("radius in row 1"):
+            call(POINTS, [1, radius, 1])
+        with refused("radius"):
+            call(POINTS, radius)
+
+
+def test_a_bad_box(db):
+    for call in db.box, db.count_box, db.delete_box, db.iter_box:
+        with refused(r"lo in row 0, column 1 is 3\.0: it is above hi"):
+            call([0, 3], [2, 2])
+        with refused("hi in row 0, column 0 is nan"):
+            call([0, 0], [math.nan, 2])
+        with refused("lo has 3 rows, but hi has 2"):
+            call(POINTS, POINTS[:2])
+    for call in lambda: db.iter_box(POINTS, POINTS), lambda: db.iter_nearest(POINTS):
+        with refused("one (box|point)"):
+            call()
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("k", [0, -1, 1.5, "1", None, True]),
+        ("max_checks", [0, -1, 0.5]),
+        ("max_distance", [-1, math.nan, "1", None, np.complex64(1)]),
+        ("workers", [0, -2, 1.5, None]),
+    ],
+)
+def test_a_bad_option(db, name, values):
+    for value in values:
+        for x in POINTS, POINTS[0]:
+            with refused(f"^{name} .*not "):
+                db.nearest(x, **{name: value})
+
+
+def test_a_bad_choice(db):
+    with refused("'uniform' or 'distance', not 'rank'"):
+        db.classify([0, 0], weights="rank")
+    with refused("'raise' or 'skip', not 'ignore'"):
+        db.get(0, missing="ignore")
+    with refused("upsert needs ids"):
+        db.upsert([0, 0], None)
+    with refused("load takes an array"):
+        db.load("points.csv")
+
+
+def test_a_result_that_cannot_fit_in_memory_is_refused_early(new_store, monkeypatch):
+    db = new_store(page_entries=None)
+    db.load(np.zeros((20_000, 2)))
+    with refused("iter_nearest"):
+        db.nearest(POINTS, 10**15)
+    monkeypatch.setattr(kdstore.machine, "memory_bytes", lambda: 100 << 20)
+    with refused("iter_box, or count"):
+        db.box(np.zeros((2000, 2)), [1, 1])
+    assert db.count_box(np.zeros((2000, 2)), [1, 1]).sum() == 40_000_000
+
+
+JUNK = [
+    None,
+    True,
+    -1,
+    2**63,
+    10**5000,
+    1.5,
+    math.nan,
+    1j,
+    "",
+    "a",
+    b"a",
+    object(),
+    ...,
+    int,
+    {},
+    {1: 2},
+    {1},
+    [],
+    [[]],
+]
+JUNK += [[None], [[1], [2, 3]], [[[1], 2], [3, 4]], ["a", 1], [10**5000] * 2, [{}, {}], [np.array(1), np.ones((2, 2))]]
+JUNK += [np.array(1), np.array("a"), np.ones(1), np.ones((2, 2, 2)), np.zeros(2, "i4,i4"), np.zeros((2, 2), "m8[s]")]
+JUNK += [np.ma.masked, np.ma.masked_all(2, int), np.full(2, np.longdouble("1e4000")), sparse.eye(2), pd.NA, Batch(None)]
+JUNK += [pd.Series([1, None]), pd.DataFrame(np.eye(2)), memoryview(b"abcd")[::2], decimal.Decimal("sNaN")]
+FILTERS = {"labels": None, "among": None, "exclude": None}
+COLUMNS = {"ids": [0, 1], "labels": None, "payloads": None}
+BOX = {"lo": [0, 0], "hi": [1, 1]}
+CALLS = {
+    "nearest": {"x": POINTS, "k": 1, "max_distance": 1, "max_checks": None, "workers": 1, **FILTERS},
+    "within": {"x": POINTS[:2], "radius": 1, "workers": 1},
+    "count_box": BOX,
+    "find": {"point": [0, 0]},
+    "classify": {"x": [], "k": 1, "weights": "uniform"},
+    "iter_nearest": {"x": [0, 0], **FILTERS},
+    "iter_box": BOX,
+    "get": {"ids": 0, "missing": "skip"},
+    "insert": {"points": POINTS[:2], **COLUMNS, "ids": None},
+    "upsert": {"points": [0, 0], **COLUMNS, "ids": 0},
+    "update": COLUMNS,
+    "delete": {"ids": 9},
+    "delete_box": {"lo": [1, 1], "hi": [9, 9]},
+    "load": {"source": []},
+}
+
+
+@pytest.mark.parametrize("method", CALLS)
+def test_no_foreign_exception_reaches_a_caller(new_store, method):
+    db, escaped = new_store(), []
+    db.insert(POINTS)
+    for name in CALLS[method]:
+        for place, value in enumerate(JUNK):
+            try:
+                with contextlib.suppress(kdstore.Error):
+                    getattr(db, method)(**{**CALLS[method], name: value})
+            except Exception as error:
+                escaped.append(f"{name}=JUNK[{place}]: {error!r}")
+    assert not escaped, "\n".join(escaped)
+
+
+def unaligned(array):
+    return np.frombuffer(b"\0" + array.tobytes(), array.dtype, offset=1).reshape(array.shape)
+
+
+def read_only(array):
+    array = array.copy()
+    array.flags.writeable = False
+    return array
+
+
+LAYOUTS = {
+    "plain": np.copy,
+    "column slice": lambda array: np.repeat(array, 2, axis=-1)[..., ::2],
+    "reversed": lambda array: array[::-1].copy()[::-1],
+    "fortran": np.asfortranarray,
+    "big-endian": lambda array: array.astype(array.dtype.newbyteorder(">")),
+    "read-only": read_only,
+    "unaligned": unaligned,
+    "float16": lambda array: array.astype(np.float16),
+    "uint8": lambda array: array.astype(np.uint8),
+    "objects": lambda array: array.astype(object),
+    "nothing masked": np.ma.array,
+    "pandas": lambda array: (pd.DataFrame if array.ndim == 2 else pd.Series)(array, index=range(len(array), 0, -1)),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_array_layout_gives_the_same_answers_and_is_left_alone(new_store, layout):
+    random, db, model = np.random.default_rng(1), new_store(), Model()
+    points, ids, radii = random.integers(0, 30, (200, 2)).astype(float), random.permutation(200), np.arange(200.0) % 4
+    given, given_ids, given_radii = map(LAYOUTS[layout], (points, ids, radii))
+    column = ids if layout == "float16" else given_ids
+    db.load(Batch(given, given_ids, column, column))
+    assert db.delete(given_ids) == 200
+    db.insert(given, given_ids, labels=column)
+    db.upsert(given, given_ids, payloads=column)
+    model.insert(points, ids, labels=ids.tolist(), payloads=ids.tolist())
+    model.assert_matches(db)
+    assert np.array_equal(db.get(given_ids).points, points)
+    assert np.array_equal(db.nearest(given, 3, among=given_ids).ids, [model.nearest(x, 3)[1] for x in points])
+    assert np.array_equal(db.count_within(given, given_radii), db.count_within(points, radii))
+    assert db.count_box(given, given).tolist() == [len(model.find(x)) for x in points]
+    assert db.count_box(given, given, exclude=given_ids).sum() == 0
+    assert all(map(np.array_equal, (given, given_ids, given_radii), (points, ids, radii)))
+
+
+def test_other_kinds_of_real_number_are_coordinates(new_store):
+    db = new_store()
+    db.insert([[decimal.Decimal("0.5"), fractions.Fraction(1, 4)], [True, 2**70]])
+    assert db.get([0, 1]).points.tolist() == [[0.5, 0.25], [1, 2.0**70]]
