@@ -1,10 +1,12 @@
 """Tests every invariant of docs/design.md, and goes on past damage to list every fault."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
+from kdstore.admin.audit import audit_file
 from kdstore.errors import CorruptStoreError
 from kdstore.kernels.branches import find_rebuilds, summarise_pages
 from kdstore.kernels.table import fingerprint
@@ -12,13 +14,16 @@ from kdstore.paging.reader import DamagedPageError, Reader
 from kdstore.paging.rows import Rows, is_ascending, offsets_of
 from kdstore.records import labels, payloads, table
 from kdstore.results import Array, Fault, Ints, OnProgress, Progress
-from kdstore.storage import btree, keys
+from kdstore.storage import keys
 from kdstore.tree.outline import Outline, children_of
 from kdstore.tree.routes import route
 from kdstore.tree.walk import STEP_BYTES, pages_under, rows_of
 
 
 def find_faults(reader: Reader, memory: int, progress: OnProgress) -> list[Fault]:
+    # Afresh, since the file may have been damaged after this process first read it.
+    reader.environment.require_uncut()
+    reader.snapshot.read_header(distrust_meta=True)
     with reader.snapshot.mapping.reading_ahead():
         return _Check(reader, min(STEP_BYTES, memory // 16), progress).run()
 
@@ -30,7 +35,7 @@ class _Check:
         self._reached = array("q", [keys.HEADER])
 
     def run(self) -> list[Fault]:
-        stored = self._check_lmdb()
+        stored = audit_file(self._reader.snapshot, lambda problem: self._report(None, problem))
         self._check_labels()
         in_tree, in_table = self._check_tree(len(stored)), self._check_table(stored[stored < keys.HEADER])
         if not self._faults:
@@ -44,34 +49,15 @@ class _Check:
         page = key if key is not None and keys.FIRST_PAGE <= key <= keys.LAST_PAGE else None
         self._faults.append(Fault(page, problem if key is None else f"{keys.describe(key)}: {problem}"))
 
-    def _check_lmdb(self) -> Ints:
-        """Returns every stored key."""
-        snapshot, stored, pages = self._reader.snapshot, array("q"), array("q")
-        for key, at, _ in snapshot.items(lambda problem: self._report(None, problem)):
-            stored.append(key)
-            pages.append(at // snapshot.meta.page_size)
-        found = np.array(stored)
-        if not is_ascending(found):
-            self._report(None, "LMDB's keys are out of order")
-        free = np.fromiter(btree.free_pages(snapshot.data, snapshot.meta, lambda p: self._report(None, p)), np.int64)
-        free.sort()
-        if len(free) and (
-            np.isin(free, pages).any()
-            or not is_ascending(free)
-            or not 2 <= free[0] <= free[-1] <= snapshot.meta.last_page
-        ):
-            self._report(None, "LMDB lists a page as free that is not")
-        return np.sort(found)
-
     def _check_labels(self) -> None:
-        chunks = -(-self._header.labels // labels.CHUNK_LABELS)
-        for key in range(keys.LABELS, keys.LABELS + chunks):
-            self._check_document(key)
+        for chunk, before in enumerate(range(0, min(self._header.labels, labels.MAX_LABELS), labels.CHUNK_LABELS)):
+            size = min(labels.CHUNK_LABELS, self._header.labels - before)
+            self._check_document(keys.LABELS + chunk, partial(labels.unpack_chunk, at_least=size))
 
-    def _check_document(self, key: int) -> None:
+    def _check_document(self, key: int, decode: Callable[[bytes], object] = bytes) -> None:
         self._reached.append(key)
         try:
-            self._reader.documents([key])
+            decode(self._reader.documents([key])[0])
         except CorruptStoreError as error:
             self._report(None, str(error))
 

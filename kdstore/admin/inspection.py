@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from kdstore.errors import InvalidInputError
+from kdstore.errors import CorruptStoreError, InvalidInputError
 from kdstore.kernels.pages import Entry, Head
 from kdstore.paging.reader import Reader
 from kdstore.records import labels
 from kdstore.results import Array
-from kdstore.storage import keys
+from kdstore.storage import btree, keys
 from kdstore.storage.layout import BODY_AT, HEAD_AT
 from kdstore.storage.snapshot import Snapshot
 from kdstore.tree.outline import Outline, children_of
@@ -39,7 +39,9 @@ def levels(reader: Reader) -> list[dict[str, Any]]:
 
 def decode_page(reader: Reader, page: int) -> dict[str, Any]:
     key, at, length = reader.snapshot.seek(min(page, keys.LAST_PAGE))
-    if key != page or at < 0 or length < BODY_AT:
+    if at == btree.DAMAGED or (key == page and at >= 0 and length < BODY_AT):
+        raise CorruptStoreError(f"page {page} is damaged, or the way to it is")
+    if key != page or at < 0:
         raise InvalidInputError(f"there is no page {page}; the root is page {reader.header.root}")
     entry, dim = entry_for(reader.snapshot, page, at), reader.layout.dim
     summary = {"page": page, "height": entry["height"].item(), "count": entry["count"].item()}

@@ -4,6 +4,7 @@ import fcntl
 import os
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
@@ -11,10 +12,11 @@ import lmdb
 
 from kdstore.errors import CorruptStoreError, StorageError
 from kdstore.results import Ints, Label
-from kdstore.storage import btree, keys
+from kdstore.storage import keys, survey
 from kdstore.storage.faults import translated
-from kdstore.storage.handle import DATA_FILE, Handle, Pin, handles, handles_lock
-from kdstore.storage.lock import WRITE_LOCK_FILE, FileLock
+from kdstore.storage.files import WRITE_LOCK_FILE
+from kdstore.storage.handle import Handle, Pin, close_unowned, shared_handle
+from kdstore.storage.lock import FileLock
 from kdstore.storage.mapping import Mapping
 from kdstore.storage.snapshot import Snapshot
 
@@ -34,16 +36,14 @@ class Environment:
 
     @staticmethod
     def at(path: str, *, create: bool = False) -> "Environment":
-        with handles_lock, translated(path):
-            status = os.stat(os.path.join(path, DATA_FILE))
-            identity = status.st_dev, status.st_ino
-            handle = handles.get(identity) or Handle(path, create)
+        with translated(path), shared_handle(path, create) as handle:
             environment: Environment | None = handle.owner()
             if environment is None:
                 environment = Environment(path, handle)
                 handle.owner = weakref.ref(environment)
-                handles[identity] = handle
-                weakref.finalize(environment, _close_if_unowned, identity).atexit = False
+                weakref.finalize(environment, close_unowned).atexit = False
+            environment.path = path  # the store may have been renamed since it was first opened
+            environment.require_uncut()
             return environment
 
     def pin(self, pin: Pin) -> Snapshot | None:
@@ -59,19 +59,26 @@ class Environment:
                 if snapshot is not None and snapshot.txn_id == pin[-1].id():
                     return snapshot
                 return self._read_snapshot(pin)
-        except lmdb.Error as error:
+        except lmdb.Error:
             pin.clear()
-            self._recover(error)
+            self._recover()
+            return None
         pin.clear()
         with handle.busy:
             return None
 
     def latest(self, pin: Pin | None = None) -> Snapshot:
         """The newest commit, for the holder of the write lock, who needs a pin only while committing."""
+        if pin is not None and self.handle.is_open:
+            with translated(self.path):
+                self.handle.grow_map_ahead()
         held = Pin() if pin is None else pin
-        while (snapshot := self.pin(held)) is None:
-            if not self.handle.is_open:
-                raise StorageError("a write cannot go on in a forked child")
+        snapshot = self._pin_for_writer(held)
+        if survey.has_successor(snapshot.data, snapshot.meta):
+            # Its writer died before announcing it. LMDB adopts it when a write begins, and would put ours on top.
+            held.clear()
+            self.commit([])
+            snapshot = self._pin_for_writer(held)
         if pin is None:
             held.clear()
         return snapshot
@@ -91,6 +98,20 @@ class Environment:
                 except (lmdb.MapFullError, lmdb.MapResizedError):
                     handle.grow_map()
 
+    def require_uncut(self) -> None:
+        """Touching a mapped page that someone has since cut from the file would kill the process."""
+        if (newest := self._newest) is not None:
+            with translated(self.path):
+                size = os.fstat(self.handle.fd).st_size
+            if size < len(newest.data):
+                raise CorruptStoreError(f"the data file is truncated: it has {size} of {len(newest.data)} bytes")
+
+    def _pin_for_writer(self, pin: Pin) -> Snapshot:
+        while (snapshot := self.pin(pin)) is None:
+            if not self.handle.is_open:
+                raise StorageError("a write cannot go on in a forked child")
+        return snapshot
+
     def _read_snapshot(self, pin: Pin) -> Snapshot | None:
         txn_id, page_size = pin[-1].id(), self.handle.page_size
         with translated(self.path):
@@ -98,7 +119,7 @@ class Environment:
             mapping = self._mapping
             if mapping is None or mapping.capacity < file_bytes:
                 mapping = self._mapping = Mapping(self.handle.fd, file_bytes)
-        meta = btree.read_meta(mapping.view, page_size, txn_id)
+        meta = survey.read_meta(mapping.view, page_size, txn_id)
         # The commit after next overwrites this meta page, so it was whole if not even the next has landed.
         pin.extend(islice(self._transactions, 1))
         if pin[-1].id() != txn_id:
@@ -107,30 +128,25 @@ class Environment:
         del pin[-1]
         if meta.txn_id != txn_id:
             raise CorruptStoreError(f"LMDB's meta page in {self.path} is damaged")
-        self._newest = snapshot = Snapshot(mapping, file_bytes, meta)
+        self._newest = snapshot = Snapshot(mapping, file_bytes, meta, is_first=self._newest is None)
         return snapshot
 
-    def _recover(self, error: lmdb.Error) -> None:
+    def _recover(self) -> None:
         """Remove the cause of a failed pin, or raise it."""
         handle = self.handle
         with handle.busy, translated(self.path):
             if not handle.is_open:
                 return
-            if isinstance(error, lmdb.MapResizedError):
+            try:
+                handle.lmdb.begin()  # succeeds if another thread has grown the map meanwhile
+            except lmdb.MapResizedError:
                 handle.grow_map()
-            elif isinstance(error, lmdb.ReadersFullError) and handle.lmdb.reader_check():
-                return
-            else:
-                handle.lmdb.begin()  # succeeds if the cause was another thread that grew the map
+            except lmdb.ReadersFullError:
+                if not handle.lmdb.reader_check():
+                    raise
 
     def _hold_off_writers(self, pin: Pin) -> None:
         """Without leave to write LMDB's reader table, only the write lock keeps a snapshot whole."""
-        with translated(self.path):
+        with translated(self.path), suppress(FileNotFoundError):
             pin.append(FileLock(os.path.join(os.path.dirname(self.path), WRITE_LOCK_FILE)))
             pin[-1].acquire(fcntl.LOCK_SH)
-
-
-def _close_if_unowned(identity: tuple[int, int]) -> None:
-    with handles_lock:
-        if identity in handles and handles[identity].owner() is None:
-            handles.pop(identity).close()

@@ -45,11 +45,24 @@ class Header:
             stored = msgpack.unpackb(content)
             _require_readable(stored["format"], stored["features"])
             header = Header(_layout(*stored["layout"]), *[stored[name] for name in _COUNTERS])
-            if 0 <= header.height <= MAX_HEIGHT and header.count >= 0:
+            if header._is_in_range():
                 return header
         except (ValueError, TypeError, KeyError):
             pass
         raise CorruptStoreError("the header is damaged: a field is missing or out of range")
+
+    def _is_in_range(self) -> bool:
+        pages = self.leaf_pages + self.branch_pages
+        return (
+            0 <= self.height <= MAX_HEIGHT
+            and 0 <= self.count <= self.next_id <= keys.MAX_ID + 1
+            and 0 <= self.root < self.next_page <= keys.LAST_PAGE
+            and 0 <= self.leaf_pages <= pages < self.next_page
+            and self.count <= self.leaf_pages * self.layout.page_bytes
+            and 0 <= self.labels < 2**31
+            and 0 <= self.next_payload < keys.PAYLOADS
+            and len(self.bounds) == (2 * self.layout.column_bytes if self.count else 0)
+        )
 
 
 _COUNTERS = [field.name for field in fields(Header)][1:]

@@ -8,11 +8,12 @@ import weakref
 
 from kdstore.errors import BusyError
 from kdstore.storage.faults import translated
-
-WRITE_LOCK_FILE = "write.lock"
+from kdstore.storage.files import WRITE_LOCK_FILE
 
 _open_locks: "weakref.WeakSet[FileLock]" = weakref.WeakSet()
-_writing_threads: dict[tuple[int, int], int] = {}
+_opening = threading.RLock()  # keeps a fork from copying a descriptor that the child could not find
+# By the lock file's (device, inode). Weak, since Ctrl-C can come between a `with` block and its exit.
+_holders: "dict[tuple[int, int], weakref.ref[WriteLock]]" = {}
 
 
 class FileLock:
@@ -22,7 +23,8 @@ class FileLock:
 
     def __init__(self, path: str, flags: int = os.O_RDONLY) -> None:
         _open_locks.add(self)
-        self.fd = os.open(path, flags, 0o666)
+        with _opening:
+            self.fd = os.open(path, flags, 0o666)
 
     def acquire(self, mode: int, deadline: float | None = None) -> bool:
         if deadline is None:
@@ -54,6 +56,8 @@ class FileLock:
 
 
 class WriteLock:
+    _thread: int
+
     def __init__(self, directory: str, timeout: float | None) -> None:
         self._directory = directory
         self._timeout = timeout
@@ -71,23 +75,27 @@ class WriteLock:
         # A waiter holds the directory's lock, so a busy writer cannot take turn after turn ahead of it.
         queue = FileLock(self._directory)
         try:
-            if _writing_threads.get(self._identity) == threading.get_ident():
+            if self._identity in _holders and self._is_held_by_this_thread():
                 raise BusyError(
                     f"this thread is already writing to {self._directory}: "
                     "inside transaction(), write through the transaction and not through the store"
                 )
             if not (queue.acquire(fcntl.LOCK_EX, deadline) and self._lock.acquire(fcntl.LOCK_EX, deadline)):
                 raise BusyError(f"another writer held {self._directory} for more than {self._timeout} s")
-            _writing_threads[self._identity] = threading.get_ident()
+            self._thread, _holders[self._identity] = threading.get_ident(), weakref.ref(self)
         except BaseException:
             self._lock.release()
             raise
         finally:
             queue.release()
 
+    def _is_held_by_this_thread(self) -> bool:
+        holder = reference() if (reference := _holders.get(self._identity)) else None
+        return holder is not None and holder.is_held and holder._thread == threading.get_ident()
+
     def __exit__(self, *exception: object) -> None:
         if self.is_held:
-            _writing_threads.pop(self._identity, None)
+            _holders.pop(self._identity, None)
             self._lock.release()
 
     @property
@@ -100,7 +108,7 @@ def _after_fork_in_child() -> None:
     # A child that kept these descriptors would keep the store locked after its parent died.
     for lock in list(_open_locks):
         lock.forget()
-    _writing_threads.clear()
+    _opening.release()
 
 
-os.register_at_fork(after_in_child=_after_fork_in_child)
+os.register_at_fork(before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_after_fork_in_child)

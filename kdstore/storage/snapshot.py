@@ -1,11 +1,11 @@
 """One committed state of an environment. Its bytes hold still only while a pin or the write lock is held."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 
 from kdstore.errors import CorruptStoreError
-from kdstore.storage import btree, documents, keys
+from kdstore.storage import btree, documents, keys, survey
 from kdstore.storage.header import Header
 from kdstore.storage.mapping import Mapping
 
@@ -18,16 +18,22 @@ def new_serial() -> int:
 
 
 class Snapshot:
-    def __init__(self, mapping: Mapping, file_bytes: int, meta: btree.Meta) -> None:
+    def __init__(self, mapping: Mapping, file_bytes: int, meta: survey.Meta, is_first: bool = False) -> None:
         self.mapping = mapping
         self.data = mapping.view[:file_bytes]
         self.meta = meta
         self.txn_id = meta.txn_id
         self.serial = new_serial()
+        self._is_first = is_first  # that this process sees of the file
 
     @cached_property
     def header(self) -> Header:
-        btree.require_whole_file(self.data, self.meta)
+        return self.read_header(distrust_meta=self._is_first)
+
+    def read_header(self, distrust_meta: bool) -> Header:
+        survey.require_whole_file(self.data, self.meta)
+        if distrust_meta:
+            survey.require_newest_state(self.data, self.meta)
         return Header.unpack(self.document(keys.HEADER))
 
     def seek(self, key: int) -> tuple[int, int, int]:
@@ -41,9 +47,6 @@ class Snapshot:
         if found != key or at < 0:
             raise CorruptStoreError(f"{keys.describe(key)} is damaged: it is missing")
         return documents.unseal(key, self.data[at : at + length])
-
-    def items(self, on_damage: Callable[[str], object]) -> Iterator[tuple[int, int, int]]:
-        return btree.walk(self.data, self.meta.page_size, self.meta.root, on_damage)
 
     def staged_pages(self) -> Iterator[int]:
         """Tree pages that a writer stored ahead of a commit that never came."""

@@ -1,0 +1,155 @@
+"""Reads LMDB's file as a whole: its meta pages, every key, and the free list. No kernel uses this."""
+
+import time
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+from kdstore.errors import CorruptStoreError
+from kdstore.storage import btree
+from kdstore.storage.btree import NO_ROOT
+from kdstore.storage.layout import LMDB_HEADER, OS_PAGE
+
+OnDamage = Callable[[str], object]
+
+_PAGE_SIZE_AT, _FREE_FLAGS_AT, _FREE_COUNTS_AT, _FLAGS_AT, _TXN_ID_AT = 40, 44, 48, 92, 144
+_MAGIC_AT, _MAGIC_AND_VERSION = 16, 0x1_BEEFC0DE
+_ORDER_FLAGS, _INTEGER_KEYS = 0x7F, 0x08
+_MOST_PAGES = 2**33
+_FREE_PAGES_AT_OPEN = 4096
+
+
+class Meta(NamedTuple):
+    """One of the two meta pages that begin the file."""
+
+    page_size: int
+    free_root: int
+    root: int
+    used_pages: int
+    last_page: int
+    txn_id: int
+
+
+def ignore_damage(problem: str) -> None:
+    pass
+
+
+def read_meta(data: Any, page_size: int, txn_id: int) -> Meta:
+    """The meta page that transaction `txn_id` writes. A later one may have overwritten it."""
+    words = data[txn_id % 2 * page_size + _FREE_COUNTS_AT :][:104].cast("q").tolist()
+    return Meta(page_size, words[4], words[10], sum(words[6:9]), words[11], words[12])
+
+
+def read_page_size(data: Any) -> int | None:
+    size = btree.read_i64(data, _PAGE_SIZE_AT) & 0xFFFFFFFF
+    return size if size.bit_count() == 1 and OS_PAGE <= size <= 8 * OS_PAGE else None
+
+
+def is_sound_meta(data: Any, page_size: int, turn: int) -> bool:
+    """Whether those fields are right that LMDB would trust, and map or order keys by."""
+    page, meta = data[turn * page_size :], read_meta(data, page_size, turn)
+    return (
+        btree.read_i64(page, _MAGIC_AT) == _MAGIC_AND_VERSION
+        and read_page_size(page) == page_size
+        and btree.read_u16(page, _FREE_FLAGS_AT) & _ORDER_FLAGS == _INTEGER_KEYS
+        and btree.read_u16(page, _FLAGS_AT) == 0
+        and 0 <= meta.last_page < _MOST_PAGES
+    )
+
+
+def has_successor(data: Any, meta: Meta) -> bool:
+    """Whether the next commit has reached the file."""
+    return btree.read_i64(data, (meta.txn_id + 1) % 2 * meta.page_size + _TXN_ID_AT) == meta.txn_id + 1
+
+
+def pages(data: Any, page_size: int, root: int, on_damage: OnDamage) -> Iterator[tuple[int, list[int]]]:
+    """Each branch and leaf that can be reached, from left to right, with the offsets of its nodes."""
+    size, seen = len(data), set()
+    pending = [] if root == NO_ROOT else [root]
+    while pending:
+        page = pending.pop()
+        count = btree.count_nodes(data, size, page_size, page)
+        if count == 0 or page in seen:
+            on_damage(f"LMDB's page {page} is damaged or missing")
+            continue
+        seen.add(page)
+        nodes = [btree.find_node(data, page_size, page, index) for index in range(count)]
+        if not btree.is_leaf(data, page_size, page):
+            pending.extend(btree.child_of(data, node) for node in reversed(nodes))
+        yield page, nodes
+
+
+def values_in(
+    data: Any, page_size: int, page: int, nodes: list[int], on_damage: OnDamage
+) -> Iterator[tuple[int, int, int]]:
+    """A leaf's keys, each with its value's offset and length. A branch has none."""
+    for node in nodes if btree.is_leaf(data, page_size, page) else ():
+        at, length = btree.value_of(data, len(data), page_size, node)
+        if at == btree.DAMAGED:
+            on_damage(f"LMDB's page {page} points outside the file")
+        else:
+            yield btree.read_key(data, node + btree.NODE_HEADER), at, length
+
+
+def values(data: Any, page_size: int, root: int, on_damage: OnDamage) -> Iterator[tuple[int, int, int]]:
+    """Every key that can be reached, in stored order, with its value's offset and length."""
+    for page, nodes in pages(data, page_size, root, on_damage):
+        yield from values_in(data, page_size, page, nodes, on_damage)
+
+
+def overflow_pages(data: Any, page_size: int, page: int) -> int:
+    """How many pages the large value that starts on this page takes; 0 if none starts there."""
+    at = page * page_size
+    if btree.read_i64(data, at) != page or btree.read_u16(data, at + btree.FLAGS_AT) != btree.OVERFLOW:
+        return 0
+    return btree.read_i64(data, at + LMDB_HEADER - 8) >> 32 & 0xFFFFFFFF
+
+
+def free_pages(data: Any, meta: Meta, on_damage: OnDamage) -> Iterator[int]:
+    for _, at, length in values(data, meta.page_size, meta.free_root, on_damage):
+        yield from _listed(data, at, length, on_damage)
+
+
+def follows(data: Any, newer: Meta, older: Meta) -> bool:
+    """Whether `newer` is the commit that freed the root of `older`. This does not rely on transaction ids."""
+    page, page_size = newer.free_root, newer.page_size
+    for _ in range(btree.MAX_DEPTH):
+        if not (count := btree.count_nodes(data, len(data), page_size, page)):
+            break
+        node = btree.find_node(data, page_size, page, count - 1)
+        if btree.is_leaf(data, page_size, page):
+            at, length = btree.value_of(data, len(data), page_size, node)
+            return at >= 0 and older.root in _listed(data, at, length, ignore_damage)
+        page = btree.child_of(data, node)
+    return False
+
+
+def require_newest_state(data: Any, meta: Meta) -> None:
+    """One wrong bit in a transaction id or a root leads to an older state, all of whose checksums are right."""
+
+    def is_overtaken() -> bool:
+        other = read_meta(data, meta.page_size, meta.txn_id + 1)
+        return other.txn_id <= meta.txn_id and follows(data, other, meta)
+
+    if is_overtaken():
+        time.sleep(0.02)  # a writer may be half way through that meta page
+    if is_overtaken() or meta.root in islice(free_pages(data, meta, ignore_damage), _FREE_PAGES_AT_OPEN):
+        raise CorruptStoreError("LMDB's meta pages are damaged: they lead to a state that a commit has replaced")
+
+
+def require_whole_file(data: Any, meta: Meta) -> None:
+    """A sound file may end before its last page, but only if all that is missing is free."""
+    present = len(data) // meta.page_size
+    missing = meta.last_page + 1 - present
+    if missing > 0 and missing != sum(page >= present for page in free_pages(data, meta, ignore_damage)):
+        expected = (meta.last_page + 1) * meta.page_size
+        raise CorruptStoreError(f"the data file is truncated: it has {len(data)} of {expected} bytes")
+
+
+def _listed(data: Any, at: int, length: int, on_damage: OnDamage) -> list[int]:
+    """The pages in one value of the free list, which begins with their number."""
+    words = data[at : at + length // 8 * 8].cast("q")
+    if len(words) > 0 and 0 <= words[0] < len(words):
+        return list(words[1 : 1 + words[0]])
+    on_damage("LMDB's list of free pages is damaged")
+    return []
