@@ -295,7 +295,7 @@ def test_a_high_minkowski_power(new_store):
 
 class TestIterators:
     def test_a_half_read_one_keeps_its_own_state(self, new_store):
-        db = new_store(memory="64KiB")
+        db = new_store(page_entries=64, memory="64KiB")
         model = filled(db, lattice(50), payloads=list(range(2500)))
         nearest, boxes, unread = db.iter_nearest([0, 0]), db.iter_box(), db.iter_nearest([0, 0])
         seen, chunks = [next(nearest)], [next(boxes)]

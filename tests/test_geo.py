@@ -84,7 +84,7 @@ def test_boxes_cross_the_date_line(new_store, memory):
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 def test_records_move_over_the_globe(new_store, dtype):
     random = np.random.default_rng(3)
-    db = new_store(dtype=dtype, metric="geo", memory="64KiB")
+    db = new_store(dtype=dtype, metric="geo", page_entries=16, memory="64KiB")
     model = filled(db, on_globe(random, 2500))
     for _ in range(4):
         points, ids, doomed = on_globe(random, 700), random.integers(0, 3000, 700), random.integers(0, 3000, 300)

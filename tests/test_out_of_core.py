@@ -78,8 +78,19 @@ def test_labels_and_payloads_go_through_every_large_write(new_store, dim, dtype,
     model.assert_answers(db, points[:2] + 0.25, labels=["l1", "l299"])
 
 
+@pytest.mark.parametrize("rare", ["labels", "payloads"])
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_a_rewrite_in_which_only_the_last_record_has_a_column(new_store, rare, is_kept):
+    db = new_store(page_entries=64, memory="64KiB")
+    model = filled(db, np.arange(3000).reshape(-1, 2), **{rare: [None] * 1499 + ["last"]})
+    for store in db, model:
+        store.delete([] if is_kept else [1499])
+    db.compact()
+    model.assert_matches(db)
+
+
 def test_rebuilds_by_way_of_disk_stay_unseen_until_the_commit(new_store):
-    random, db = np.random.default_rng(2), new_store(memory="64KiB")
+    random, db = np.random.default_rng(2), new_store(page_entries=64, memory="64KiB")
     before = filled(db, random.random((1000, 2)))
     after = before.copy()
     with db.transaction() as tx:
@@ -97,14 +108,14 @@ def test_rebuilds_by_way_of_disk_stay_unseen_until_the_commit(new_store):
 def test_a_memmap_loads(new_store, tmp_path):
     points = np.random.default_rng(3).random((5000, 2), np.float32)
     np.save(tmp_path / "points.npy", points)
-    db = new_store(memory="64KiB")
+    db = new_store(page_entries=64, memory="64KiB")
     assert db.load(np.load(tmp_path / "points.npy", mmap_mode="r")) == 5000
     assert np.array_equal(db.get(range(5000)).points, points)
 
 
 @pytest.mark.parametrize("memory", ["64KiB", "64MiB"])
 def test_a_source_is_read_once_and_may_reuse_its_buffers(new_store, memory):
-    db, points, ids, passes = new_store(memory=memory), np.zeros((20, 2)), np.zeros(20, np.int64), []
+    db, points, ids, passes = new_store(page_entries=64, memory=memory), np.zeros((20, 2)), np.zeros(20, np.int64), []
 
     class Source:
         def __iter__(self):
@@ -119,7 +130,7 @@ def test_a_source_is_read_once_and_may_reuse_its_buffers(new_store, memory):
 
 @pytest.mark.parametrize(("memory", "count"), [("64KiB", 5000), ("64MiB", 50)])
 def test_progress_is_reported_while_readers_still_see_the_old_state(new_store, memory, count):
-    db, reports = new_store(memory=memory), []
+    db, reports = new_store(page_entries=64, memory=memory), []
     db.load(np.zeros((count, 2)), progress=lambda report: reports.append((*report, len(db))))
     assert {(total, seen) for _, _, total, seen in reports} == {(count, 0)}
     for stage in {stage for stage, *_ in reports}:
@@ -128,7 +139,7 @@ def test_progress_is_reported_while_readers_still_see_the_old_state(new_store, m
 
 
 def test_spill_files_lie_beside_the_store(new_store, monkeypatch):
-    db, spills = new_store(memory="64KiB"), []
+    db, spills = new_store(page_entries=64, memory="64KiB"), []
     monkeypatch.setattr(tempfile, "tempdir", "/nonexistent")
     batch = Batch(np.zeros((5000, 2)), range(5000, 0, -1))
     db.load(batch, progress=lambda report: spills.append((report.stage, len(footprint(db)[1]))))
@@ -141,7 +152,7 @@ class TestFailure:
     @pytest.fixture
     def db(self, new_store, memory):
         """A store that must be as before, and free of debris, when the test ends."""
-        db = new_store(memory=memory)
+        db = new_store(page_entries=64, memory=memory)
         model = filled(db, [[0, 0], [1, 1]], [10**6, 10**6 + 1], labels=["a", None])
         before = footprint(db)
         yield db

@@ -33,7 +33,7 @@ def test_the_shape_decides_one_or_many(new_store):
 
 
 def test_assigned_ids_are_above_every_id_that_was_ever_held(new_store):
-    db = new_store(memory="64KiB")
+    db = new_store(page_entries=64, memory="64KiB")
     db.upsert([0, 0], 100)
     db.delete(100)
     db.compact()
@@ -205,7 +205,7 @@ def test_load_takes_arrays_batches_and_iterables_of_them(new_store, source, coun
 
 
 def test_a_store_loads_from_a_stream_of_another_or_of_itself(new_store):
-    source, db = new_store(), new_store(memory="64KiB")
+    source, db = new_store(), new_store(page_entries=64, memory="64KiB")
     model = filled(
         source, np.arange(2000).reshape(-1, 2), range(0, 3000, 3), labels=["a", None] * 500, payloads=range(1000)
     )
@@ -243,7 +243,7 @@ class TestTransaction:
 
     @pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt, OSError])
     def test_any_exception_rolls_it_back(self, new_store, error):
-        db = new_store(memory="64KiB")
+        db = new_store(page_entries=64, memory="64KiB")
         model = filled(db, np.arange(40).reshape(-1, 2))
         with pytest.raises(error) as raised, db.transaction() as tx:
             tx.insert(np.zeros((3000, 2)), labels="text", payloads=[LARGE, *[None] * 2999])

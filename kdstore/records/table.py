@@ -76,11 +76,13 @@ def _locate(reader: Reader, ids: Ints) -> tuple[Array, int, int]:
 
 
 def _are_found(places: Array) -> Array:
-    return np.not_equal(places["start"], places["stop"])  # type: ignore[no-any-return]
+    are_found: Array = places["start"] != places["stop"]
+    return are_found
 
 
-def _blank(reader: Reader, count: int, payload_bytes: int) -> Rows:
-    return Rows.blank(count, reader.layout.dim, reader.layout.dtype, reader.header.labels > 0, payload_bytes)
+def _blank(reader: Reader, count: int, payload_bytes: int, with_labels: bool = False) -> Rows:
+    with_labels |= reader.header.labels > 0
+    return Rows.blank(count, reader.layout.dim, reader.layout.dtype, with_labels, payload_bytes)
 
 
 def _read(reader: Reader, stretches: Array, count: int, payload_bytes: int) -> Rows:
@@ -100,7 +102,9 @@ def _merge(reader: Reader, writer: Writer, changes: Rows, removing: bool) -> int
         if count == 0 and blocks == 1 and not removing:
             merged, old["stop"] = part, covered
         else:
-            merged = _blank(reader, count + covered, payload_bytes + len(part.payload_bytes()))
+            # Rows that come from another generation may have a column of labels before this one has any label.
+            payload_bytes += len(part.payload_bytes())
+            merged = _blank(reader, count + covered, payload_bytes, with_labels=part.labels is not None)
             found = merge_blocks(reader.shape, old, blocks, part.for_kernel(), removing, merged.for_kernel(count=0))
             existing = existing if found < 0 else found
         records, new = merged.for_kernel(), np.empty(len(merged) + blocks, Stretch.dtype)
