@@ -39,9 +39,9 @@ def levels(reader: Reader) -> list[dict[str, Any]]:
 
 def decode_page(reader: Reader, page: int) -> dict[str, Any]:
     key, at, length = reader.snapshot.seek(min(page, keys.LAST_PAGE))
-    if at == btree.DAMAGED or (key == page and at >= 0 and length < BODY_AT):
+    if at == btree.DAMAGED or (key == page <= keys.LAST_PAGE and at >= 0 and length < BODY_AT):
         raise CorruptStoreError(f"page {page} is damaged, or the way to it is")
-    if key != page or at < 0:
+    if key != page or at < 0 or page > keys.LAST_PAGE:
         raise InvalidInputError(f"there is no page {page}; the root is page {reader.header.root}")
     entry, dim = entry_for(reader.snapshot, page, at), reader.layout.dim
     summary = {"page": page, "height": entry["height"].item(), "count": entry["count"].item()}

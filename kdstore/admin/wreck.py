@@ -30,6 +30,8 @@ from kdstore.storage.snapshot import Snapshot
 from kdstore.tree.walk import rows_of
 
 _VALUE = np.dtype([("key", np.int64), ("at", np.int64), ("length", np.int64)])
+# How far a value can be trusted. The last two count as current.
+_FREE, _UNKNOWN, _IN_USE, _INDEXED = range(4)
 
 
 class Wreck:
@@ -57,9 +59,8 @@ class Wreck:
     def document(self, key: int, only_current: bool) -> bytes | None:
         """The current copy, or else the longest: a label chunk only grows."""
         copies = self._values[self._keys.searchsorted(key) : self._keys.searchsorted(key, "right")]
-        ranked = sorted(zip(self._are_current(copies), copies["length"], copies["at"], strict=True), reverse=True)
-        for is_current, length, at in ranked:
-            if is_current or not only_current:
+        for trust, length, at in sorted(zip(self._trust(copies), copies["length"], copies["at"], strict=True))[::-1]:
+            if trust >= _IN_USE or not only_current:
                 with suppress(CorruptStoreError):
                     return documents.unseal(key, self._data[at : at + length])
         self.faults.append(f"{keys.describe(key)} is damaged or missing")
@@ -67,13 +68,14 @@ class Wreck:
 
     def blocks(self, current: bool) -> Iterator[tuple[Rows, int, int]]:
         """The records of each block that is current, or that may be, and the range of ids that it covers."""
-        blocks, is_current = self._blocks, self._are_current(self._blocks)
         if not current and self._knows_all_free:
             return  # the others are known to be replaced
-        blocks = blocks[is_current == current]
+        trust = self._trust(self._blocks)
+        chosen = (trust >= _IN_USE) == current
+        blocks = self._blocks[chosen]
         firsts, lasts = self._first_ids(blocks["at"]), blocks["key"] - keys.RECORDS
         # Blocks split as a store grows, so of those that overlap, the narrowest is likely to be the newest.
-        order = np.arange(len(blocks)) if current else np.lexsort((lasts - firsts, self._on_free_page(blocks)))
+        order = np.lexsort((firsts if current else lasts - firsts, -trust[chosen]))
         for at, first, last in zip(
             blocks["at"][order].tolist(), firsts[order].tolist(), lasts[order].tolist(), strict=True
         ):
@@ -83,10 +85,10 @@ class Wreck:
         """The records of each current leaf."""
         layout, last_page = self.header.layout, keys.LAST_PAGE if self.count is None else self.header.next_page - 1
         pages = self._indexed[(self._indexed["key"] >= keys.FIRST_PAGE) & (self._indexed["key"] <= last_page)]
-        for key, at, length in pages[~self._on_free_page(pages)].tolist():
+        for key, at, length in pages[self._trust(pages) == _INDEXED].tolist():
             if not is_sound_value(self._reader.pager, key, at, length):
                 self.faults.append(f"{keys.describe(key)} is damaged")
-            elif (entry := entry_for(self.snapshot, key, at))["height"] == 0 and self.snapshot.seek(key)[1] == at:
+            elif (entry := entry_for(self.snapshot, key, at))["height"] == 0:
                 with suppress(DamagedPageError):
                     rows = rows_of(self._reader, entry)
                     yield Rows(np.ascontiguousarray(rows.points[:, : layout.dim], layout.dtype), rows.ids, rows.labels)
@@ -100,30 +102,27 @@ class Wreck:
 
     def _read_free_list(self) -> tuple[Array, bool]:
         """Which pages are free, and whether all the others are surely in use."""
-        meta, problems = self.snapshot.meta, list[str]()
-        is_free = np.arange(len(self._data) // self._page_size + 1) > meta.last_page
-        listed = np.fromiter(survey.free_pages(self._data, meta, problems.append), np.int64)
-        is_free[listed[(listed >= 0) & (listed < len(is_free))]] = True
-        if is_free[self._indexed["at"] // self._page_size].any():
+        data, page_size, meta, problems = self._data, self._page_size, self.snapshot.meta, list[str]()
+        listed = np.unique(np.fromiter(survey.free_pages(data, meta, problems.append), np.int64))
+        listed = listed[(listed >= 2) & (listed <= meta.last_page)]
+        is_free = np.arange(len(data) // page_size + 1) > meta.last_page
+        is_free[listed[listed < len(is_free)]] = True
+        index, own = (
+            [page for page, _ in survey.pages(data, page_size, root, survey.ignore_damage)]
+            for root in (meta.root, meta.free_root)
+        )
+        if is_free[self._indexed["at"] // page_size].any() or is_free[index + own].any():
             problems.append("LMDB's index leads to pages that it lists as free")
         self.faults += problems
-        own = sum(1 for _ in survey.pages(self._data, self._page_size, meta.free_root, survey.ignore_damage))
-        spans = (
-            survey.overflow_pages(self._data, self._page_size, at // self._page_size)
-            for _, at, _ in survey.values(self._data, self._page_size, meta.free_root, survey.ignore_damage)
-        )
-        adds_up = 2 + meta.used_pages + own + sum(spans) + len(np.unique(listed)) == meta.last_page + 1
+        long_lists = survey.values(data, page_size, meta.free_root, survey.ignore_damage)
+        own_count = len(own) + sum(survey.overflow_pages(data, page_size, at // page_size) for _, at, _ in long_lists)
+        adds_up = 2 + meta.used_pages + own_count + len(listed) == meta.last_page + 1
         return is_free, adds_up and self.is_newest and not problems
 
-    def _on_free_page(self, values: Array) -> Array:
-        return self._is_free[values["at"] // self._page_size]  # type: ignore[no-any-return]
-
-    def _are_current(self, values: Array) -> Array:
-        is_current = ~self._on_free_page(values)
-        if not self._knows_all_free:
-            for row, (key, at, _) in enumerate(values.tolist()):
-                is_current[row] &= self.snapshot.seek(key)[:2] == (key, at)
-        return is_current
+    def _trust(self, values: Array) -> Array:
+        is_indexed = [self.snapshot.seek(key)[:2] == (key, at) for key, at, _ in values.tolist()]
+        trust = np.where(is_indexed, _INDEXED, _IN_USE if self._knows_all_free else _UNKNOWN)
+        return np.where(self._is_free[values["at"] // self._page_size], _FREE, trust)
 
     def _find_blocks(self) -> Array:
         """Every record block in the file whose checksum is right, in the order of their keys."""

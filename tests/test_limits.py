@@ -1,0 +1,207 @@
+"""Stores that this user cannot write, owners and modes, and the address space."""
+
+import mmap
+import multiprocessing
+import os
+import resource
+import stat
+from pathlib import Path
+
+import harness
+import pytest
+from harness import NOBODY, as_nobody, contents, has_no_debris, in_child, make_store, points, sound_contents
+from sabotage import kill_at
+from soaking.children import Child
+from soaking.flips import data_file
+
+import kdstore
+from kdstore.storage import handle
+
+folder = harness.folder
+needs_root = pytest.mark.skipif(os.getuid() != 0, reason="only root can act as two users")
+
+
+def everything_in(path):
+    return [Path(path), *sorted(Path(path).rglob("*"))]
+
+
+def set_access(path, folder_mode, file_mode, owner=-1):
+    for entry in everything_in(path):
+        try:
+            os.chown(entry, owner, owner)
+        except OSError:
+            pytest.skip("cannot give files away here")
+        entry.chmod(folder_mode if entry.is_dir() else file_mode)
+
+
+def access_of(path):
+    statuses = map(os.stat, everything_in(path))
+    return {(s.st_uid, s.st_gid, stat.S_ISDIR(s.st_mode), stat.S_IMODE(s.st_mode)) for s in statuses}
+
+
+@pytest.mark.parametrize("lacking", [(), ("lock.mdb", "write.lock")])
+def test_a_store_on_read_only_media_is_read_and_copied(folder, lacking):
+    with make_store(folder / "s") as db:
+        state = contents(db)
+    for entry in everything_in(folder / "s"):
+        if entry.name in lacking:
+            entry.unlink()
+    set_access(folder / "s", 0o555, 0o444)
+    folder.chmod(0o777)
+
+    def use():
+        with kdstore.open(folder / "s", readonly=True) as db, db.snapshot() as view:
+            assert (contents(view), db.check(), db.info()["count"]) == (state, [], len(state))
+            db.backup(folder / "backup")
+            with kdstore.open(folder / "s") as hopeful:
+                for write in (
+                    lambda: hopeful.insert([0, 0]),
+                    hopeful.compact,
+                    lambda: hopeful.restore(folder / "backup"),
+                ):
+                    with pytest.raises(kdstore.ReadOnlyError, match="this user cannot write"):
+                        write()
+        kdstore.salvage(folder / "s", folder / "salvaged")
+        return [kdstore.open(folder / name).insert([0, 0]) for name in ("backup", "salvaged")]
+
+    assert as_nobody(use) == [300, 300]
+
+
+def test_what_this_user_cannot_read_or_create_is_a_storage_error(folder):
+    make_store(folder / "s").close()
+    data_file(folder / "s").chmod(0)
+    folder.chmod(0o555)
+
+    def attempt():
+        for name in ("s", "new"):
+            with pytest.raises(kdstore.StorageError, match="Permission denied"):
+                kdstore.open(folder / name, dim=2)
+
+    as_nobody(attempt)
+    assert os.listdir(folder) == ["s"]
+
+
+@needs_root
+def test_a_reader_without_leave_to_write_holds_writers_off_and_follows_them(folder):
+    db, turns = make_store(folder / "s", timeout=0), multiprocessing.get_context("fork").Barrier(2, timeout=60)
+    set_access(db.path, 0o755, 0o644)
+    as_nobody(lambda: None)
+    before = contents(db)
+
+    def read():
+        os.setuid(NOBODY)
+        with db.snapshot() as view:
+            turns.wait(), turns.wait()
+            assert contents(view) == before
+        turns.wait(), turns.wait()
+        return len(contents(db))
+
+    with Child(read) as reader:
+        turns.wait()
+        with pytest.raises(kdstore.BusyError):
+            db.delete(range(100))
+        turns.wait(), turns.wait()
+        db.compact()
+        db.insert([0, 0])
+        turns.wait()
+        assert reader.result() == len(before) + 1
+
+
+def restore_after_losing(name):
+    def restore(db, backup):
+        for entry in everything_in(db.path):
+            if entry.name == name:
+                entry.unlink()
+        kdstore.restore(db.path, backup)
+
+    return restore
+
+
+ADMIN = {
+    "compact": lambda db, backup: db.compact(),
+    "load": lambda db, backup: db.load(points(20_000)),
+    "restore": lambda db, backup: db.restore(backup),
+    "restore without the pointer": restore_after_losing("CURRENT"),
+    "restore without the data": restore_after_losing("data.mdb"),
+}
+
+
+@pytest.mark.parametrize("action", ADMIN)
+def test_an_admin_keeps_the_owner_and_mode(folder, action):
+    with make_store(folder / "s", page_entries=64) as db:
+        db.backup(folder / "backup")
+    set_access(folder / "s", 0o2750, 0o640, NOBODY if os.getuid() == 0 else -1)
+    before = access_of(folder / "s")
+    in_child(lambda: (os.umask(0o077), ADMIN[action](kdstore.open(folder / "s"), folder / "backup")))
+    assert access_of(folder / "s") == before
+    assert as_nobody(lambda: kdstore.open(folder / "s").insert([0, 0])) >= 300
+
+
+@needs_root
+def test_the_owner_clears_away_what_a_killed_admin_left(folder):
+    db = make_store(folder / "s", count=20)
+    set_access(db.path, 0o700, 0o600, NOBODY)
+    for step in range(2, 18, 3):
+        assert kill_at(step, db.compact)
+        as_nobody(lambda: db.insert([0, 0]))
+        assert has_no_debris(db.path)
+
+
+def test_copies_are_as_private_as_their_store(folder):
+    db = make_store(folder / "s")
+    set_access(db.path, 0o700, 0o600)
+    db.backup(folder / "backup")
+    kdstore.restore(folder / "restored", folder / "backup")
+    kdstore.salvage(db.path, folder / "salvaged")
+    assert [access_of(folder / name) for name in ("backup", "restored", "salvaged")] == [access_of(db.path)] * 3
+
+
+@pytest.fixture
+def small_map(monkeypatch):
+    monkeypatch.setattr(handle, "MAP_BYTES", 1 << 18)
+    monkeypatch.setattr(handle, "GROWTH_PATIENCE_SECONDS", 0.05)
+
+
+@pytest.mark.parametrize("how", ["insert", "load"])
+@pytest.mark.parametrize("memory", ["256KiB", "1GiB"])
+def test_the_map_grows_for_a_writer_and_for_other_processes(folder, small_map, how, memory):
+    db = kdstore.open(folder / "s", dim=2, memory=memory)
+    db.insert(points(10))
+    in_child(lambda: getattr(db, how)(points(60_000)))
+    assert db.info()["bytes"] > 8 * handle.MAP_BYTES
+    assert (db.count_box([0, 0], [1, 1]), db.check()) == (60_010, [])
+
+
+def test_a_snapshot_that_keeps_the_map_from_growing_gives_an_error_and_stays_intact(folder, small_map):
+    db = kdstore.open(folder / "s", dim=2)
+    db.insert(points(10))
+    with db.snapshot() as view:
+        before = contents(view)
+        with pytest.raises(kdstore.StorageError, match="until snapshots and iterators end"):
+            db.insert(points(60_000))
+        in_child(db.insert, points(60_000))
+        with pytest.raises(kdstore.StorageError, match="until snapshots and iterators end"):
+            len(db)
+        assert contents(view) == before
+    assert len(db) == 60_010
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs Linux")
+def test_a_limit_on_address_space(folder):
+    def work():
+        limit = int(Path("/proc/self/statm").read_text().split()[0]) * mmap.PAGESIZE + (600 << 20)
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+        db = make_store(folder / "s")
+        db.compact()
+        db.backup(folder / "backup")
+        hoard = []
+        with pytest.raises(OSError):
+            while True:
+                hoard.append(mmap.mmap(-1, 1 << 20, mmap.MAP_PRIVATE, prot=0))
+        del hoard[:3]
+        with pytest.raises(kdstore.StorageError):
+            kdstore.open(folder / "backup")
+        hoard.clear()
+        return contents(kdstore.open(folder / "backup"))
+
+    assert in_child(work) == sound_contents(folder / "s")

@@ -1,0 +1,244 @@
+"""One process: threads, many handles on one store, closing, Ctrl-C and timeouts."""
+
+import gc
+import os
+import resource
+import shutil
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import harness
+import numpy as np
+import pytest
+from harness import contents, has_no_debris, in_child, make_store, points, sound_contents, wait_until
+from soaking.ledger import LANES, Ledger
+
+import kdstore
+from kdstore.storage.handle import MAX_READERS
+
+folder = harness.folder
+
+
+def test_threads_share_a_store_or_open_it_over_and_over(folder):
+    ledger, path = Ledger(1), folder / "s"
+    with kdstore.open(path, dim=2) as db:
+        ledger.begin(db)
+
+    def work(lane):
+        for turn in range(12):
+            with kdstore.open(path) as own:
+                ledger.step(own, lane)
+                if turn % 4 == lane:
+                    own.compact()
+                ledger.verify_calls(shared or own, np.random.default_rng(turn))
+
+    for is_shared in (False, True):
+        shared = kdstore.open(path) if is_shared else None
+        with ThreadPoolExecutor(LANES) as pool:
+            list(pool.map(work, range(LANES)))
+    assert ledger.verify_state(shared, np.random.default_rng(0)) == [25, 24, 24, 24]
+    assert shared.check() == []
+
+
+def test_closing_one_handle_leaves_the_snapshots_of_others_pinned(folder):
+    db = make_store(folder / "s")
+    before = contents(db)
+    with db.snapshot() as view:
+        kdstore.open(db.path).close()
+        in_child(lambda: [db.upsert(points(300, turn), range(300)) for turn in range(5)])
+        assert contents(view) == before
+
+
+def test_a_store_reached_by_a_link_keeps_its_generation_when_debris_is_swept(folder):
+    db = make_store(folder / "s")
+    (folder / "link").symlink_to(folder / "s")
+    linked = kdstore.open(folder / "link")
+    (folder / "s" / "notes.txt").touch()
+    for handle in (linked, db):
+        (folder / "s" / f"gen-{0:016}").mkdir()
+        handle.insert([0, 0])
+    assert len(in_child(sound_contents, db.path)) == len(db) == 294
+    assert len(os.listdir(db.path)) == 4
+
+
+def test_a_write_goes_to_the_store_that_is_at_the_path_now(folder):
+    db = make_store(folder / "s")
+    shutil.move(folder / "s", folder / "moved")
+    in_child(lambda: shutil.copytree(folder / "moved", folder / "s"))
+    db.insert([0, 0])
+    assert [len(in_child(sound_contents, folder / name)) for name in ("s", "moved")] == [293, 292]
+
+
+def test_close_during_queries_lets_them_finish(folder):
+    db, queries = make_store(folder / "s"), points(20_000)
+    right, answers = db.nearest(queries, 5).ids, []
+
+    def ask():
+        with pytest.raises(kdstore.InvalidInputError, match="closed"):
+            while True:
+                answers.append(np.array_equal(db.nearest(queries, 5, workers=2).ids, right))
+
+    view, stream = db.snapshot(), db.iter_nearest([0, 0])
+    with ThreadPoolExecutor(2) as pool:
+        asking = [pool.submit(ask) for _ in range(2)]
+        wait_until(lambda: answers)
+        db.close()
+        assert [future.result() for future in asking] == [None, None]
+    assert all(answers)
+    assert len(contents(view)) == len(list(stream)) == 292
+
+
+def test_closing_lets_go_of_every_file_at_once(folder):
+    gc.collect()
+    gc.disable()
+    try:
+        before = len(os.listdir("/dev/fd"))
+        with make_store(folder / "s") as db:
+            db.nearest([0, 0]), contents(db), db.check(), db.load(points(20_000)), db.backup(folder / "b")
+            db.compact(), db.restore(folder / "b"), db.info()
+        assert len(os.listdir("/dev/fd")) == before
+    finally:
+        gc.enable()
+
+
+LONG_CALLS = {
+    "nearest": lambda db: db.nearest(np.zeros((400_000, 2)), 1, labels=["label 0"], exclude=range(0, 300, 5)),
+    "count_within": lambda db: db.count_within(points(400_000), 0.4, exclude=[3], workers=2),
+    "load": lambda db: db.load(points(1000, turn) for turn in range(10**9)),
+}
+
+
+@pytest.mark.parametrize("call", LONG_CALLS)
+def test_ctrl_c_ends_a_long_call_and_leaves_nothing_held(folder, call):
+    db = make_store(folder / "s", memory="1MiB", timeout=0)
+    before = contents(db)
+
+    def interrupted():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        timer = threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT))
+        start = time.process_time()
+        with pytest.raises(KeyboardInterrupt):
+            timer.start()
+            while True:
+                LONG_CALLS[call](db)
+        timer.join()
+        assert time.process_time() - start < 1
+        assert (threading.active_count(), db.info()["readers"], has_no_debris(db.path)) == (1, 0, True)
+        db.delete(db.insert([0, 0]))
+
+    in_child(interrupted)
+    assert sound_contents(db.path) == before
+
+
+def test_ctrl_c_ends_a_wait_for_the_lock(folder):
+    db = make_store(folder / "s")
+
+    def interrupted():
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.05)
+            db.insert([0, 0])
+
+    with db.transaction():
+        in_child(interrupted)
+    assert len(db) == 292
+
+
+@pytest.mark.parametrize("rival", ["thread", "process"])
+def test_writers_wait_for_their_timeout_and_readers_do_not_wait(folder, rival):
+    db = make_store(folder / "s", timeout=0.1)
+    db.backup(folder / "b")
+
+    def try_everything():
+        for write in (lambda: db.insert([0, 0]), db.compact, lambda: db.restore(folder / "b")):
+            start = time.monotonic()
+            with pytest.raises(kdstore.BusyError, match=r"more than 0\.1 s"):
+                write()
+            assert time.monotonic() - start >= 0.1
+        db.backup(folder / "c")
+        return len(contents(kdstore.open(db.path))), db.info()["count"], db.check()
+
+    with db.transaction() as tx, ThreadPoolExecutor(1) as pool:
+        tx.insert([0, 0])
+        assert (pool.submit(try_everything).result() if rival == "thread" else in_child(try_everything)) == (
+            292,
+            292,
+            [],
+        )
+
+
+def test_a_write_inside_this_threads_own_transaction_is_refused_at_once(folder):
+    db = make_store(folder / "s")
+    other = kdstore.open(db.path)
+    db.backup(folder / "b")
+
+    def nest():
+        writes = [db.compact, lambda: db.insert([0, 0]), lambda: other.delete(0), lambda: db.load(points(3))]
+        writes += [lambda: db.restore(folder / "b"), lambda: kdstore.salvage(db.path, folder / "c")]
+        with db.transaction() as tx:
+            for write in writes:
+                with pytest.raises(kdstore.BusyError, match="already writing"):
+                    write()
+            tx.insert([0, 0])
+
+    in_child(nest)
+    assert len(db) == 293
+
+
+def churn(db, commits):
+    for turn in range(commits):
+        db.upsert(points(1, turn), [0])
+    return db.info()
+
+
+def test_only_a_held_snapshot_or_iterator_makes_the_file_grow(folder):
+    db = make_store(folder / "s")
+    idle = kdstore.open(db.path)
+    idle.nearest([0, 0])
+    closed, dropped, unstarted = idle.iter_nearest([0, 0]), idle.iter_box(), idle.iter_box()
+    next(closed), next(dropped), closed.close()
+    del dropped, unstarted
+    settled = churn(db, 100)["bytes"]
+    info = churn(db, 500)
+    assert (info["readers"], info["oldest_reader_lag"]) == (0, 0)
+    assert info["bytes"] < 1.1 * settled
+
+    before, held = contents(db), idle.iter_nearest([0, 0])
+    first = next(held)
+    info = churn(db, 100)
+    db.delete(range(300))
+    assert (info["readers"], info["oldest_reader_lag"]) == (1, 100)
+    assert info["bytes"] > 2 * settled
+    assert sorted(i for _, i in [first, *held]) == sorted(before)
+
+
+def test_short_lived_threads_use_up_no_reader_slots(folder):
+    db, answers = make_store(folder / "s"), []
+    for _ in range(MAX_READERS + 10):
+        thread = threading.Thread(target=lambda: answers.append(len(db)))
+        thread.start()
+        thread.join()
+    assert answers == [292] * (MAX_READERS + 10)
+
+
+def test_too_many_snapshots_are_refused_until_one_closes(folder):
+    db = make_store(folder / "s")
+    views = []
+    with pytest.raises(kdstore.BusyError, match="too many readers"):
+        for _ in range(MAX_READERS + 10):
+            views.append(db.snapshot())
+    assert len(views) >= MAX_READERS - 1
+    views.clear()
+    assert len(db) == 292
+
+
+def test_300_stores_are_open_at_once(folder):
+    def open_all():
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1600), most))
+        stores = [kdstore.open(folder / str(i), dim=2) for i in range(300)]
+        return [db.nearest([0, 0]).ids.tolist() for db in stores]
+
+    assert in_child(open_all) == [[]] * 300

@@ -1,0 +1,68 @@
+"""Runs a function in a forked child, which starts in milliseconds since it inherits the loaded kernels."""
+
+import faulthandler
+import os
+import pickle
+import select
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+
+class ChildError(AssertionError):
+    """The child raised, crashed or hung."""
+
+
+class Child:
+    """As a context manager, it kills the child if that is still running."""
+
+    def __init__(self, work: Callable[..., Any], *args: Any) -> None:
+        read_end, write_end = os.pipe()
+        self.pid = os.fork()
+        if self.pid == 0:
+            try:
+                faulthandler.enable(sys.__stderr__)
+                with open(write_end, "wb") as pipe:
+                    pickle.dump(_outcome(work, args), pipe)
+            finally:
+                os._exit(0)
+        os.close(write_end)
+        self._pipe = open(read_end, "rb")  # noqa: SIM115
+
+    def __enter__(self) -> "Child":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if not self._pipe.closed:
+            self.kill()
+
+    def result(self, seconds: float = 120, if_killed: Any = ChildError) -> Any:
+        """What the function returned. Unless `if_killed` is given, SIGKILL counts as a crash."""
+        if not select.select([self._pipe], [], [], seconds)[0]:
+            self.kill()
+            raise ChildError(f"the child hung for {seconds} s")
+        with self._pipe:
+            report = self._pipe.read()
+        code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        if code == -signal.SIGKILL and if_killed is not ChildError:
+            return if_killed
+        if code or not report:
+            raise ChildError(f"the child ended with status {code}")
+        succeeded, value = pickle.loads(report)
+        if not succeeded:
+            raise ChildError(f"the child failed:\n{value}")
+        return value
+
+    def kill(self) -> None:
+        """Raises if it had already failed."""
+        os.kill(self.pid, signal.SIGKILL)
+        self.result(if_killed=None)
+
+
+def _outcome(work: Callable[..., Any], args: tuple[Any, ...]) -> tuple[bool, Any]:
+    try:
+        return True, work(*args)
+    except BaseException:
+        return False, traceback.format_exc()
