@@ -9,12 +9,14 @@ from kdstore.kernels.jit import compile_calls, compiled, inlined, kernel
 from kdstore.kernels.memory import Bytes, Int64s, Struct, prefetch, view
 from kdstore.kernels.overlay import Overlay, first_not_below
 from kdstore.kernels.pages import Entries, Entry, Shape, checksum, entries_of, head_of
-from kdstore.kernels.simd import swap_bytes
+from kdstore.kernels.simd import lowest_bit, swap_bytes
+from kdstore.kernels.system import nanoseconds, start_reading
 from kdstore.storage import btree
 from kdstore.storage.keys import FIRST_PAGE, LAST_PAGE, MAX_ID, RECORDS
 from kdstore.storage.layout import OS_PAGE
 
 CACHE_SLOTS = 2**17
+_DISK_NANOSECONDS = 25_000  # no page that is in RAM takes this long
 
 
 class DamagedPageError(Exception):
@@ -41,6 +43,7 @@ class Pager(Struct):
     file_bytes: int
     btree_page_bytes: int
     btree_root: int
+    coldness: int  # above 0 while recent pages have had to come from the disk
     suspect: int  # the key that was being read when DamagedPageError was raised
 
 
@@ -78,6 +81,18 @@ def fetch_ahead(pager: Pager, entry: Entry) -> None:
     page = pager.cache[entry.page & CACHE_SLOTS - 1].page
     for at in range(0, OS_PAGE - 64, 64):
         prefetch(page + at)
+
+
+@compiled
+def read_ahead(pager: Pager, entries: Entries, chosen: int) -> None:
+    """Have the disk read the chosen children side by side, and not one by one as they are needed."""
+    while chosen:
+        number = entries[lowest_bit(chosen)].page
+        chosen &= chosen - 1
+        if pager.cache[number & CACHE_SLOTS - 1].key != number:
+            _, at, length = seek(pager, number)
+            if at >= 0:
+                start_reading(pager.file, at, length)
 
 
 @compiled
@@ -139,9 +154,14 @@ def is_sound_value(pager: Pager, key: int, at: int, length: int) -> bool:
 def _verified(pager: Pager, key: int, at: int, length: int) -> Bytes:
     if at < 0:
         raise DamagedPageError("it is missing")
-    page = pager.file + at
-    if length != pager.shape.page_bytes or head_of(page).checksum != checksum(page, length, key):
+    page, began = pager.file + at, nanoseconds()
+    if length != pager.shape.page_bytes:
+        raise DamagedPageError("its length is wrong")
+    if length > OS_PAGE and pager.coldness > 0:
+        start_reading(pager.file, at, length)
+    if head_of(page).checksum != checksum(page, length, key):
         raise DamagedPageError("its checksum is wrong")
+    pager.coldness = 64 if nanoseconds() - began > _DISK_NANOSECONDS + length else max(pager.coldness - 1, 0)
     return page
 
 

@@ -4,7 +4,7 @@ from kdstore.kernels.jit import compiled, inlined, kernel
 from kdstore.kernels.memory import Bytes, Float64s, Int64s, Pointer, Struct, copy, prefetch
 from kdstore.kernels.metric import reach_of, to_distance
 from kdstore.kernels.ordering import Sorter
-from kdstore.kernels.pager import fetch
+from kdstore.kernels.pager import fetch, read_ahead
 from kdstore.kernels.pages import entries_of, head_of, ids_of
 from kdstore.kernels.search import WORK_PER_CALL, Filter, Search, measure_children, measure_leaf, rows_within, set_query
 from kdstore.kernels.simd import lowest_bit
@@ -59,6 +59,8 @@ def _collect(space: Space, search: Search, hits: Hits) -> None:
             # A child can hardly lie inside unless the region touches several.
             if pending & pending - 1 and (is_counting or space.metric == BOX) and not search.filter.is_active:
                 frame.inside = measure_children(space, search, branch, search.gaps, True, search.limit)
+            if pager.coldness > 0 and pending & pending - 1:
+                read_ahead(pager, entries_of(pager.shape, branch), pending & ~frame.inside if is_counting else pending)
             depth += 1
         while depth > 0 and search.frames[depth - 1].pending == 0:
             depth -= 1

@@ -222,7 +222,7 @@ class Stream(Writer):
 
 
 class _Puts:
-    """Values for one commit. Views of pages are made on the way, since thousands at once would set off the collector."""
+    """Values for one commit. Views of pages are made on the way: thousands at once would set off the collector."""
 
     def __init__(self) -> None:
         self._documents: list[tuple[bytes, bytes]] = []
