@@ -4,7 +4,6 @@ import fcntl
 import hashlib
 import logging
 import os
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
@@ -28,8 +27,6 @@ Result = TypeVar("Result")
 
 _OPTIONS = {"nopython": True, "nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _SCALARS = {int: types.int64, bool: types.int64, np.int64: types.int64, float: types.float64}
-_log = logging.getLogger("kdstore")
-_announced = threading.Event()
 
 
 def compiled(function: Function) -> Function:
@@ -122,8 +119,10 @@ class kernel(Generic[Result]):
         with global_compiler_lock:
             if self._dispatcher is None:
                 self._dispatcher = CPUDispatcher(self._function, targetoptions=dict(_OPTIONS))
-                with suppress(RuntimeError):  # no folder is writable: compile in each process
+                try:
                     self._dispatcher._cache = _Cache(self._function)
+                except RuntimeError:
+                    _say_once("compiling kernels, as every process must: set NUMBA_CACHE_DIR to a writable folder")
             return cast(Callable[..., Result], self._dispatcher.compile(signature))
 
 
@@ -137,9 +136,8 @@ class _Cache(FunctionCache):  # type: ignore[misc]
     def load_overload(self, signature: Any, context: Any) -> Any:
         # The public method first loads all of Numba's library, which takes longer than the rest of start-up.
         found = self._locked(self._load_overload, signature, context)
-        if found is None and not _announced.is_set():
-            _announced.set()
-            _log.info("compiling kernels for this machine; this takes up to 20 s, and they are kept for next time")
+        if found is None:
+            _say_once("compiling kernels for this machine: this takes some seconds, and they are kept for next time")
         return found
 
     def save_overload(self, signature: Any, result: Any) -> None:
@@ -154,6 +152,11 @@ class _Cache(FunctionCache):  # type: ignore[misc]
             finally:
                 os.close(folder)
         return None
+
+
+@cache
+def _say_once(message: str) -> None:
+    logging.getLogger("kdstore").info(message)
 
 
 @cache

@@ -14,6 +14,7 @@ from kdstore.kernels.space import Space
 from kdstore.storage.layout import MAX_FANOUT
 
 EXACT = 0  # in place of `max_checks`
+_BYTES_AHEAD = 4032  # all of a page in few dimensions; in more, enough for the processor to go on by itself
 
 
 class QueueFullError(Exception):
@@ -54,7 +55,7 @@ def _descend(search: Search, point: Float64s) -> None:
             node = split.left if goes_left else split.right
         step += 1
         if search.is_sparse and entries[~node].height < 2:
-            fetch_ahead(pager, entries[~node])
+            fetch_ahead(pager, entries[~node], 0, _BYTES_AHEAD)
         path[step].entry, path[step].child, path[step].page = entries[~node], ~node, fetch(pager, entries[~node])
     search.path_length = step + 1
 
@@ -121,7 +122,7 @@ def _search_below(space: Space, search: Search, branch: Bytes, done: int) -> Non
             frame.pending &= ~later
             continue
         if search.is_sparse and entry.height < 2:
-            fetch_ahead(pager, entry)
+            fetch_ahead(pager, entry, 0, _BYTES_AHEAD)
         if entry.height == 0:
             _scan(space, search, entry, fetch(pager, entry))
         else:
@@ -182,6 +183,7 @@ def _best_bin_first(space: Space, search: Search, max_checks: int) -> None:
         if entry.labels & search.filter.label_bits == 0 or not could_improve(space, search, entry, gap):
             continue
         if entry.height == 0:
+            fetch_ahead(pager, queue[0].entry, 0, min(pager.shape.page_bytes, 2 * _BYTES_AHEAD))
             _scan(space, search, entry, fetch(pager, entry))
             continue
         branch = fetch(pager, entry)

@@ -69,17 +69,18 @@ def seek_all(pager: Pager, keys: Int64s, count: int, found: Int64s) -> None:
 def fetch(pager: Pager, entry: Entry) -> Bytes:
     """The tree page that `entry` points to. Heights fall on every step down, so no path has a cycle."""
     slot = pager.cache[entry.page & CACHE_SLOTS - 1]
-    if slot.key != entry.page or slot.state != pager.state or head_of(slot.page).height != entry.height:
+    is_cached = slot.key == entry.page and slot.state == pager.state
+    if not is_cached or head_of(slot.page).height != entry.height or head_of(slot.page).count != entry.count:
         slot.page = _find_tree_page(pager, entry)
         slot.key, slot.state = entry.page, pager.state
     return slot.page
 
 
 @inlined
-def fetch_ahead(pager: Pager, entry: Entry) -> None:
-    """Ask the processor for the start of a page that will be wanted. A slot that holds another does no harm."""
+def fetch_ahead(pager: Pager, entry: Entry, start: int, stop: int) -> None:
+    """Ask the processor for some bytes of a page that will be wanted. A slot that holds another does no harm."""
     page = pager.cache[entry.page & CACHE_SLOTS - 1].page
-    for at in range(0, OS_PAGE - 64, 64):
+    for at in range(start, stop, 64):
         prefetch(page + at)
 
 

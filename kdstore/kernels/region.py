@@ -4,12 +4,24 @@ from kdstore.kernels.jit import compiled, inlined, kernel
 from kdstore.kernels.memory import Bytes, Float64s, Int64s, Pointer, Struct, copy, prefetch
 from kdstore.kernels.metric import reach_of, to_distance
 from kdstore.kernels.ordering import Sorter
-from kdstore.kernels.pager import fetch, read_ahead
-from kdstore.kernels.pages import entries_of, head_of, ids_of
-from kdstore.kernels.search import WORK_PER_CALL, Filter, Search, measure_children, measure_leaf, rows_within, set_query
-from kdstore.kernels.simd import lowest_bit
+from kdstore.kernels.pager import fetch, fetch_ahead, read_ahead
+from kdstore.kernels.pages import columns_of, entries_of, head_of, ids_of
+from kdstore.kernels.search import (
+    WORK_PER_CALL,
+    Filter,
+    Frame,
+    Search,
+    is_sparse,
+    measure_children,
+    measure_leaf,
+    measured_axes,
+    rows_within,
+    set_query,
+)
+from kdstore.kernels.simd import count_bits, lowest_bit
 from kdstore.kernels.sorting import sort
 from kdstore.kernels.space import BOX, Space
+from kdstore.storage.layout import BODY_AT
 
 
 class Hits(Struct):
@@ -22,15 +34,15 @@ class Hits(Struct):
 
 
 @inlined
-def _scan(space: Space, search: Search, leaf: Bytes, is_inside: bool, hits: Hits) -> None:
+def _scan(space: Space, search: Search, leaf: Bytes, first: int, axes: int, hits: Hits) -> None:
     leaf_ids, start = ids_of(search.pager.shape, leaf), hits.size
-    if space.metric == BOX and is_inside:
+    if axes == 0:
         hits.size += head_of(leaf).count
         search.checks += head_of(leaf).count
         if hits.size <= hits.room:
             copy(hits.ids + start, leaf_ids, hits.size - start)
         return
-    measure_leaf(space, search, leaf)
+    measure_leaf(space, search, leaf, first, axes)
     found = rows_within(search, leaf)
     hits.size += found
     ids, distances, rows, reduced = hits.ids + start, hits.distances + start, search.rows, search.reduced
@@ -40,10 +52,46 @@ def _scan(space: Space, search: Search, leaf: Bytes, is_inside: bool, hits: Hits
             distances[i] = to_distance(space, reduced[rows[i]])
 
 
+@inlined
+def _crossing_axes(space: Space, search: Search, frame: Frame, child: int) -> tuple[int, int]:
+    """The first axis on which a child may lie outside the region, and how many follow. A large box crosses few."""
+    if space.metric != BOX or frame.inside == 0:
+        return measured_axes(space, search)
+    shape, first, last = search.pager.shape, search.pager.shape.dim, -1
+    lows = columns_of(space, frame.branch) + child
+    highs = lows + shape.columns * shape.fanout
+    for axis in range(shape.dim):
+        if (lows[axis * shape.fanout] < search.lower[axis]) | (highs[axis * shape.fanout] > search.upper[axis]):
+            first, last = min(first, axis), axis
+    return first, max(0, last + 1 - first)
+
+
+@inlined
+def _enter(space: Space, search: Search, frame: Frame, branch: Bytes, is_counting: bool) -> None:
+    pager, pending = search.pager, measure_children(space, search, branch, search.gaps, False, search.limit)
+    frame.branch, frame.pending, frame.inside = branch, pending, 0
+    # A child can hardly lie inside unless the region touches several.
+    if count_bits(pending) > 1 and (is_counting or space.metric == BOX) and not search.filter.is_active:
+        frame.inside = measure_children(space, search, branch, search.gaps, True, search.limit)
+    entries, unread = entries_of(pager.shape, branch), pending & ~frame.inside if is_counting else pending
+    if pager.coldness > 0 and count_bits(unread) > 1:
+        read_ahead(pager, entries, unread)
+    if head_of(branch).height == 1 and (search.is_sparse or frame.inside != 0):
+        column_bytes = pager.shape.capacity * space.itemsize
+        while unread:
+            child = lowest_bit(unread)
+            unread &= unread - 1
+            first, axes = _crossing_axes(space, search, frame, child)
+            fetch_ahead(pager, entries[child], 0, 1)
+            start = BODY_AT + first * column_bytes
+            fetch_ahead(pager, entries[child], start, start + min(axes, 3) * column_bytes)
+
+
 @compiled
 def _collect(space: Space, search: Search, hits: Hits) -> None:
-    pager = search.pager
-    entry, is_inside, depth = pager.root[0], False, 0
+    pager, frames, depth = search.pager, search.frames, 0
+    entry, is_inside = pager.root[0], False
+    first, axes = measured_axes(space, search)
     while True:
         is_counting = hits.size > hits.room
         if is_inside and is_counting:
@@ -51,25 +99,19 @@ def _collect(space: Space, search: Search, hits: Hits) -> None:
         elif entry.labels & search.filter.label_bits == 0:
             pass
         elif entry.height == 0:
-            _scan(space, search, fetch(pager, entry), is_inside, hits)
+            _scan(space, search, fetch(pager, entry), first, axes, hits)
         else:
-            frame, branch = search.frames[depth], fetch(pager, entry)
-            frame.branch, frame.inside = branch, 0
-            frame.pending = pending = measure_children(space, search, branch, search.gaps, False, search.limit)
-            # A child can hardly lie inside unless the region touches several.
-            if pending & pending - 1 and (is_counting or space.metric == BOX) and not search.filter.is_active:
-                frame.inside = measure_children(space, search, branch, search.gaps, True, search.limit)
-            if pager.coldness > 0 and pending & pending - 1:
-                read_ahead(pager, entries_of(pager.shape, branch), pending & ~frame.inside if is_counting else pending)
+            _enter(space, search, frames[depth], fetch(pager, entry), is_counting)
             depth += 1
-        while depth > 0 and search.frames[depth - 1].pending == 0:
+        while depth > 0 and frames[depth - 1].pending == 0:
             depth -= 1
         if depth == 0:
             return
-        frame = search.frames[depth - 1]
+        frame = frames[depth - 1]
         child = lowest_bit(frame.pending)
         frame.pending &= frame.pending - 1
         entry, is_inside = entries_of(pager.shape, frame.branch)[child], frame.inside >> child & 1 != 0
+        first, axes = _crossing_axes(space, search, frame, child)
 
 
 @kernel
@@ -88,6 +130,7 @@ def find_in_regions(
 ) -> int:
     """Like `find_nearest`. A ball has its centre as both corners; a box ignores `radii`."""
     dim, radius = search.pager.shape.dim, -1.0
+    search.is_sparse = is_sparse(search.pager.root[0].count, stop - start)
     hits.size = hits.size if start > 0 else 0
     search.filter, search.limit, checks_before = rule, 0.0, search.checks
     for position in range(start, stop):

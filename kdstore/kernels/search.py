@@ -72,7 +72,7 @@ class Search(Struct):
     filter: Filter
     sorter: Sorter
     magnitude_limit: float
-    # The query, on the axes that are measured.
+    # The query, with the same columns as the tree.
     lower: Float64s
     upper: Float64s
     whole: Int32s  # the same as integers, if `is_whole`
@@ -145,12 +145,12 @@ def set_query(space: Space, search: Search, lower: Float64s, upper: Float64s) ->
     if not is_valid:
         raise InvalidInputError("a query is out of range")
     if space.metric == GEO:
-        to_unit_vector(lower[0], lower[1], search.lower)
+        to_unit_vector(lower[0], lower[1], search.lower + 2)
     search.is_whole = is_whole
 
 
 @inlined
-def _measured_axes(space: Space, search: Search) -> tuple[int, int]:
+def measured_axes(space: Space, search: Search) -> tuple[int, int]:
     """The first and how many."""
     return (2, 3) if space.metric == GEO else (0, search.pager.shape.dim)
 
@@ -159,12 +159,12 @@ def _measured_axes(space: Space, search: Search) -> tuple[int, int]:
 def measure_children(space: Space, search: Search, branch: Bytes, gaps: Float64s, far: bool, limit: float) -> int:
     """Reduced distances to the near or far side of each child. Returns a bit for each that is within `limit`."""
     shape, size = search.pager.shape, head_of(branch).size
-    first, axes = _measured_axes(space, search)
+    first, axes = measured_axes(space, search)
     lows = columns_of(space, branch) + first * shape.fanout
     highs = lows + shape.columns * shape.fanout
     if far:
         lows, highs = highs, lows
-    lower, upper, within = search.lower, search.upper if space.metric == BOX else search.lower, 0
+    lower, upper, within = search.lower + first, (search.upper if space.metric == BOX else search.lower) + first, 0
     for at in range(0, size, LANES):
         if space.itemsize == 1 and search.is_whole:
             whole = search.whole
@@ -180,7 +180,7 @@ def measure_children(space: Space, search: Search, branch: Bytes, gaps: Float64s
 def _measure_rows(space: Space, search: Search, leaf: Bytes, first: int, axes: int) -> Lanes:
     count, stride = head_of(leaf).count, head_of(leaf).size
     columns, reduced = columns_of(space, leaf) + first * stride, search.reduced
-    lower, upper, least = search.lower, search.upper, splat(math.inf, search.reduced)
+    lower, upper, least = search.lower + first, search.upper + first, splat(math.inf, search.reduced)
     for at in range(0, count, LANES):
         if space.itemsize == 1 and search.is_whole:
             lanes = convert(to_points(space, columns + at, stride, axes, search.whole, search.whole), reduced)
@@ -193,9 +193,8 @@ def _measure_rows(space: Space, search: Search, leaf: Bytes, first: int, axes: i
 
 
 @inlined
-def measure_leaf(space: Space, search: Search, leaf: Bytes) -> Lanes:
+def measure_leaf(space: Space, search: Search, leaf: Bytes, first: int, axes: int) -> Lanes:
     """Fill `search.reduced`, with infinity for rows that the filter rejects. Returns the least in each lane."""
-    first, axes = _measured_axes(space, search)
     # The usual dimensions get loops of their own, unrolled.
     if axes == 3 and space.metric != MINKOWSKI:
         least = _measure_rows(space, search, leaf, first, 3)

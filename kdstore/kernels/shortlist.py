@@ -11,7 +11,7 @@ from kdstore.kernels.memory import Bytes, Float64s, Int64s, copy
 from kdstore.kernels.metric import UNBOUNDED, loosened, to_distance, to_reduced
 from kdstore.kernels.ordering import precedes
 from kdstore.kernels.pages import Entry, head_of, ids_of
-from kdstore.kernels.search import Search, measure_leaf, rows_within
+from kdstore.kernels.search import Search, measure_leaf, measured_axes, rows_within
 from kdstore.kernels.simd import (
     LANES,
     Lanes,
@@ -63,7 +63,8 @@ def could_improve(space: Space, search: Search, entry: Entry, gap: float) -> boo
 
 @compiled
 def scan(space: Space, search: Search, leaf: Bytes) -> None:
-    least = measure_leaf(space, search, leaf)
+    first, axes = measured_axes(space, search)
+    least = measure_leaf(space, search, leaf, first, axes)
     if bits(least <= search.limit) == 0:
         return
     ids = ids_of(search.pager.shape, leaf)

@@ -40,7 +40,7 @@ Stretches = Annotated[Any, Stretch]
 
 
 @compiled
-def _find_row(shape: Shape, page: Bytes, record_id: int) -> tuple[int, int]:
+def find_row(shape: Shape, page: Bytes, record_id: int) -> tuple[int, int]:
     """The rows before the id, and the rows up to it: one more, if it is there."""
     block, runs = block_of(shape, page), head_of(page).size
     run = first_not_below(block.run_ids, runs, record_id)
@@ -106,7 +106,7 @@ def locate_ids(pager: Pager, ids: Int64s, order: Int64s, count: int, places: Str
         if record_id > last_id:
             page, last_id = fetch_block(pager, record_id)
         place.page = page
-        place.start, place.stop = _find_row(pager.shape, page, record_id)
+        place.start, place.stop = find_row(pager.shape, page, record_id)
         rows += place.stop - place.start
         size += payload_bytes(pager.shape, page, place.start, place.stop)
     return rows, size
@@ -159,7 +159,7 @@ def merge_blocks(shape: Shape, blocks: Stretches, count: int, changes: Records, 
         block, row = blocks[i], 0
         rows, block.start = block.stop, target.count
         while change < changes.count and changes.ids[change] <= block.last_id:
-            before, after = _find_row(shape, block.page, changes.ids[change])
+            before, after = find_row(shape, block.page, changes.ids[change])
             if after > before:
                 existing = changes.ids[change]
             _append_from_block(shape, block.page, row, before, target)

@@ -23,6 +23,7 @@ from kdstore.storage.snapshot import Snapshot, new_serial
 
 NO_OVERLAY = Overlay()
 _COMMIT_BYTES = 8 << 20
+_LEAST_COMMIT_BYTES = 128 << 10
 
 
 class Writer(ABC):
@@ -159,8 +160,8 @@ class Stream(Writer):
         super().__init__(environment, environment.latest(self._pin), header, memory)
         self._puts = _Puts()
         self._dropped: list[Ints] = []
-        self.commit_bytes = min(_COMMIT_BYTES, memory // 32)
-        self._commits: queue.Queue[tuple[Any, Any] | None] = queue.Queue(min(4, memory // 16 // self.commit_bytes))
+        self.commit_bytes = min(_COMMIT_BYTES, max(memory // 32, _LEAST_COMMIT_BYTES))
+        self._commits: queue.Queue[tuple[Any, Any] | None] = queue.Queue(2)
         self._failure: BaseException | None = None
         self._thread = threading.Thread(target=self._commit_in_turn, daemon=True)
 

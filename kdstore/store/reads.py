@@ -12,8 +12,8 @@ from kdstore.errors import InvalidInputError
 from kdstore.results import Batch, Cells, Floats, Groups, Neighbors
 from kdstore.storage.layout import Layout
 from kdstore.store import arguments
-from kdstore.store.arguments import as_count, as_ids, as_queries, as_workers, show
-from kdstore.store.columns import as_label
+from kdstore.store.arguments import as_choice, as_count, as_ids, as_queries, as_workers
+from kdstore.store.columns import as_labels
 
 if TYPE_CHECKING:
     from kdstore.kernels.search import Filter
@@ -68,8 +68,7 @@ class Reads(ABC):
 
     def get(self, ids: Any, *, payloads: bool = True, missing: Literal["raise", "skip"] = "raise") -> Batch:
         """The records with these ids, flat and in the order asked."""
-        if missing not in ("raise", "skip"):
-            raise InvalidInputError(f"missing must be 'raise' or 'skip', not {show(missing)}")
+        as_choice(missing, "missing", "raise", "skip")
         wanted = as_ids(ids, least=-1)[0]
         with self._read() as reader:
             return store.retrieval.get(reader, wanted, bool(payloads), missing == "skip")
@@ -91,8 +90,12 @@ class Reads(ABC):
         With `max_checks`, the search is Best-Bin-First, and stops after comparing about that many points.
         """
         is_simple = type(k) is int and max_distance is math.inf and max_checks is None
-        if is_simple and labels is among is exclude is None and self._is_one(x, workers):
-            neighbors = tree.single.nearest(self._read(), x, k)
+        if is_simple and labels is exclude is None and self._is_one(x, workers):
+            if among is None:
+                neighbors = tree.single.nearest(self._read(), x, k)
+            else:
+                among = as_ids(among, least=-1)[0]
+                neighbors = tree.single.nearest_among(self._read(), x, k, among)
             if neighbors is not None:
                 return neighbors
         queries, is_single = as_queries(x, self._layout)
@@ -207,8 +210,7 @@ class Reads(ABC):
         Of tied labels, the one with the nearest record wins. By distance, a vote weighs 1 / distance,
         and records at the query itself outweigh all others.
         """
-        if weights not in ("uniform", "distance"):
-            raise InvalidInputError(f"weights must be 'uniform' or 'distance', not {show(weights)}")
+        as_choice(weights, "weights", "uniform", "distance")
         queries, is_single = as_queries(x, self._layout)
         k, workers = as_count(k, "k"), as_workers(workers)
         with self._read() as reader, self._naming_bad(queries):
@@ -268,7 +270,7 @@ class Reads(ABC):
         """Whether this is plainly one point. It is quicker than `as_queries`, and may say no in doubt."""
         kind, dim = type(x), self._layout.dim
         if kind is np.ndarray:
-            is_one = x.shape == (dim,) and x.dtype.kind in "fiu"
+            is_one = x.shape == (dim,) and x.dtype.char in "dflqiB"
         else:
             is_one = (kind is list or kind is tuple) and len(x) == dim and all(map(_is_float, x))
         return is_one and type(workers) is int and (workers == -1 or workers > 0)
@@ -325,9 +327,7 @@ def _is_radius(radius: Any) -> bool:
 
 
 def _narrow(reader: "Reader", labels: Any, among: Any, exclude: Any, labelled_only: bool = False) -> "Filter":
-    if labels is not None:
-        is_one = isinstance(labels, str | bytes) or not hasattr(labels, "__iter__")
-        labels = [as_label(label, row) for row, label in enumerate([labels] if is_one else labels)]
+    labels = None if labels is None else as_labels(labels)
     among, exclude = (None if ids is None else as_ids(ids, least=-1)[0] for ids in (among, exclude))
     return store.retrieval.narrow(reader, labels, among, exclude, labelled_only)
 

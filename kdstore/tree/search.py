@@ -85,7 +85,7 @@ def nearest(
             checks_before = task.reader.search.checks
             through_tree(task._replace(order=task.order[places]))
             task = task._replace(order=np.delete(task.order, places))
-            if sweep.pays(task.reader, task.reader.search.checks - checks_before, queries):
+            if sweep.pays(task.reader, task.reader.search.checks - checks_before, queries, len(task.order)):
                 return sweep.answer(task.reader, queries, task.order, max_distance, result, task.stop)
         through_tree(task)
 

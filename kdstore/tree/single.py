@@ -1,4 +1,4 @@
-"""One unfiltered query, with as little Python as can be: at this size, overhead is most of the cost.
+"""One simple query, with as little Python as can be: at this size, overhead is most of the cost.
 
 Each function releases its reader. None means that the general path must answer, or name what is wrong with the query.
 """
@@ -10,14 +10,17 @@ from typing import Any
 import numpy as np
 
 from kdstore.errors import InvalidInputError
+from kdstore.kernels.among import find_nearest_among
 from kdstore.kernels.nearest import EXACT, find_nearest
 from kdstore.kernels.region import Hits, find_in_regions
 from kdstore.kernels.simd import LANES
 from kdstore.paging.reader import DamagedPageError, Reader
-from kdstore.results import Neighbors
+from kdstore.results import Ints, Neighbors
+from kdstore.storage.layout import Layout
 from kdstore.tree.search import EVERYTHING, USUAL_K, search_for
 
 _MOST_HITS = 4096
+_MOST_AMONG = 2**16
 
 _LEFT_TO_GENERAL_PATH = InvalidInputError, DamagedPageError
 _new_tuple = tuple.__new__  # twice as quick as calling Neighbors
@@ -26,7 +29,9 @@ _new_tuple = tuple.__new__  # twice as quick as calling Neighbors
 class _Buffers:
     """A reader's arrays for one query, and kernels that are bound to them."""
 
-    def __init__(self, dim: int) -> None:
+    def __init__(self, layout: Layout) -> None:
+        dim = layout.dim
+        self.leaf, self.point = np.zeros(layout.page_bytes, np.uint8), np.empty(dim, layout.dtype)
         self.lower, self.upper, self.radius = np.empty(dim), np.empty(dim), np.empty(1)
         self.order, self.count = np.zeros(1, np.int64), np.empty(1, np.int64)
         self.ids, self.distances = np.empty(_MOST_HITS + LANES, np.int64), np.empty(_MOST_HITS + LANES)
@@ -46,6 +51,22 @@ def nearest(reader: Reader, point: Any, k: int) -> Neighbors | None:
         buffers.lower[...] = point
         buffers.nearest()
         return _new_tuple(Neighbors, (buffers.nearest_distances.copy(), buffers.nearest_ids.copy()))
+    except _LEFT_TO_GENERAL_PATH:
+        return None
+    finally:
+        reader.release()
+
+
+def nearest_among(reader: Reader, point: Any, k: int, among: Ints) -> Neighbors | None:
+    try:
+        if not 0 < k <= USUAL_K or len(among) > _MOST_AMONG:
+            return None
+        buffers, search = reader.single or _new_buffers(reader), search_for(reader, k)
+        buffers.lower[...] = point
+        query = buffers.lower, np.sort(among), len(among), k, buffers.leaf, buffers.point
+        find_nearest_among(reader.metric_space, search, EVERYTHING, *query, buffers.distances, buffers.ids)
+        count = buffers.distances[:k].searchsorted(math.inf)
+        return _new_tuple(Neighbors, (buffers.distances[:count].copy(), buffers.ids[:count].copy()))
     except _LEFT_TO_GENERAL_PATH:
         return None
     finally:
@@ -74,7 +95,7 @@ def region(reader: Reader, lower: Any, upper: Any, radius: float | None, is_list
 
 
 def _new_buffers(reader: Reader) -> _Buffers:
-    reader.single = buffers = _Buffers(reader.layout.dim)
+    reader.single = buffers = _Buffers(reader.layout)
     return buffers
 
 

@@ -1,5 +1,6 @@
 """Decides when a batch is better served by a sweep of every leaf than by the tree, and runs it."""
 
+import math
 import threading
 
 import numpy as np
@@ -17,6 +18,8 @@ from kdstore.tree.walk import pages_under
 PILOT_QUERIES = 4
 _LEAST_QUERIES = 16
 _MOST_QUERIES = 512
+# Of a rough comparison, against an exact one, by the bytes in a coordinate.
+_ROUGH_COST = {8: 0.035, 4: 0.06, 1: 0.15}
 # Squares of coordinates up to this, summed over every axis, stay within float32.
 _GREATEST_MAGNITUDE = 1e16
 
@@ -26,12 +29,15 @@ def is_worth_a_pilot(reader: Reader, queries: int) -> bool:
     return layout.dim >= 6 and queries >= _LEAST_QUERIES and isinstance(layout.metric, str)
 
 
-def pays(reader: Reader, checks: int, queries: Floats) -> bool:
-    """Judged by the points that the pilot queries compared. Bytes are nearly as quick to compare exactly."""
-    share = checks / PILOT_QUERIES / max(1, reader.header.count)
-    return (
-        share > (0.4 if reader.layout.dtype == np.uint8 else 0.12) and _magnitude(reader, queries) < _GREATEST_MAGNITUDE
-    )
+def pays(reader: Reader, checks: int, queries: Floats, left: int) -> bool:
+    """Judged by the points that the pilot queries compared, in units of one such comparison."""
+    header, layout, k = reader.header, reader.layout, reader.search.k
+    # The tree waits for memory unless the leaves fit in cache, and a sweep shares each wait among its queries.
+    share = _ROUGH_COST[layout.dtype.itemsize] * (1 if header.count * layout.point_bytes > 8 << 20 else 3)
+    rough = header.count * (share + 1 / min(left, _MOST_QUERIES))
+    # In no useful order, about k ln(n / k) leaves improve on those before them, and are scanned from cache.
+    exact = min(header.count, k * math.log1p(header.leaf_pages / k) * header.count / max(1, header.leaf_pages))
+    return checks / PILOT_QUERIES > rough + exact / 2 and _magnitude(reader, queries) < _GREATEST_MAGNITUDE
 
 
 def answer(
