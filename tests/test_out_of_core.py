@@ -250,6 +250,24 @@ def test_payloads_that_grow_without_warning_stay_within_the_budget(new_store):
     assert shares_of_budget(new_store, calls)["load"] <= 1
 
 
+def test_loads_that_are_made_in_place_stay_within_the_budget(new_store):
+    """Each new id splits a full record block. The loads grow until one has to rewrite the store."""
+    db, payload = new_store(3, page_entries=None, memory=BUDGET), bytes(400)
+    db.load(Batch(np.zeros((2500, 3)), range(0, 25_000, 10), payloads=[payload] * 2500))
+    db.insert(np.zeros((100, 3)), payloads=[payload] * 100)  # loads the kernels
+    peaks = []
+    for turn, rows in enumerate([1, 40, 60, 90, 130, 180, 250], 1):
+        db.compact()
+        files = footprint(db)
+        batch = Batch(np.zeros((rows, 3)), np.arange(rows) * 100 + turn, payloads=[payload] * rows)
+        peak = peak_bytes(partial(db.load, batch))
+        if footprint(db) != files:
+            break
+        peaks.append(peak)
+    assert 2 < len(peaks) < 7
+    assert max(peaks[1:]) <= BUDGET
+
+
 def test_a_rebuild_at_the_root_stays_within_the_budget(new_store):
     """Small commits at one end make the root lopsided, until one of them has to rebuild everything."""
     random, db = np.random.default_rng(8), new_store(3, page_entries=None, memory=BUDGET)

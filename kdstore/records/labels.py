@@ -23,9 +23,11 @@ def known(reader: Reader) -> list[Label | None]:
 
 
 def decode(reader: Reader, codes: Array) -> list[Label | None]:
-    labels = known(reader)
-    if codes.size and not 0 <= codes.min() <= codes.max() <= reader.header.labels:
+    greatest = codes.max(initial=0)
+    if codes.min(initial=0) < 0 or greatest > reader.header.labels:
         raise CorruptStoreError("a stored record has a label that is not in the dictionary")
+    # Joining the drafted labels to the stored ones copies them all.
+    labels = reader.environment.labels if greatest <= _load(reader) else known(reader)
     return [labels[code] for code in codes.tolist()]
 
 

@@ -229,6 +229,6 @@ def _as_numbers(array: Array, what: str, first_row: int = 0) -> Array:
             return array.astype(np.float64)
     numbers = np.full(array.shape, math.nan)
     if array.dtype.kind == "O":
-        numbers.flat = [as_real(value) for value in array.flat]
+        numbers.flat[:] = [as_real(value) for value in array.flat]
     refuse_unless(~np.isnan(numbers), array, what, "it is not a number that a float can hold", first_row)
     return numbers

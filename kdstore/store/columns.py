@@ -60,7 +60,7 @@ def without_points(ids: Any, labels: Any, payloads: Any) -> Columns:
 
 def as_column(values: Any, count: int, what: str) -> Any:
     """A flat sequence, which slices by position."""
-    if is_bare(values) or not isinstance(values, Iterable):
+    if is_bare(values) or not hasattr(values, "__iter__"):
         raise InvalidInputError(f"{what} must be a sequence with one for each of {count} rows, not {show(values)}")
     if len(shape := getattr(values, "shape", (count,))) != 1:
         raise InvalidInputError(f"{what} must be a flat sequence, not of shape {shape}")

@@ -32,11 +32,15 @@ def load(directory: Directory, editor: Editor, source: Any, progress: OnProgress
     before = reader.header.count
     pieces = _pieces(source, reader.layout, memory // 16)
     first: list[Columns] = []
-    count = size = 0
+    count = size = given_ids = 0
     for piece in pieces:
         first.append(piece)
         count, size = count + piece.count, size + piece.nbytes
-        if size > memory // 8 or count > max(_SMALL_LOAD, before // 2) or not _fits_in_place(editor, count):
+        given_ids += 0 if piece.ids is None else piece.count
+        if size > memory // 8 or count > max(_SMALL_LOAD, before // 2):
+            break
+        # Assigned ids go at the end of the record table. Others may each split a full block in two.
+        if not _fits_in_place(editor, count, 2 * min(given_ids, reader.header.record_pages)):
             break
     else:
         for piece in first:
@@ -58,7 +62,7 @@ def delete_box(directory: Directory, editor: Editor, lo: Floats, hi: Floats) -> 
     reader = editor.reader
     regions = boxes_as_regions(reader.layout, lo, hi)
     count = int(search.count_in(reader, regions, search.EVERYTHING, 1).sum())
-    if _fits_in_place(editor, count):
+    if _fits_in_place(editor, count, min(count, reader.header.record_pages)):
         count = editor.delete(search.list_in(reader, regions, search.EVERYTHING, 1).ids)
         editor.commit()
         return count
@@ -76,11 +80,11 @@ def _outside(rows: Rows, lo: Floats, hi: Floats) -> Rows:
     return rows.take(np.flatnonzero(~inside))
 
 
-def _fits_in_place(editor: Editor, rows: int) -> bool:
-    """At worst, each row changes a page of each kind, and the draft and LMDB both hold each changed page."""
+def _fits_in_place(editor: Editor, rows: int, record_pages: int) -> bool:
+    """At worst, each row changes a leaf and a branch. A draft that doubles its room holds its pages three times."""
     header, layout = editor.draft.header, editor.reader.layout
-    pages = sum(min(rows, stored) for stored in (header.leaf_pages, header.branch_pages, header.record_pages))
-    return 2 * pages * layout.page_bytes + 6 * rows * (layout.column_bytes + 16) <= editor.draft.memory
+    pages = record_pages + min(rows, header.leaf_pages) + min(rows, header.branch_pages)
+    return 3 * pages * layout.page_bytes + 6 * rows * (layout.column_bytes + 16) <= editor.draft.memory
 
 
 def _draining(pieces: list[Columns]) -> Iterator[Columns]:
@@ -136,7 +140,8 @@ def _cut(batch: Batch, layout: Layout, size: int, first_row: int) -> Iterator[Co
             # The size of payloads shows only as they are packed.
             packed = columns.pack_payloads(payloads[start : min(stop, start + _MOST_PAYLOADS_A_PIECE)], row, size)
             stop = start + len(packed)
-        some_ids, some_labels = (values if is_bare(values) else values[start:stop] for values in (ids, labels))
+        some_ids = None if ids is None else ids[start:stop]
+        some_labels = labels if is_bare(labels) else labels[start:stop]
         piece = columns.with_points(layout, points[start:stop], some_ids, some_labels, None, row)
         piece.payloads, start = packed, stop
         yield piece
