@@ -114,7 +114,7 @@ def clearance(space: Space, margin: float, point: Float64s) -> float:
     # The other side of the date line is in no neighbouring cell.
     degrees = min(min(margin, 180 - abs(point[1])), 90.0)
     # A meridian is sin(degrees) cos(latitude) away or more, and these lines lie under the sine and the cosine.
-    chord = max(degrees - 1e-12, 0.0) / 90 * (1 - abs(point[0]) / 90)
+    chord: float = max(degrees - 1e-12, 0.0) / 90 * (1 - abs(point[0]) / 90)
     return chord * chord * (1 - 2.0**-20)
 
 

@@ -183,7 +183,6 @@ def _best_bin_first(space: Space, search: Search, max_checks: int) -> None:
         if entry.labels & search.filter.label_bits == 0 or not could_improve(space, search, entry, gap):
             continue
         if entry.height == 0:
-            fetch_ahead(pager, queue[0].entry, 0, min(pager.shape.page_bytes, 2 * _BYTES_AHEAD))
             _scan(space, search, entry, fetch(pager, entry))
             continue
         branch = fetch(pager, entry)

@@ -137,7 +137,7 @@ def frame(page: Bytes, page_bytes: int, sizes: tuple[int, ...]) -> None:
 
 
 @inlined
-def scramble(word: int, position: int) -> np.uint64:
+def scramble(word: int | np.uint64, position: int) -> np.uint64:
     """One to one in `word`, so that a sum of these changes whenever one word does."""
     unsigned = np.uint64(word)
     return (unsigned ^ unsigned >> np.uint64(29)) * (_GOLDEN * np.uint64(2 * position + 1))

@@ -73,7 +73,7 @@ def _compare_tile(space: Space, rows: Float32s, queries: Float32s, dim: int, lim
     near = bits((a0 <= limits[0]) | (a1 <= limits[0])) != 0
     near |= (bits((b0 <= limits[1]) | (b1 <= limits[1])) != 0) << 1
     near |= (bits((c0 <= limits[2]) | (c1 <= limits[2])) != 0) << 2
-    return near | (bits((d0 <= limits[3]) | (d1 <= limits[3])) != 0) << 3
+    return int(near | (bits((d0 <= limits[3]) | (d1 <= limits[3])) != 0) << 3)
 
 
 @compiled
@@ -86,7 +86,7 @@ def _roughen(space: Space, leaf: Bytes, dim: int, tiles: Pointer) -> int:
         for axis in range(dim):
             lanes = convert(load(columns + axis * stride + min(at, count)), tiles)
             store(target + axis * TILE_ROWS, where(first_lanes(count - at), lanes, math.nan))
-    return tile_count
+    return int(tile_count)
 
 
 @kernel

@@ -267,5 +267,5 @@ def fingerprint(coordinates: Int64s, width: int, dim: int, records: Records) -> 
         mixed = scramble(records.ids[row], 0) + scramble(records.labels[row] if records.has_labels else 0, 1)
         for axis in range(dim):
             mixed += scramble(coordinates[row * width + axis], axis + 2)
-        total += scramble(np.int64(scramble(np.int64(mixed), 1)), 2)
+        total += scramble(scramble(mixed, 1), 2)
     return total

@@ -136,10 +136,8 @@ class Store(Writes):
             if not environment.handle.writable:
                 raise ReadOnlyError(f"this user cannot write to {self.path}")
             draft = paging.writer.Draft.begin(environment, self._options.memory)
-            with paging.reader.take_reader(self._layout, self._pool).attach(
-                environment, draft.snapshot, draft
-            ) as reader:
-                yield store.editor.Editor(reader, draft)
+            with paging.reader.take_reader(self._layout, self._pool) as reader:
+                yield store.editor.Editor(reader.attach(environment, draft.snapshot, draft), draft)
 
     @contextmanager
     def _edit(self) -> "Iterator[Editor]":
