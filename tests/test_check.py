@@ -1,5 +1,6 @@
 """Pages that are wrong although their checksums are right: `check` names them, and no kernel is misled."""
 
+import itertools
 from contextlib import contextmanager, suppress
 
 import harness
@@ -191,6 +192,20 @@ def test_a_child_that_points_at_its_parent_is_an_error(forger, target):
                 call()
 
     in_child(ask)
+
+
+def test_a_write_through_two_entries_that_name_one_page_is_an_error(forger):
+    with kdstore.open(forger.path) as db:
+        children = db.inspect(forger.branch)["children"]
+    pairs = itertools.combinations(enumerate(children), 2)
+    (_, first), (index, second) = next(pair for pair in pairs if pair[0][1]["count"] == pair[1][1]["count"])
+    forger.set_entry(forger.branch, index, "page", lambda _: first["page"])
+
+    def write():
+        with pytest.raises(kdstore.CorruptStoreError):
+            kdstore.open(forger.path).insert([np.mean([leaf["lo"], leaf["hi"]], axis=0) for leaf in (first, second)])
+
+    in_child(write)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,8 @@ import harness
 import numpy as np
 import pytest
 from harness import contents, has_no_debris, in_child, make_store, overwrite, points, sound_contents, stored_values
-from sabotage import kill_at
+from sabotage import die
+from soaking.children import Child
 from soaking.flips import META_BYTES, data_file, flipped, live_bytes
 
 import kdstore
@@ -237,7 +238,8 @@ def test_salvage_after_one_flip_anywhere_in_lmdbs_pages_is_right_or_owns_up(salv
 def test_salvage_without_the_pointer_ignores_an_unfinished_load(folder):
     db = make_store(folder / "s", count=20, memory="256KiB")
     before = contents(db)
-    assert kill_at(60, lambda: db.load(points(5000)))
+    loader = Child(lambda: db.load(points(20_000), progress=lambda progress: progress.stage == "tree" and die()))
+    assert loader.result(if_killed="killed") == "killed"
     assert max(file.stat().st_size for file in folder.glob("s/*/data.mdb")) > db.info()["bytes"]
     (folder / "s" / "CURRENT").unlink()
     kdstore.salvage(db.path, folder / "salvaged")

@@ -19,6 +19,12 @@ from kdstore.storage.directory import Directory
 folder = harness.folder
 
 
+@pytest.fixture(autouse=True)
+def small_commits(monkeypatch):
+    """So that a small store is written in many steps, as a large one is."""
+    monkeypatch.setattr("kdstore.paging.writer._LEAST_COMMIT_BYTES", 16 << 10)
+
+
 def transact(db, folder):
     with db.transaction() as tx:
         tx.insert(points(20, 5), labels="new", payloads=["large" * 500] * 20)

@@ -189,9 +189,10 @@ def test_a_snapshot_that_keeps_the_map_from_growing_gives_an_error_and_stays_int
 @pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs Linux")
 def test_a_limit_on_address_space(folder):
     def work():
-        limit = int(Path("/proc/self/statm").read_text().split()[0]) * mmap.PAGESIZE + (600 << 20)
+        limit = int(Path("/proc/self/statm").read_text().split()[0]) * mmap.PAGESIZE + (400 << 20)
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
-        db = make_store(folder / "s")
+        db = make_store(folder / "s", page_entries=64, memory="256KiB")
+        db.insert(points(5000) / 100)  # a staged rebuild, for which the map grows ahead
         db.compact()
         db.backup(folder / "backup")
         hoard = []

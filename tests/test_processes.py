@@ -239,8 +239,8 @@ def test_a_handle_may_sleep_through_many_generations(folder):
     assert db.insert([3, 3]) == 303
 
 
-@pytest.mark.parametrize("is_pinned", [False, True])
-def test_compaction_gives_space_back_though_idle_processes_have_the_store_open(folder, is_pinned):
+@pytest.mark.parametrize("after_snapshot", [None, len, kdstore.Store.close])
+def test_compaction_gives_space_back_though_idle_processes_have_the_store_open(folder, after_snapshot):
     db, is_idle, is_compacted = make_store(folder / "s"), fork.Event(), fork.Event()
     db.delete(range(30, 300))
     before = contents(db)
@@ -253,12 +253,12 @@ def test_compaction_gives_space_back_though_idle_processes_have_the_store_open(f
 
     with Child(idle) as child, open(flips.data_file(db.path), "rb") as old:
         assert is_idle.wait(60)
-        view = db.snapshot() if is_pinned else None
+        view = db.snapshot() if after_snapshot else None
         in_child(db.compact)
-        if is_pinned:
+        if after_snapshot:
             assert contents(view) == before
             view.close()
-            len(db)
+            after_snapshot(db)
         assert os.fstat(old.fileno()).st_blocks * 512 <= 65536
         is_compacted.set()
         assert child.result() == before

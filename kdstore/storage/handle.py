@@ -94,11 +94,12 @@ class Handle:
     def grow_map_ahead(self) -> None:
         """For a writer that will keep a pin across its commits, and so cannot grow the map when it is full."""
         disk = os.fstatvfs(self.fd)
-        wanted = min(disk.f_blocks * disk.f_frsize, _address_space() // 4)
-        if wanted > self._map_bytes:
+        if (disk_bytes := disk.f_blocks * disk.f_frsize) > self._map_bytes:
             with self.busy:
-                if growth := _mappable(wanted - self._map_bytes):
-                    self._resize(self._map_bytes + growth, patience=0)
+                # The rest is for our own map of the file, which is larger, and for working memory.
+                wanted = min(disk_bytes, (self._map_bytes + _mappable(_address_space())) // 4)
+                if wanted > 1.25 * self._map_bytes:
+                    self._resize(_whole_pages(wanted), patience=0)
 
     def free_if_abandoned(self, patience: float = 0) -> None:
         """Give back a removed generation's space, which idle processes would hold until their next call.
@@ -223,7 +224,7 @@ def _mappable(size: int) -> int:
             mmap.mmap(-1, size, mmap.MAP_PRIVATE, prot=0).close()
             return _whole_pages(size)
         except OSError:
-            size = size // 2 if size > _LEAST_GROWTH_BYTES else 0
+            size = size * 3 // 4 if size > _LEAST_GROWTH_BYTES else 0
     return 0
 
 

@@ -69,7 +69,7 @@ class WriteLock:
 
     def _acquire(self) -> None:
         deadline = None if self._timeout is None else time.monotonic() + self._timeout
-        self._lock = FileLock(os.path.join(self._directory, WRITE_LOCK_FILE), os.O_RDONLY | os.O_CREAT)
+        self._lock = FileLock(f"{self._directory}/{WRITE_LOCK_FILE}", os.O_RDONLY | os.O_CREAT)
         status = os.fstat(self._lock.fd)
         self._identity = status.st_dev, status.st_ino
         # A waiter holds the directory's lock, so a busy writer cannot take turn after turn ahead of it.
