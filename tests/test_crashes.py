@@ -22,7 +22,7 @@ folder = harness.folder
 @pytest.fixture(autouse=True)
 def small_commits(monkeypatch):
     """So that a small store is written in many steps, as a large one is."""
-    monkeypatch.setattr("kdstore.paging.writer._LEAST_COMMIT_BYTES", 16 << 10)
+    monkeypatch.setattr("kdstore.paging.writer._LEAST_COMMIT_BYTES", 4 << 10)
 
 
 def transact(db, folder):
