@@ -173,6 +173,10 @@ type_operator(operator.getitem, lambda pointer, at: _as_read(pointer.item) if _i
 type_operator(operator.setitem, lambda pointer, index, _: types.none if _indexes(pointer, index) else None)
 
 
+type_operator(operator.eq, lambda left, right: types.boolean if isinstance(left, PointerType) else None)
+lower_builtin(operator.eq, PointerType, PointerType)(lambda c, builder, s, args: builder.icmp_unsigned("==", *args))
+
+
 @lower_builtin(operator.getitem, PointerType, types.Integer)
 def _get_item(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     address, item = _item_address(context, builder, signature, args), signature.args[0].item

@@ -1,16 +1,19 @@
 """The pages that a write transaction has changed and not yet committed, sorted by key."""
 
+from typing import Annotated, Any
+
 from kdstore.kernels.jit import compiled, kernel
 from kdstore.kernels.memory import Bytes, Int64s, Pointer, Struct, copy
+
+
+class Place(Struct):
+    page: Bytes
 
 
 class Overlay(Struct):
     size: int
     keys: Int64s
-    slots: Int64s  # where in `pages` each key's page is
-    pages: Bytes
-    free: Int64s  # a stack of unused slots
-    free_count: int
+    places: Annotated[Any, Place]
 
 
 @compiled
@@ -31,12 +34,21 @@ def contains(values: Pointer, count: int, value: int) -> bool:
     return bool(at < count and values[at] == value)
 
 
+@compiled
+def index_of(overlay: Overlay, key: int) -> int:
+    """-1 if the overlay lacks the key."""
+    at = first_not_below(overlay.keys, overlay.size, key)
+    return at if at < overlay.size and overlay.keys[at] == key else -1
+
+
 @kernel
-def admit(overlay: Overlay, page_bytes: int, keys: Int64s, pages: Bytes, order: Int64s, count: int) -> None:
-    """Copy pages in, replacing those with the same keys. `order` sorts the keys, and there must be room."""
+def admit(overlay: Overlay, page_bytes: int, keys: Int64s, pages: Bytes, order: Int64s, count: int) -> bool:
+    """Point keys at their new pages. `order` sorts the keys, and there must be room. Refuses a repeated key."""
     added = 0
-    for i in range(count):
-        added += not contains(overlay.keys, overlay.size, keys[i])
+    for rank in range(count):
+        if rank > 0 and keys[order[rank]] == keys[order[rank - 1]]:
+            return False
+        added += index_of(overlay, keys[order[rank]]) < 0
     unmoved = overlay.size
     overlay.size += added
     # Merge from the back, so that each old key moves once.
@@ -46,14 +58,11 @@ def admit(overlay: Overlay, page_bytes: int, keys: Int64s, pages: Bytes, order: 
         is_new = at == unmoved or overlay.keys[at] != key
         if added > 0:
             copy(overlay.keys + at + added, overlay.keys + at, unmoved - at)
-            copy(overlay.slots + at + added, overlay.slots + at, unmoved - at)
-        unmoved = at
-        if is_new:
-            added -= 1
-            overlay.free_count -= 1
-            overlay.keys[at + added] = key
-            overlay.slots[at + added] = overlay.free[overlay.free_count]
-        copy(overlay.pages + overlay.slots[at + added] * page_bytes, pages + order[rank] * page_bytes, page_bytes)
+            copy(overlay.places + at + added, overlay.places + at, unmoved - at)
+        unmoved, added = at, added - is_new
+        overlay.keys[at + added] = key
+        overlay.places[at + added].page = pages + order[rank] * page_bytes
+    return True
 
 
 @kernel
@@ -61,13 +70,19 @@ def evict(overlay: Overlay, sorted_keys: Int64s, count: int) -> None:
     kept = first_not_below(overlay.keys, overlay.size, sorted_keys[0])
     dropped = 0
     for at in range(kept, overlay.size):
-        key, slot = overlay.keys[at], overlay.slots[at]
-        while dropped < count - 1 and sorted_keys[dropped] < key:
+        while dropped < count - 1 and sorted_keys[dropped] < overlay.keys[at]:
             dropped += 1
-        if sorted_keys[dropped] == key:
-            overlay.free[overlay.free_count] = slot
-            overlay.free_count += 1
-        else:
-            overlay.keys[kept], overlay.slots[kept] = key, slot
+        if sorted_keys[dropped] != overlay.keys[at]:
+            overlay.keys[kept], overlay.places[kept] = overlay.keys[at], overlay.places[at]
             kept += 1
     overlay.size = kept
+
+
+@kernel
+def find_live(overlay: Overlay, page_bytes: int, keys: Int64s, pages: Bytes, count: int, rows: Int64s) -> int:
+    """List those of some admitted pages that have been neither replaced nor evicted since."""
+    live = 0
+    for row in range(count):
+        at, rows[live] = index_of(overlay, keys[row]), row
+        live += at >= 0 and overlay.places[at].page == pages + row * page_bytes
+    return live

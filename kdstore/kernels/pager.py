@@ -7,7 +7,7 @@ import numpy as np
 from kdstore.kernels.blocks import is_sound_block
 from kdstore.kernels.jit import compile_calls, compiled, inlined, kernel
 from kdstore.kernels.memory import Bytes, Int64s, Struct, prefetch, view
-from kdstore.kernels.overlay import Overlay, first_not_below
+from kdstore.kernels.overlay import Overlay, first_not_below, index_of
 from kdstore.kernels.pages import Entries, Entry, Shape, checksum, entries_of, head_of
 from kdstore.kernels.simd import lowest_bit, swap_bytes
 from kdstore.kernels.system import nanoseconds, start_reading
@@ -100,9 +100,9 @@ def read_ahead(pager: Pager, entries: Entries, chosen: int) -> None:
 def _find_tree_page(pager: Pager, entry: Entry) -> Bytes:
     overlay, shape = pager.overlay, pager.shape
     pager.suspect = entry.page
-    index = first_not_below(overlay.keys, overlay.size, entry.page)
-    if index < overlay.size and overlay.keys[index] == entry.page:
-        page = overlay.pages + overlay.slots[index] * shape.page_bytes
+    index = index_of(overlay, entry.page)
+    if index >= 0:
+        page = overlay.places[index].page
     else:
         key, at, length = seek(pager, entry.page)
         page = _verified(pager, entry.page, at if key == entry.page else btree.ABSENT, length)
@@ -124,7 +124,7 @@ def fetch_block(pager: Pager, record_id: int) -> tuple[Bytes, int]:
     pager.suspect = RECORDS + record_id
     index = first_not_below(overlay.keys, overlay.size, RECORDS + record_id)
     if index < overlay.size and overlay.keys[index] < 0:
-        page = overlay.pages + overlay.slots[index] * shape.page_bytes
+        page = overlay.places[index].page
         if head_of(page).first_id <= record_id:
             return page, overlay.keys[index] - RECORDS
     key, at, length = seek(pager, RECORDS + record_id)

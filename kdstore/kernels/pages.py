@@ -145,9 +145,9 @@ def scramble(word: int | np.uint64, position: int) -> np.uint64:
 
 @compiled
 def checksum(page: Bytes, page_bytes: int, key: int) -> np.int64:
-    """The key takes the place of the checksum's own word."""
+    """The key stands for the checksum's own word, scrambled twice so that no nearby key offsets a flipped bit."""
     words = view(page, 0, np.int64)
-    total = scramble(words[0], 0) + scramble(key, 1)
+    total = scramble(words[0], 0) + scramble(scramble(key, 1), 1)
     for position in range(2, page_bytes // 8):
         total += scramble(words[position], position)
     return np.int64(total)
@@ -156,12 +156,15 @@ def checksum(page: Bytes, page_bytes: int, key: int) -> np.int64:
 @kernel
 def key_of(page: Bytes, page_bytes: int) -> int:
     """The key under which the page's checksum would be right, found by undoing `scramble`."""
-    word = (np.uint64(head_of(page).checksum) - np.uint64(checksum(page, page_bytes, 0))) * _UNDO_KEY_FACTOR
-    return int(np.int64(word ^ word >> np.uint64(29) ^ word >> np.uint64(58)))
+    word = np.uint64(head_of(page).checksum) - np.uint64(checksum(page, page_bytes, 0))
+    for _ in range(2):
+        word *= _UNDO_KEY_FACTOR
+        word ^= word >> np.uint64(29) ^ word >> np.uint64(58)
+    return int(np.int64(word))
 
 
 @kernel
-def seal(pages: Bytes, page_bytes: int, slots: Int64s, keys: Int64s, count: int) -> None:
+def seal(pages: Bytes, page_bytes: int, keys: Int64s, rows: Int64s, count: int) -> None:
     for i in range(count):
-        page = pages + slots[i] * page_bytes
-        head_of(page).checksum = checksum(page, page_bytes, keys[i])
+        page = pages + rows[i] * page_bytes
+        head_of(page).checksum = checksum(page, page_bytes, keys[rows[i]])

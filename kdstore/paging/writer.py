@@ -11,8 +11,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from kdstore.errors import Error
-from kdstore.kernels.overlay import Overlay, admit, evict
+from kdstore.errors import CorruptStoreError, Error
+from kdstore.kernels.overlay import Overlay, Place, admit, evict, find_live
 from kdstore.kernels.pages import seal
 from kdstore.results import Array, Ints, Label
 from kdstore.storage import documents, keys
@@ -21,7 +21,8 @@ from kdstore.storage.handle import Pin
 from kdstore.storage.header import Header
 from kdstore.storage.snapshot import Snapshot, new_serial
 
-NO_OVERLAY = Overlay()
+NO_OVERLAY = Overlay(keys=np.empty(0, np.int64))
+_SPARE_PAGES = 256
 _COMMIT_BYTES = 8 << 20
 _LEAST_COMMIT_BYTES = 128 << 10
 
@@ -64,7 +65,7 @@ class Writer(ABC):
 
     @abstractmethod
     def put_pages(self, page_keys: Ints, pages: Array) -> None:
-        """The writer may keep `pages` and change them."""
+        """The writer keeps both arrays, so the caller must not change them afterwards."""
 
     @abstractmethod
     def put_document(self, key: int, content: bytes) -> None: ...
@@ -79,7 +80,8 @@ class Draft(Writer):
     def __init__(self, environment: Environment, snapshot: Snapshot, header: Header, memory: int) -> None:
         super().__init__(environment, snapshot, header, memory)
         self._dropped: list[Ints] = []
-        self._room = 0
+        self._held: list[tuple[Ints, Array]] = []  # keys and pages as they were put; the overlay points into them
+        self._held_pages = 0
 
     @classmethod
     def begin(cls, environment: Environment, memory: int) -> Self:
@@ -91,11 +93,17 @@ class Draft(Writer):
         return cls(environment, snapshot, snapshot.header.copy(), memory)
 
     def put_pages(self, page_keys: Ints, pages: Array) -> None:
-        if len(pages) > self.overlay.free_count:
-            self._move_to_room_for(max(2 * self._room, self.overlay.size + len(pages) + 8 + len(pages) // 2))
-        if len(pages):
-            admit(self.overlay, pages.shape[1], page_keys, pages, page_keys.argsort(), len(pages))
+        if not len(pages):
+            return
+        if self._held_pages > 2 * self.overlay.size + _SPARE_PAGES:
+            self._let_go_of_replaced_pages()
+        if self.overlay.size + len(pages) > len(self.overlay.keys):
+            self.overlay = _with_room(self.overlay, 2 * (self.overlay.size + len(pages)) + 8)
+        self._held.append((page_keys, pages))
+        self._held_pages += len(pages)
         self.serial = new_serial()
+        if not admit(self.overlay, pages.shape[1], page_keys, pages, page_keys.argsort(), len(pages)):
+            raise CorruptStoreError("the tree is damaged: two branches lead to one page")
 
     def put_document(self, key: int, content: bytes) -> None:
         self.documents[key] = content
@@ -103,8 +111,7 @@ class Draft(Writer):
     def drop(self, sorted_keys: Ints) -> None:
         if len(sorted_keys):
             self._dropped.append(sorted_keys)
-            if self._room:
-                evict(self.overlay, sorted_keys, len(sorted_keys))
+            evict(self.overlay, sorted_keys, len(sorted_keys))
             for key in sorted_keys[sorted_keys >= keys.LABELS].tolist() if self.documents else ():
                 self.documents.pop(key, None)
             self.serial = new_serial()
@@ -121,32 +128,40 @@ class Draft(Writer):
         twin = copy.copy(self)
         twin.header, twin.documents, twin.serial = self.header.copy(), dict(self.documents), new_serial()
         twin.new_labels, twin._dropped = dict(self.new_labels), []
-        twin._move_to_room_for(self._room)
+        twin.overlay, twin._held = _with_room(self.overlay, self.overlay.size), list(self._held)
         return twin
 
     def commit(self) -> None:
-        if not (self._room or self._dropped):
+        if not (self._held or self._dropped):
             return
-        puts, size = _Puts(), self.overlay.size
+        puts = _Puts()
         for key, content in {**self.documents, keys.HEADER: self.header.pack()}.items():
             puts.add_document(key, content)
-        if size:
-            puts.add_pages(self.overlay.keys[:size], self.overlay.pages, self.overlay.slots[:size])
+        for page_keys, pages in self._held:
+            puts.add_pages(page_keys, pages, self._live_rows(page_keys, pages))
         self.environment.commit(puts, self._dropped)
         # The next call in this process then has no header to find and decode.
         with suppress(Error):
             self.snapshot = self.environment.latest()
-            self.snapshot.header = self.header
+            self.snapshot.header, self.snapshot.is_ours = self.header, True
 
-    def _move_to_room_for(self, room: int) -> None:
-        old, size = self.overlay, self.overlay.size
-        pages, page_keys = self.blank_pages(room), np.empty(room, np.int64)
-        if size:
-            page_keys[:size] = old.keys[:size]
-            old.pages.take(old.slots[:size], axis=0, out=pages[:size], mode="clip")
-        slots, free = np.arange(room), np.arange(room - 1, -1, -1)
-        self.overlay = Overlay(size=size, keys=page_keys, slots=slots, pages=pages, free=free, free_count=room - size)
-        self._room = room
+    def _live_rows(self, page_keys: Ints, pages: Array) -> Ints:
+        rows = np.empty(len(pages) + 1, np.int64)
+        return rows[: find_live(self.overlay, pages.shape[1], page_keys, pages, len(pages), rows)]
+
+    def _let_go_of_replaced_pages(self) -> None:
+        live = [(page_keys, pages, self._live_rows(page_keys, pages)) for page_keys, pages in self._held]
+        self._held, self._held_pages = [], 0
+        while live:
+            page_keys, pages, rows = live.pop()
+            self.put_pages(page_keys[rows], pages if len(rows) == len(pages) else pages[rows])
+
+
+def _with_room(old: Overlay, room: int) -> Overlay:
+    size, page_keys, places = old.size, np.empty(room, np.int64), np.empty(room, Place.dtype)
+    if size:
+        page_keys[:size], places[:size] = old.keys[:size], old.places[:size]
+    return Overlay(size=size, keys=page_keys, places=places)
 
 
 class Stream(Writer):
@@ -234,15 +249,15 @@ class _Puts:
         self._documents.append((keys.encode(key), documents.seal(key, content)))
         self.nbytes += len(content) + 150
 
-    def add_pages(self, page_keys: Ints, pages: Array, slots: Ints) -> None:
-        seal(pages, pages.shape[1], slots, page_keys, len(slots))
-        self._pages.append((page_keys, pages, slots))
-        self.nbytes += len(slots) * pages.shape[1]
+    def add_pages(self, page_keys: Ints, pages: Array, rows: Ints) -> None:
+        seal(pages, pages.shape[1], page_keys, rows, len(rows))
+        self._pages.append((page_keys[rows], pages, rows))
+        self.nbytes += len(rows) * pages.shape[1]
 
     def __iter__(self) -> Iterator[tuple[bytes, Any]]:
         return chain(chain.from_iterable(starmap(self._views, self._pages)), self._documents)
 
     @staticmethod
-    def _views(page_keys: Ints, pages: Array, slots: Ints) -> Iterator[tuple[bytes, Any]]:
+    def _views(page_keys: Ints, pages: Array, rows: Ints) -> Iterator[tuple[bytes, Any]]:
         size, data = pages.shape[1], pages.reshape(-1).data
-        return zip(keys.encode_all(page_keys), (data[at : at + size] for at in (slots * size).tolist()), strict=True)
+        return zip(keys.encode_all(page_keys), (data[at : at + size] for at in (rows * size).tolist()), strict=True)

@@ -3,7 +3,7 @@
 import fcntl
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
@@ -83,7 +83,7 @@ class Environment:
             held.clear()
         return snapshot
 
-    def commit(self, puts: Sequence[tuple[bytes, Any]], deletes: Sequence[Ints] = ()) -> None:
+    def commit(self, puts: Iterable[tuple[bytes, Any]], deletes: Sequence[Ints] = ()) -> None:
         """One durable LMDB transaction, deletes first. The caller holds the write lock."""
         handle = self.handle
         with handle.busy, translated(self.path):

@@ -24,6 +24,7 @@ class Snapshot:
         self.meta = meta
         self.txn_id = meta.txn_id
         self.serial = new_serial()
+        self.is_ours = False  # a transaction of this process committed it, so no pages are staged in it
         self._is_first = is_first  # that this process sees of the file
 
     @cached_property
@@ -50,6 +51,8 @@ class Snapshot:
 
     def staged_pages(self) -> Iterator[int]:
         """Tree pages that a writer stored ahead of a commit that never came."""
+        if self.is_ours:
+            return
         key, at, _ = self.seek(self.header.next_page)
         while at >= 0 and self.header.next_page <= key <= keys.LAST_PAGE:
             yield key

@@ -90,6 +90,7 @@ class Editor:
         self.flush()
         labels.save(self.reader, self.draft)
         self.draft.commit()
+        self.reader.attach(self.draft.environment, self.draft.snapshot).aim()  # or the next query would have to
 
     def _add(self, rows: Rows) -> None:
         update.add(self.reader, self.draft, rows)

@@ -39,7 +39,6 @@ def _change(reader: Reader, draft: Draft, rows: Rows, adding: bool) -> None:
     pages = draft.blank_pages(len(reached))
     edit_pages(reader.space, reader.pager, found, reached, rows.codes(), adding, pages, root.boxes)
     draft.put_pages(reached["page"].copy(), pages)
-    del pages
     visits = found.visits[: len(reached)]
     if visits["needs_repair"][0]:
         flagged = np.flatnonzero(visits["needs_repair"])
