@@ -102,6 +102,7 @@ def columns_of(space: Space, page: Bytes) -> Pointer:
 
 @inlined
 def ids_of(shape: Shape, leaf: Bytes) -> Int64s:
+    """They may end the page, so unlike the columns they cannot be read by whole vectors."""
     return view(leaf, BODY_AT + head_of(leaf).size * shape.column_bytes + BIN_HEADER, np.int64)
 
 

@@ -21,6 +21,7 @@ from kdstore.kernels.simd import (
     counting,
     first_lanes,
     load,
+    load_chosen,
     mask_of,
     maximum,
     minimum,
@@ -115,7 +116,7 @@ def _insert_crowd(space: Space, search: Search, leaf_ids: Int64s, count: int) ->
         reduced = load(search.reduced + at)
         chosen = reduced <= search.limit
         if to_distance(space, smallest(reduced)) >= search.worst:
-            chosen = chosen & (load(leaf_ids + at) <= search.worst_id)
+            chosen = chosen & (load_chosen(leaf_ids + at, chosen) <= search.worst_id)
         if bits(chosen):
             _insert(space, search, leaf_ids, append(search.rows, counting(at), chosen))
 
@@ -125,8 +126,9 @@ def _pile_up(space: Space, search: Search, leaf_ids: Int64s, count: int) -> None
     distances, ids, size, k = search.distances, search.ids, search.size, search.k
     for at in range(0, count, LANES):
         reduced = load(search.reduced + at)
-        append(ids + size, load(leaf_ids + at), reduced <= search.limit)
-        size += append(distances + size, reduced, reduced <= search.limit)
+        chosen = reduced <= search.limit
+        append(ids + size, load_chosen(leaf_ids + at, chosen), chosen)
+        size += append(distances + size, reduced, chosen)
     added = distances + search.size
     for i in range(size - search.size):
         added[i] = to_distance(space, added[i])

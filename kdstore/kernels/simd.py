@@ -155,6 +155,20 @@ def load(typing: Any, pointer: Any) -> Any:
 
 
 @intrinsic
+def load_chosen(typing: Any, pointer: Any, mask: Any) -> Any:
+    """Only the chosen items need be readable. The other lanes are 0."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector = context.get_value_type(signature.return_type)
+        operands = [builder.bitcast(args[0], vector.as_pointer()), _INT32(1), args[1], vector(None)]
+        declared = ir.FunctionType(vector, [operand.type for operand in operands])
+        name = f"llvm.masked.load.v{LANES}{vector.element.intrinsic_name}.p0"
+        return builder.call(cgutils.get_or_insert_function(builder.module, declared, name), operands)
+
+    return signature_of(LanesType(pointer.item), pointer, mask), generate
+
+
+@intrinsic
 def store(typing: Any, pointer: Any, lanes: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.store(args[1], builder.bitcast(args[0], args[1].type.as_pointer()), align=1)

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 Item = TypeVar("Item")
 
+_FLOAT64 = np.dtype(np.float64)
+
 
 class Reads(ABC):
     """A query of shape `(dim,)` gets one answer, and one of shape `(n, dim)` gets n.
@@ -270,7 +272,7 @@ class Reads(ABC):
         """Whether this is plainly one point. It is quicker than `as_queries`, and may say no in doubt."""
         kind, dim = type(x), self._layout.dim
         if kind is np.ndarray:
-            is_one = x.shape == (dim,) and x.dtype.char in "dflqiB"
+            is_one = x.ndim == 1 and len(x) == dim and (x.dtype is _FLOAT64 or x.dtype.char in "flqiB")
         else:
             is_one = (kind is list or kind is tuple) and len(x) == dim and all(map(_is_float, x))
         return is_one and type(workers) is int and (workers == -1 or workers > 0)

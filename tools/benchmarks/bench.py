@@ -14,6 +14,7 @@ import numpy as np
 import kdstore
 from benchmarks import datasets
 from benchmarks.datasets import Data
+from benchmarks.machine import make_warm
 from benchmarks.peers.disk import Rtree, SQLite
 from benchmarks.rows import Skipped
 from kdstore.results import Array
@@ -91,6 +92,7 @@ class Bench:
         return self.shared(data, "path", make)
 
     def store(self, data: Data) -> Store:
+        make_warm(self.store_path(data))
         return self.shared(data, "store", lambda: kdstore.open(self.store_path(data)))
 
     def close_store(self, data: Data) -> None:
@@ -117,6 +119,7 @@ class Bench:
             with tempfile.TemporaryDirectory(dir=self.cache) as partial:
                 peer(Path(partial, "index"), points).close()
                 Path(partial, "index").rename(folder)
+        make_warm(folder)
         return folder
 
 

@@ -70,6 +70,15 @@ def size_on_disk(folder: Path) -> int:
     return sum(path.stat().st_size for path in files_in(folder))
 
 
+def make_warm(folder: Path) -> None:
+    """Read the files into the page cache, which some virtual machines empty of whatever lies idle."""
+    for path in files_in(folder):
+        if path.name not in ("lock.mdb", "write.lock") and not path.name.endswith("-shm"):  # closing one drops locks
+            with path.open("rb", buffering=0) as file:
+                while file.read(1 << 20):
+                    pass
+
+
 def make_cold(folder: Path) -> None:
     """Drop the files from the page cache. Close them first: mapped pages stay."""
     for path in files_in(folder):
