@@ -6,7 +6,7 @@ from kdstore.kernels.jit import compiled, inlined, kernel
 from kdstore.kernels.memory import Bytes, Float64s, Int64s, prefetch
 from kdstore.kernels.metric import clearance, loosened, to_reduced
 from kdstore.kernels.pager import fetch, fetch_ahead
-from kdstore.kernels.pages import Entry, entries_of, head_of
+from kdstore.kernels.pages import Entries, Entry, entries_of, head_of
 from kdstore.kernels.search import WORK_PER_CALL, Filter, Frame, Search, is_sparse, measure_children, set_query
 from kdstore.kernels.shortlist import begin, could_improve, finish, scan
 from kdstore.kernels.simd import LANES, bits, load, lowest_bit, mask_of, minimum, smallest, splat, where
@@ -31,6 +31,14 @@ def _margin(search: Search, step: int, point: Float64s) -> float:
     return margin
 
 
+@inlined
+def _parts_equal_points(entries: Entries, split: Entry, cell: Float64s) -> bool:
+    """Such a split repeats one above or below it. Its left side has the ids that win ties, so start there."""
+    below = entries[max(split.right, 0)]
+    repeats_below = (split.right > 0) & (below.axis == split.axis) & (below.value == split.value)
+    return bool(repeats_below | (cell[2 * split.axis] == split.value) | (cell[2 * split.axis + 1] == split.value))
+
+
 @compiled
 def _descend(search: Search, point: Float64s) -> None:
     """Follow the splits to the query's home leaf, from the last cell that it shares with the query before."""
@@ -49,8 +57,7 @@ def _descend(search: Search, point: Float64s) -> None:
         node = entries[0].right
         while node > 0:
             split = entries[node]
-            # A split that repeats one above parts equal points, and the left side has the ids that win ties.
-            goes_left = (point[split.axis] <= split.value) | (cell[2 * split.axis] == split.value)
+            goes_left = (point[split.axis] <= split.value) | _parts_equal_points(entries, split, cell)
             cell[2 * split.axis + goes_left] = split.value
             node = split.left if goes_left else split.right
         step += 1

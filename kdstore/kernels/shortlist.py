@@ -99,9 +99,14 @@ def _insert(space: Space, search: Search, leaf_ids: Int64s, count: int) -> None:
     distances, ids, rows, reduced = load(search.distances), load(search.ids), search.rows, search.reduced
     for i in range(count):
         distance, record_id = to_distance(space, reduced[rows[i]]), leaf_ids[rows[i]]
-        ahead = bits(precedes(distances, ids, distance, record_id))
-        ids = where(mask_of(ahead), ids, where(mask_of(ahead + 1), record_id, shift_in(0, ids)))
-        distances = minimum(distances, maximum(shift_in(0.0, distances), distance))
+        shifted_distances, shifted_ids = shift_in(-1.0, distances), shift_in(0, ids)
+        # Without a tie, ids decide nothing, and one insertion need not wait for the last one's ids.
+        stays, follows = distances < distance, shifted_distances < distance
+        if bits(distances == distance):
+            stays = precedes(distances, ids, distance, record_id)
+            follows = precedes(shifted_distances, shifted_ids, distance, record_id)
+        ids = where(stays, ids, where(follows, record_id, shifted_ids))
+        distances = minimum(distances, maximum(shifted_distances, distance))
     store(search.distances, distances)
     store(search.ids, ids)
     if search.distances[search.k - 1] <= search.worst:
