@@ -2,11 +2,13 @@
 
 import math
 
+from kdstore.kernels.cell_queue import pop, push
+from kdstore.kernels.home import descend, margin_in
 from kdstore.kernels.jit import compiled, inlined, kernel
 from kdstore.kernels.memory import Bytes, Float64s, Int64s, prefetch
 from kdstore.kernels.metric import clearance, loosened, to_reduced
-from kdstore.kernels.pager import fetch, fetch_ahead
-from kdstore.kernels.pages import Entries, Entry, entries_of, head_of
+from kdstore.kernels.pager import BYTES_AHEAD, fetch, fetch_ahead
+from kdstore.kernels.pages import Entry, entries_of, head_of
 from kdstore.kernels.search import WORK_PER_CALL, Filter, Frame, Search, is_sparse, measure_children, set_query
 from kdstore.kernels.shortlist import begin, could_improve, finish, scan
 from kdstore.kernels.simd import LANES, bits, load, lowest_bit, mask_of, minimum, smallest, splat, where
@@ -14,57 +16,6 @@ from kdstore.kernels.space import Space
 from kdstore.storage.layout import MAX_FANOUT
 
 EXACT = 0  # in place of `max_checks`
-_BYTES_AHEAD = 4032  # all of a page in few dimensions; in more, enough for the processor to go on by itself
-
-
-class QueueFullError(Exception):
-    """Best-Bin-First needs a longer queue."""
-
-
-@inlined
-def _margin(search: Search, step: int, point: Float64s) -> float:
-    """How far the point is inside that step's cell; negative if it is outside."""
-    dim, margin = search.pager.shape.dim, math.inf
-    cell = search.cells + 2 * dim * step
-    for axis in range(dim):
-        margin = min(margin, min(point[axis] - cell[2 * axis], cell[2 * axis + 1] - point[axis]))
-    return margin
-
-
-@inlined
-def _parts_equal_points(entries: Entries, split: Entry, cell: Float64s) -> bool:
-    """Such a split repeats one above or below it. Its left side has the ids that win ties, so start there."""
-    below = entries[max(split.right, 0)]
-    repeats_below = (split.right > 0) & (below.axis == split.axis) & (below.value == split.value)
-    return bool(repeats_below | (cell[2 * split.axis] == split.value) | (cell[2 * split.axis + 1] == split.value))
-
-
-@compiled
-def _descend(search: Search, point: Float64s) -> None:
-    """Follow the splits to the query's home leaf, from the last cell that it shares with the query before."""
-    pager, path, bounds = search.pager, search.path, 2 * search.pager.shape.dim
-    step = search.path_length - 1
-    while step > 0 and _margin(search, step, point) < 0:
-        step -= 1
-    if step < 0:
-        step, path[0].entry, path[0].page = 0, pager.root[0], fetch(pager, pager.root[0])
-        for bound in range(bounds):
-            search.cells[bound] = math.inf if bound & 1 else -math.inf
-    while path[step].entry.height > 0:
-        entries, cell = entries_of(pager.shape, path[step].page), search.cells + bounds * (step + 1)
-        for bound in range(bounds):
-            cell[bound] = cell[bound - bounds]
-        node = entries[0].right
-        while node > 0:
-            split = entries[node]
-            goes_left = (point[split.axis] <= split.value) | _parts_equal_points(entries, split, cell)
-            cell[2 * split.axis + goes_left] = split.value
-            node = split.left if goes_left else split.right
-        step += 1
-        if search.is_sparse and entries[~node].height < 2:
-            fetch_ahead(pager, entries[~node], 0, _BYTES_AHEAD)
-        path[step].entry, path[step].child, path[step].page = entries[~node], ~node, fetch(pager, entries[~node])
-    search.path_length = step + 1
 
 
 @compiled
@@ -129,7 +80,7 @@ def _search_below(space: Space, search: Search, branch: Bytes, done: int) -> Non
             frame.pending &= ~later
             continue
         if search.is_sparse and entry.height < 2:
-            fetch_ahead(pager, entry, 0, _BYTES_AHEAD)
+            fetch_ahead(pager, entry, 0, BYTES_AHEAD)
         if entry.height == 0:
             _scan(space, search, entry, fetch(pager, entry))
         else:
@@ -142,40 +93,16 @@ def _search_below(space: Space, search: Search, branch: Bytes, done: int) -> Non
 def _backtrack(space: Space, search: Search, point: Float64s) -> None:
     """Scan the home leaf, then climb until the ball around the query lies inside the cell that is done."""
     path, step = search.path, search.path_length - 1
-    margin = _margin(search, step, point) if step >= 0 else -1.0
+    margin = margin_in(search, step, point) if step >= 0 else -1.0
     if margin < 0:
-        _descend(search, point)
+        descend(search, point)
         step = search.path_length - 1
-        margin = _margin(search, step, point)
+        margin = margin_in(search, step, point)
     _scan(space, search, path[step].entry, path[step].page)
     while step > 0 and clearance(space, margin, point) <= loosened(search.limit):
         _search_below(space, search, path[step - 1].page, path[step].child)
         step -= 1
-        margin = _margin(search, step, point)
-
-
-@inlined
-def _push(search: Search, size: int, gap: float, entry: Entry) -> None:
-    queue, at = search.queue, size
-    if size == search.queue_room:
-        raise QueueFullError
-    while at > 0 and queue[(at - 1) >> 1].gap > gap:
-        queue[at] = queue[(at - 1) >> 1]
-        at = (at - 1) >> 1
-    queue[at].gap, queue[at].entry = gap, entry
-
-
-@inlined
-def _pop(search: Search, size: int) -> None:
-    """`size` is the size afterwards."""
-    queue, at = search.queue, 0
-    while 2 * at + 1 < size:
-        child = 2 * at + 1 + (queue[2 * at + 2].gap < queue[2 * at + 1].gap)
-        if queue[size].gap <= queue[child].gap:
-            break
-        queue[at] = queue[child]
-        at = child
-    queue[at] = queue[size]
+        margin = margin_in(search, step, point)
 
 
 @compiled
@@ -186,7 +113,7 @@ def _best_bin_first(space: Space, search: Search, max_checks: int) -> None:
     while size > 0 and queue[0].gap <= search.limit and not (search.is_full and search.checks - start >= max_checks):
         gap, entry = queue[0].gap, queue[0].entry
         size -= 1
-        _pop(search, size)
+        pop(search, size)
         if entry.labels & search.filter.label_bits == 0 or not could_improve(space, search, entry, gap):
             continue
         if entry.height == 0:
@@ -197,7 +124,7 @@ def _best_bin_first(space: Space, search: Search, max_checks: int) -> None:
         while children:
             child = lowest_bit(children)
             children &= children - 1
-            _push(search, size, gaps[child], entries_of(pager.shape, branch)[child])
+            push(search, size, gaps[child], entries_of(pager.shape, branch)[child])
             size += 1
 
 

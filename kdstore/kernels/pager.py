@@ -16,6 +16,7 @@ from kdstore.storage.keys import FIRST_PAGE, LAST_PAGE, MAX_ID, RECORDS
 from kdstore.storage.layout import OS_PAGE
 
 CACHE_SLOTS = 2**17
+BYTES_AHEAD = 4032  # all of a page in few dimensions; in more, enough for the processor to go on by itself
 _DISK_NANOSECONDS = 25_000  # no page that is in RAM takes this long
 
 

@@ -125,66 +125,25 @@ class Reads(ABC):
         workers: int = -1,
     ) -> Any:
         """The records at most `radius` away: `Neighbors` for one query, `Groups` for many."""
-        if not sort and labels is among is exclude is None and self._is_one(x, workers) and _is_radius(radius):
-            neighbors = tree.single.region(self._read(), x, x, radius, is_listed=True)
-            if neighbors is not None:
-                return neighbors
-        centres, is_single = as_queries(x, self._layout)
-        balls = tree.search.Regions(centres, centres, arguments.as_radii(radius, len(centres)))
-        with self._read() as reader, self._naming_bad(centres):
-            rule = self._filter(reader, labels, among, exclude)
-            groups = tree.search.list_in(reader, balls, rule, as_workers(workers), bool(sort))
-        return Neighbors(groups.distances, groups.ids) if is_single and groups.distances is not None else groups
+        return self._in_balls(x, radius, labels, among, exclude, workers, True, bool(sort))
 
     def count_within(
         self, x: Any, radius: Any, *, labels: Any = None, among: Any = None, exclude: Any = None, workers: int = -1
     ) -> Any:
-        if labels is among is exclude is None and self._is_one(x, workers) and _is_radius(radius):
-            count = tree.single.region(self._read(), x, x, radius, is_listed=False)
-            if count is not None:
-                return count
-        centres, is_single = as_queries(x, self._layout)
-        balls = tree.search.Regions(centres, centres, arguments.as_radii(radius, len(centres)))
-        with self._read() as reader, self._naming_bad(centres):
-            counts = tree.search.count_in(
-                reader, balls, self._filter(reader, labels, among, exclude), as_workers(workers)
-            )
-        return int(counts[0]) if is_single else counts
+        """How many records `within` would give: an int for one query, an array for many."""
+        return self._in_balls(x, radius, labels, among, exclude, workers, False)
 
     def box(
         self, lo: Any, hi: Any, *, labels: Any = None, among: Any = None, exclude: Any = None, workers: int = -1
     ) -> Any:
         """The ids in a box, edges included, in any order; `Groups` for many boxes."""
-        if labels is among is exclude is None and self._is_one(lo, workers) and self._is_one(hi, workers):
-            ids = tree.single.region(self._read(), lo, hi, None, is_listed=True)
-            if ids is not None:
-                return ids
-        lower, upper, is_single = arguments.as_boxes(lo, hi, self._layout)
-        boxes = store.retrieval.boxes_as_regions(self._layout, lower, upper)
-        with self._read() as reader, self._naming_bad(lower, upper):
-            groups = tree.search.list_in(
-                reader, boxes, self._filter(reader, labels, among, exclude), as_workers(workers)
-            )
-        if is_single:
-            return groups.ids
-        return groups if boxes.lower is lower else Groups(groups.ids, groups.offsets[::2].copy())
+        return self._in_boxes(lo, hi, labels, among, exclude, workers, True)
 
     def count_box(
         self, lo: Any, hi: Any, *, labels: Any = None, among: Any = None, exclude: Any = None, workers: int = -1
     ) -> Any:
-        if labels is among is exclude is None and self._is_one(lo, workers) and self._is_one(hi, workers):
-            count = tree.single.region(self._read(), lo, hi, None, is_listed=False)
-            if count is not None:
-                return count
-        lower, upper, is_single = arguments.as_boxes(lo, hi, self._layout)
-        boxes = store.retrieval.boxes_as_regions(self._layout, lower, upper)
-        with self._read() as reader, self._naming_bad(lower, upper):
-            counts = tree.search.count_in(
-                reader, boxes, self._filter(reader, labels, among, exclude), as_workers(workers)
-            )
-        if boxes.lower is not lower:
-            counts = counts[::2] + counts[1::2]
-        return int(counts[0]) if is_single else counts
+        """How many records `box` would give: an int for one box, an array for many."""
+        return self._in_boxes(lo, hi, labels, among, exclude, workers, False)
 
     def find(self, point: Any, *, labels: Any = None, among: Any = None, exclude: Any = None, workers: int = -1) -> Any:
         """The ids of the records exactly at a point; `Groups` for many points."""
@@ -267,6 +226,42 @@ class Reads(ABC):
         """That many points, or all, spread evenly over the store. The same state gives the same sample."""
         with self._read() as reader:
             return tree.walk.sample(reader, as_count(count, "count"))
+
+    def _in_balls(
+        self, x: Any, radius: Any, labels: Any, among: Any, exclude: Any, workers: int, listed: bool, sort: bool = False
+    ) -> Any:
+        if not sort and labels is among is exclude is None and self._is_one(x, workers) and _is_radius(radius):
+            answer = tree.single.region(self._read(), x, x, radius, listed)
+            if answer is not None:
+                return answer
+        centres, is_single = as_queries(x, self._layout)
+        balls = tree.search.Regions(centres, centres, arguments.as_radii(radius, len(centres)))
+        with self._read() as reader, self._naming_bad(centres):
+            rule = self._filter(reader, labels, among, exclude)
+            if not listed:
+                counts = tree.search.count_in(reader, balls, rule, as_workers(workers))
+                return counts.item(0) if is_single else counts
+            groups = tree.search.list_in(reader, balls, rule, as_workers(workers), sort)
+        return Neighbors(groups.distances, groups.ids) if is_single and groups.distances is not None else groups
+
+    def _in_boxes(self, lo: Any, hi: Any, labels: Any, among: Any, exclude: Any, workers: int, listed: bool) -> Any:
+        if labels is among is exclude is None and self._is_one(lo, workers) and self._is_one(hi, workers):
+            answer = tree.single.region(self._read(), lo, hi, None, listed)
+            if answer is not None:
+                return answer
+        lower, upper, is_single = arguments.as_boxes(lo, hi, self._layout)
+        boxes = store.retrieval.boxes_as_regions(self._layout, lower, upper)
+        are_halves = boxes.lower is not lower
+        with self._read() as reader, self._naming_bad(lower, upper):
+            rule = self._filter(reader, labels, among, exclude)
+            if not listed:
+                counts = tree.search.count_in(reader, boxes, rule, as_workers(workers))
+                counts = counts[::2] + counts[1::2] if are_halves else counts
+                return counts.item(0) if is_single else counts
+            groups = tree.search.list_in(reader, boxes, rule, as_workers(workers))
+        if is_single:
+            return groups.ids
+        return Groups(groups.ids, groups.offsets[::2].copy()) if are_halves else groups
 
     def _is_one(self, x: Any, workers: Any) -> bool:
         """Whether this is plainly one point. It is quicker than `as_queries`, and may say no in doubt."""

@@ -10,8 +10,9 @@ import numpy as np
 from kdstore import machine
 from kdstore.errors import InvalidInputError
 from kdstore.kernels.branches import summarise_pages
+from kdstore.kernels.cell_queue import QueueFullError
 from kdstore.kernels.memory import aligned
-from kdstore.kernels.nearest import EXACT, QueueFullError, find_nearest
+from kdstore.kernels.nearest import EXACT, find_nearest
 from kdstore.kernels.ordering import new_sorter
 from kdstore.kernels.region import Hits, find_in_regions, regroup, sort_groups
 from kdstore.kernels.search import Cell, Filter, Search
