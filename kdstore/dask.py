@@ -9,16 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kdstore.errors import InvalidInputError
+from kdstore.extras import needing
 from kdstore.results import Array, Batch, Neighbors, OnProgress
 from kdstore.store.arguments import as_count, as_distance, is_bare, show
 from kdstore.store.store import Store
 
-try:
+with needing("dask"):
     import dask.array as da
     from dask.base import compute, is_dask_collection
     from dask.delayed import delayed
-except ImportError as error:
-    raise ImportError(f'{error}. In a clone of kdstore, run: pip install ".[dask]"') from error
 
 __all__ = ["LazyNeighbors", "classify", "count_box", "count_within", "load", "nearest"]
 

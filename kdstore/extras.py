@@ -1,18 +1,39 @@
 """Importing the libraries that only an extra installs."""
 
 import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from kdstore.errors import Error
 
-_PACKAGES = {"geojson": "ijson", "las": "laspy[lazrs]", "plot": "matplotlib", "ply": "plyfile"}
+# Naming the libraries works however kdstore itself was installed.
+PACKAGES = {
+    "dask": "dask[array,dataframe,distributed]",
+    "geojson": "ijson",
+    "las": "laspy[lazrs]",
+    "plot": "matplotlib",
+    "ply": "plyfile",
+    "sklearn": "scikit-learn",
+}
+
+
+class MissingExtraError(Error, ImportError):
+    """A feature's library is not installed."""
+
+
+@contextmanager
+def needing(extra: str) -> Iterator[None]:
+    """If an import in the block fails, say how to install `extra`."""
+    try:
+        yield
+    except ImportError as error:
+        raise MissingExtraError(
+            f'this needs the extra kdstore[{extra}] ({error}). Run: pip install "{PACKAGES[extra]}"'
+        ) from error
 
 
 def require(module: str, extra: str) -> Any:
-    """Import `module`, or say how to install it."""
-    try:
+    """Import `module`, which `extra` installs."""
+    with needing(extra):
         return importlib.import_module(module)
-    except ImportError as error:
-        raise Error(
-            f'this needs the extra kdstore[{extra}] ({error}). Run: pip install "{_PACKAGES[extra]}"'
-        ) from error

@@ -125,7 +125,7 @@ def _draw_search(panel: Any, view: Snapshot, query: Array, k: int, plane: list[i
     _draw_cells(panel, leaves, plane, facecolor=(_VISITED, shade), edgecolor=_VISITED, label="leaves scanned")
     panel.plot(*_project(neighbours, plane).T, "o", markersize=5, color=_QUERY, label="neighbours", zorder=4)
     _draw_query(panel, query, plane)
-    panel.set_title(f"{k} nearest, found by scanning {leaves.counts.sum():,} points", fontsize="medium")
+    panel.set_title(f"{len(neighbours)} nearest, found by scanning {leaves.counts.sum():,} points", fontsize="medium")
     panel.legend(loc="upper right", fontsize="small")
 
 

@@ -5,21 +5,20 @@ from typing import Any, Self
 import numpy as np
 
 from kdstore.errors import InvalidInputError
+from kdstore.extras import needing
 from kdstore.results import Array, Batch, Floats, Ints, Neighbors
 from kdstore.store.arguments import as_choice, as_count, show
 from kdstore.store.reads import Reads
 from kdstore.store.store import Store
 from kdstore.temporary import is_temporary, temporary_store
 
-try:
+with needing("sklearn"):
     from joblib import effective_n_jobs
     from scipy.sparse import csr_array, csr_matrix
     from sklearn import get_config
     from sklearn.base import BaseEstimator, ClassifierMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin
     from sklearn.utils.multiclass import check_classification_targets, unique_labels
     from sklearn.utils.validation import check_is_fitted, validate_data
-except ImportError as error:
-    raise ImportError(f'{error}. In a clone of kdstore, run: pip install ".[sklearn]"') from error
 
 __all__ = ["KNeighborsClassifier", "KNeighborsTransformer"]
 

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import pty
+import signal
 import subprocess
 import sys
 import termios
@@ -78,15 +79,51 @@ def test_a_failed_import_changes_nothing():
     assert as_json("info new.kd")["count"] == 5
 
 
-def test_a_terminated_import_leaves_no_store():
-    with subprocess.Popen([*KDSTORE, "import", "t.kd", "-"], stdin=subprocess.PIPE, stderr=subprocess.PIPE) as child:
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
+def test_an_import_that_is_ended_can_be_run_again(ending):
+    with subprocess.Popen(
+        [*KDSTORE, "import", "t.kd", "-"],
+        stdin=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # the suite may be under nohup
+    ) as child:
         child.stdin.write(b"x,y\n" + b"1,2\n" * 70_000)
         child.stdin.flush()
         assert any(b"coordinates from" in line for line in child.stderr)
         assert Path("t.kd").exists()
-        child.terminate()
-        assert child.wait() == 143
-    assert not Path("t.kd").exists()
+        child.send_signal(ending)
+        assert child.wait() == (-ending if ending == signal.SIGKILL else 128 + ending)
+    assert Path("t.kd").exists() == (ending == signal.SIGKILL)
+    run("import t.kd -", stdin="x,y\n3,4\n")
+    assert as_json("box t.kd 0,0 9,9") == [{"id": 0, "point": [3, 4]}]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "nearest c.kd 1,2,3",
+        "within c.kd 1,2,3 5",
+        "box c.kd 0,0 1,2,3",
+        "find c.kd 1,2,3",
+        "classify c.kd 1,2,3",
+        "insert c.kd 1,2 1,2,3",
+        "delete c.kd --box 1,2,3 4,5",
+        "export c.kd out.csv --box 0,0 1,2,3",
+        "plot c.kd out.png --query 1,2,3",
+    ],
+)
+def test_a_point_of_another_dimension(line):
+    assert "the point 1,2,3 is 3-D, but the store is 2-D" in run(line, status=1).stderr
+
+
+def test_a_radius_takes_no_unit():
+    assert "RADIUS is a number without a unit, not '5km'" in run("within c.kd 1,2 5km", status=2).stderr
+
+
+def test_geojson_from_stdin():
+    run("import g.kd - --type geojson", stdin='{"type": "Point", "coordinates": [2, 1]}\n' * 5000)
+    assert run("box g.kd 1,2 1,2 --count").stdout == "5000\n"
+    assert "has no labels" in run("nearest g.kd 1,2 --label a").stderr
 
 
 def test_classify_needs_labels():

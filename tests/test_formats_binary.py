@@ -6,6 +6,8 @@ import gzip
 import json
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import laspy
 import numpy as np
@@ -14,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from kdstore import Error, InvalidInputError, formats
+from kdstore import Error, InvalidInputError, extras, formats
 
 POINTS = np.array([[637000.25, 850000.5, 10.75], [637001.5, 850002.25, 12.0]])
 
@@ -107,6 +109,55 @@ def test_ply(tmp_path, text):
     assert (batch.points.tolist(), batch.payloads) == (POINTS.tolist(), [{"red": 9}] * 2)
 
 
+def ascii_ply(path, count, body, more=""):
+    properties = "property float x\nproperty float y\nproperty uchar red\n"
+    path.write_text(f"ply\nformat ascii 1.0\nelement vertex {count}\n{properties}{more}end_header\n{body}")
+    return path
+
+
+def test_ascii_ply_streams(tmp_path):
+    batches = iter(formats.read(ascii_ply(tmp_path / "a.ply", 70_001, "1 2 3\r\n" * 70_000 + "1 oops 3\n")))
+    assert next(batches).points.dtype == np.float32
+    with pytest.raises(InvalidInputError, match="vertex 70001: '1 oops 3' does not match"):
+        next(batches)
+
+
+def test_ascii_ply_skips_bad_vertices_and_faces(tmp_path):
+    faces = "element face 1\nproperty list uchar int vertex_indices\n"
+    path = ascii_ply(tmp_path / "a.ply", 4, "1 2 3\n4 5\n\n6 7 300\n8 9 0\n2 0 1\n", faces)
+    (batch,) = reader = formats.read(path, skip_bad_rows=True)
+    assert (batch.points.tolist(), batch.payloads, reader.skipped) == ([[1, 2], [8, 9]], [{"red": 3}, {"red": 0}], 2)
+    assert "not 1 of 'face'" in reader.notes[0]
+
+
+@pytest.mark.parametrize(("count", "message"), [(3, "ends after 2 of its 3"), (1, "has 2 rows, but its header says 1")])
+def test_ascii_ply_of_another_length(tmp_path, count, message):
+    with pytest.raises(InvalidInputError, match=message):
+        list(formats.read(ascii_ply(tmp_path / "a.ply", count, "1 2 3\n4 5 6\n")))
+
+
+@pytest.mark.filterwarnings("ignore:loadtxt")  # plyfile, on an empty list
+def test_ply_vertices_with_lists(tmp_path):
+    path = ascii_ply(tmp_path / "a.ply", 2, "1 2 3 2 7 8\n4 5 6 0\n", "property list uchar int views\n")
+    assert only_batch(path).payloads == [{"red": 3, "views": [7, 8]}, {"red": 6, "views": []}]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("options", [{"text": True}, {"byte_order": ">"}, {"byte_order": "<"}])
+def test_ply_mesh(tmp_path, order, options):
+    vertices = plyfile.PlyElement.describe(np.array([(1, 2), (3, 4)], [("x", "f4"), ("y", "f4")]), "vertex")
+    faces = plyfile.PlyElement.describe(np.array([([0, 1, 0],)], [("vertex_indices", "i4", 3)]), "face")
+    plyfile.PlyData([vertices, faces][::order], **options).write(tmp_path / "a.ply")
+    assert only_batch(tmp_path / "a.ply").points.tolist() == [[1, 2], [3, 4]]
+
+
+def test_binary_ply_cut_short(tmp_path):
+    write_ply(path := tmp_path / "a.ply")
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(InvalidInputError, match="ends after 1 of its 2"):
+        list(formats.read(path))
+
+
 def test_parquet_from_elsewhere(tmp_path):
     columns = {
         "Longitude": [2.5, 3.5],
@@ -152,8 +203,9 @@ COLLECTION = json.dumps({"features": FEATURES, "type": "FeatureCollection"}, ens
         ("a.json", COLLECTION.encode("utf-8-sig")),
         ("a.geojson.gz", gzip.compress(COLLECTION.encode())),
         ("a.geojsonl", "\n".join(map(json.dumps, FEATURES)).encode()),
+        ("a.geojson", json.dumps({**feature([0, 0]), "type": "FeatureCollection", "features": FEATURES}).encode()),
     ],
-    ids=["plain", "bom", "gzip", "lines"],
+    ids=["plain", "bom", "gzip", "lines", "foreign member"],
 )
 def test_geojson(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
@@ -173,6 +225,7 @@ def test_geojson(tmp_path, name, content):
         (feature([[0, 0], [1, 1]], "LineString"), "feature 2: its geometry is 'LineString'"),
         ({"type": "Feature", "geometry": None}, "feature 2: it has no geometry"),
         (feature([1]), "feature 2: its coordinates are not"),
+        (feature([1, 2], properties={"n": 2**64}), "feature 2: it cannot be stored"),
         (feature([1, True]), "feature 2, column 'latitude': True is not a number"),
         (feature([1, 100]), "feature 2, column 'latitude': 100.0 is not a latitude"),
     ],
@@ -204,8 +257,15 @@ def test_a_file_of_another_kind(tmp_path, kind, content):
 def test_a_missing_extra_gives_the_install_command(tmp_path, monkeypatch):
     write_ply(tmp_path / "a.ply")
     monkeypatch.setitem(sys.modules, "plyfile", None)
-    with pytest.raises(Error, match='pip install "plyfile"'):
+    with pytest.raises(Error, match='pip install "plyfile"') as caught:
         formats.read(tmp_path / "a.ply")
+    assert isinstance(caught.value, ImportError)
+
+
+def test_the_install_commands_name_what_the_extras_hold():
+    project = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text())["project"]
+    for extra, package in extras.PACKAGES.items():
+        assert [wanted.partition(">")[0] for wanted in project["optional-dependencies"][extra]] == [package]
 
 
 def test_libraries_load_only_when_needed():

@@ -50,6 +50,14 @@ def test_parquet_round_trips_exactly(db, tmp_path):
     assert [text and json.loads(text) for text in readable] == AS_JSON
 
 
+def test_a_column_added_to_exported_parquet_is_not_dropped_in_silence(db, tmp_path):
+    formats.export(db, path := tmp_path / "a.parquet")
+    pq.write_table(pq.read_table(path).append_column("score", [[1, 2, 3, 4]]), path)
+    with formats.read(path) as reader:
+        assert reader.notes[0].endswith("--payload names them: score")
+    assert next(iter(formats.read(path, payload="score"))).payloads[0] == {"score": 1}
+
+
 def test_csv_is_exact_and_holds_no_formula(db, tmp_path):
     formats.export(db, tmp_path / "a.csv.gz")
     with gzip.open(tmp_path / "a.csv.gz", "rt", encoding="utf-8", newline="") as file:

@@ -64,6 +64,19 @@ def test_says_what_it_chose(read):
     assert choices == "latitude from 'lat', longitude from 'lon'; payloads from zip, country"
 
 
+def test_warns_of_a_first_row_that_may_number_the_columns(read):
+    text = "0,1,2\n0.5,1.5,2.5\n"
+    assert "--skip-lines 1" in read(text).notes[0]
+    assert read(text, skip_lines=1).points == [[0.5, 1.5, 2.5]]
+    assert len(read(text, header=False).notes) == 1
+
+
+@pytest.mark.parametrize("content", [b"PK\3\4\x14\0\0\0", b"PK\3\4\x8a"])
+def test_a_workbook_is_not_blamed_on_its_encoding_alone(read, content):
+    with pytest.raises(InvalidInputError, match="saved as CSV"):
+        read(content, "points.xlsx")
+
+
 def test_gzip(read):
     assert read(gzip.compress(CLEAN.encode()), "points.CSV.gz").points == POINTS
     with pytest.raises(InvalidInputError, match=r"points\.csv\.gz"):
@@ -107,6 +120,7 @@ def test_an_open_quote_is_never_skipped(read):
         ("1 2 3 0 0 1\n", {"name": "scan.xyz"}, [[1, 2, 3]], "euclidean"),
         ("1, 2, 7\n3, 4, 8\n", {"label": 3}, [[1, 2], [3, 4]], "euclidean"),
         ("a,b,c,d\n1,2,3,4\n", {"coords": "2-3,A"}, [[2, 3, 1]], "euclidean"),
+        ("1,2,3\n", {"coords": "3-1"}, [[3, 2, 1]], "euclidean"),
         ("0,1\n5,6\n", {"coords": "0,1", "header": True}, [[5, 6]], "euclidean"),
         ("1 2\na,b\n3,4\n", {"coords": ["b", "a"], "skip_lines": 1}, [[4, 3]], "euclidean"),
         ("lon,lat\n1,2\n", {"coords": "lon,lat"}, [[2, 1]], "geo"),

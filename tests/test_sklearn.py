@@ -234,8 +234,10 @@ def test_the_next_fit_clears_up_after_a_killed_process(tmp_path):
     assert (abandoned.exists(), lookalike.exists()) == (False, True)
 
 
-@pytest.mark.parametrize("extra", ["sklearn", "dask"])
-def test_a_missing_extra_gives_the_install_command(extra):
+@pytest.mark.parametrize(
+    ("extra", "package"), [("sklearn", "scikit-learn"), ("dask", "dask[array,dataframe,distributed]")]
+)
+def test_a_missing_extra_gives_the_install_command(extra, package):
     code = f"import sys; sys.modules.update({extra}=None, joblib=None); import kdstore.{extra}"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert f'pip install ".[{extra}]"' in result.stderr.splitlines()[-1]
+    assert f'pip install "{package}"' in result.stderr.splitlines()[-1]

@@ -34,8 +34,10 @@ class _Main(click.Group):
         level = log.level
         log.addHandler(handler)
         log.setLevel(logging.INFO)
-        # Unwind as on Ctrl-C, so that a half-made store or file is removed.
-        on_term = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+        # Unwind as on Ctrl-C, so that a half-made store or file is removed. Under nohup, SIGHUP stays ignored.
+        endings = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL]
+        for number in endings:
+            signal.signal(number, lambda number, frame: sys.exit(128 + number))
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
@@ -47,7 +49,8 @@ class _Main(click.Group):
         except (Error, OSError, MemoryError) as error:
             raise _Failure(error) from error
         finally:
-            signal.signal(signal.SIGTERM, on_term)
+            for number in endings:
+                signal.signal(number, signal.SIG_DFL)
             log.removeHandler(handler)
             log.setLevel(level)
 

@@ -117,11 +117,14 @@ class Session:
 
 
 @contextmanager
-def session(store: str, given: dict[str, Any]) -> Iterator[Session]:
+def session(store: str, given: dict[str, Any], *points: Point | None) -> Iterator[Session]:
     with kdstore.open(store, readonly=True) as db, db.snapshot() as view:
+        arguments.require_dim(db.dim, *points)
         shape = Shape.of(db.info(), not given.get("no_payload"))
         filters = {name: given[name] for name in ("among", "exclude", "workers") if given.get(name)}
         if given.get("labels"):
+            if shape.label_type is None:
+                note(f"{store} has no labels, so --label matches nothing")
             filters["labels"] = [arguments.typed_label(text, shape.label_type) for text in given["labels"]]
         yield Session(view, shape, filters, given)
 

@@ -59,6 +59,14 @@ def point(text: str) -> Point:
         raise click.BadParameter(f"{text.strip()!r} is not a point such as 48.86,2.35") from None
 
 
+def require_dim(dim: int, *points: Point | None) -> None:
+    """Refuse a point of another dimension in the user's terms, where the API would speak of shapes."""
+    for given in points:
+        if given is not None and len(given) != dim:
+            shown = ",".join(f"{value:.15g}" for value in given[:4]) + ",..." * (len(given) > 4)
+            raise click.ClickException(f"the point {shown} is {len(given)}-D, but the store is {dim}-D")
+
+
 def ids(text: str) -> list[int]:
     try:
         return [int(part) for part in text.split(",")]

@@ -49,6 +49,7 @@ def insert(
         raise click.UsageError("--upsert needs --id")
     created = is_vacant(store)
     with new_store(store, dim=len(points[0]), **options) if created else kdstore.open(store, **options) as db:
+        arguments.require_dim(db.dim, *points)
         columns: dict[str, Any] = {"payloads": None if payload is None else [payload] * len(points)}
         if label is not None:
             label_type = label_type or db.info()["label_type"] or cells.label_type([label], text=True)
@@ -80,6 +81,7 @@ def delete(
         raise click.UsageError("give either ids or --box LO HI")
     wanted = sorted(set(chain(*ids)))
     with kdstore.open(store, **options) as db:
+        arguments.require_dim(db.dim, *box or ())
         count = db.delete_box(*box) if box else db.delete(wanted)
     if count < len(wanted):
         note(f"not in the store: {counted(len(wanted) - count, 'id')}")

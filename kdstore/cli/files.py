@@ -111,6 +111,7 @@ def export(
     Parquet keeps every record exactly; .npy holds only the points.
     """
     with kdstore.open(store, readonly=True) as db, progress_bar(file != "-") as draw:
+        arguments.require_dim(db.dim, *box or ())
         count = formats.export(
             db, file, box=box, file_type=file_type, payloads=not no_payload, force=force, progress=draw
         )
@@ -138,6 +139,7 @@ def plot(store: str, out: str, axes: str | None, force: bool, **options: Any) ->
     from kdstore.plot import save
 
     with kdstore.open(store, readonly=True) as db:
+        arguments.require_dim(db.dim, options["query"])
         save(db, out, force=force, axes=axes.split(",") if axes else None, **options)
     note(f"wrote {out}")
 

@@ -31,7 +31,7 @@ _count = click.option("--count", is_flag=True, help="Print only how many there a
 @answers.from_file
 def nearest(store: str, point: Point | None, k: int, max_distance: float, max_checks: int | None, **given: Any) -> None:
     """Print the records nearest a point, nearest first."""
-    with session(store, given) as s:
+    with session(store, given, point) as s:
         k = max(1, min(k, len(s.view)))
 
         def ask(points: Array, first: int | None) -> Iterator[Columns]:
@@ -46,20 +46,24 @@ def nearest(store: str, point: Point | None, k: int, max_distance: float, max_ch
 
 @command("kdstore within cities.kd 48.86,2.35 50000", "kdstore within cities.kd --queries stops.csv 50000 --count")
 @arguments.store
-@click.argument("where", nargs=-1, required=True, type=arguments.point, metavar="[POINT] RADIUS")
+@click.argument("where", nargs=-1, required=True, metavar="[POINT] RADIUS")
 @_count
 @answers.options
 @arguments.no_payload
 @answers.from_file
-def within(store: str, where: tuple[Point, ...], count: bool, **given: Any) -> None:
+def within(store: str, where: tuple[str, ...], count: bool, **given: Any) -> None:
     """Print the records within a distance of a point, nearest first.
 
     In a geo store, RADIUS is in metres.
     """
-    if len(where) > 2 or len(where[-1]) != 1:
+    if len(where) > 2 or "," in where[-1]:
         raise click.UsageError("give a POINT and then a RADIUS, or --queries FILE and a RADIUS")
-    point, radius = where[0] if len(where) == 2 else None, where[-1][0]
-    with session(store, given) as s:
+    point = arguments.point(where[0]) if len(where) == 2 else None
+    try:
+        radius = float(where[-1])
+    except ValueError:
+        raise click.UsageError(f"RADIUS is a number without a unit, not {where[-1]!r}") from None
+    with session(store, given, point) as s:
 
         def ask(points: Array, first: int | None) -> Iterator[Columns]:
             counts = s.view.count_within(points, radius, **s.filters)
@@ -88,7 +92,7 @@ def box(store: str, lo: Point, hi: Point, count: bool, **given: Any) -> None:
 
     LO and HI are its corners, and may hold -inf and inf.
     """
-    with session(store, given) as s:
+    with session(store, given, lo, hi) as s:
         if count:
             s.write_count(s.view.count_box(lo, hi, **s.filters))
         elif s.view.count_box(lo, hi, **s.filters) <= answers.HITS_AT_ONCE:
@@ -105,7 +109,7 @@ def box(store: str, lo: Point, hi: Point, count: bool, **given: Any) -> None:
 @arguments.no_payload
 def find(store: str, point: Point, **given: Any) -> None:
     """Print the records exactly at a point."""
-    with session(store, given) as s:
+    with session(store, given, point) as s:
         s.write_records(np.sort(s.view.find(point, **s.filters)))
 
 
@@ -134,7 +138,7 @@ def get(store: str, ids: tuple[list[int], ...], **given: Any) -> None:
 @answers.from_file
 def classify(store: str, point: Point | None, k: int, weights: Literal["uniform", "distance"], **given: Any) -> None:
     """Print the label that a point's nearest records vote for."""
-    with session(store, given) as s:
+    with session(store, given, point) as s:
         if s.shape.label_type is None and len(s.view):
             raise click.ClickException(f"{store} has no labels; import it with --label COL")
 

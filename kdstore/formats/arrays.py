@@ -1,13 +1,12 @@
-"""Reading the formats that map straight to NumPy arrays: .npy, .fvecs, .bvecs and PLY."""
+"""Reading the formats that map straight to NumPy arrays: .npy, .fvecs and .bvecs."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
 import numpy as np
 
 from kdstore.errors import InvalidInputError
-from kdstore.extras import require
 from kdstore.formats.table import Chunk, ReadOptions, Table, chunk_rows, numbered
 from kdstore.results import Array
 
@@ -29,16 +28,6 @@ def open_bvecs(path: str, options: ReadOptions, stack: ExitStack) -> Table:
     return _open_vectors(path, np.dtype("u1"))
 
 
-def open_ply(path: str, options: ReadOptions, stack: ExitStack) -> Table:
-    ply = require("plyfile", "ply").PlyData.read(path, mmap="r")
-    if "vertex" not in ply:
-        raise InvalidInputError("there is no vertex element")
-    vertices = ply["vertex"].data
-    others = [f"{part.count:,} of {part.name!r}" for part in ply if part.name != "vertex" and part.count]
-    notes = [f"read the vertices only, not {', '.join(others)}"] if others else []
-    return _table(vertices, list(vertices.dtype.names), notes)
-
-
 def _open_vectors(path: str, dtype: np.dtype[np.generic]) -> Table:
     size = os.path.getsize(path)
     dim = int(np.fromfile(path, "<i4", 1)[0]) if size >= 4 else 0
@@ -47,7 +36,7 @@ def _open_vectors(path: str, dtype: np.dtype[np.generic]) -> Table:
     records = np.memmap(path, [("dim", "<i4"), ("vector", dtype, (dim,))], "r")
 
     def checked() -> Iterator[Chunk]:
-        for chunk in _chunks(records["vector"], dim):
+        for chunk in array_chunks(records["vector"], dim):
             dims = records["dim"][chunk.rows[0] - 1 : chunk.rows[-1]]
             if len(wrong := np.flatnonzero(dims != dim)):
                 raise InvalidInputError(
@@ -58,20 +47,19 @@ def _open_vectors(path: str, dtype: np.dtype[np.generic]) -> Table:
     return Table(numbered(dim), checked(), total=len(records), named=False, keeps_dtype=True)
 
 
-def _table(array: Array, names: list[str], notes: list[str] | None = None) -> Table:
-    chunks = _chunks(array, len(names))
-    return Table(names, chunks, total=len(array), named=array.ndim == 1, keeps_dtype=True, notes=notes or ())
+def _table(array: Array, names: list[str]) -> Table:
+    return Table(names, array_chunks(array, len(names)), total=len(array), named=array.ndim == 1, keeps_dtype=True)
 
 
-def _chunks(array: Array, width: int) -> Iterator[Chunk]:
+def array_chunks(array: Array, width: int) -> Iterator[Chunk]:
     step = chunk_rows(width)
     # An empty array still gives a chunk, which tells the dtype.
     for start in range(0, max(len(array), 1), step):
-        yield _chunk(np.asarray(array[start : start + step]), start)
+        block = np.asarray(array[start : start + step])
+        yield array_chunk(block, range(start + 1, start + len(block) + 1))
 
 
-def _chunk(block: Array, start: int) -> Chunk:
-    rows = range(start + 1, start + len(block) + 1)
+def array_chunk(block: Array, rows: Sequence[int]) -> Chunk:
     if names := block.dtype.names:
         return Chunk(rows, lambda column: block[names[column]])
     return Chunk(rows, lambda column: block[:, column], matrix=block)

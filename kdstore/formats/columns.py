@@ -93,7 +93,8 @@ def _find_all(names: list[str], wanted: str | Sequence[ColumnName]) -> list[int]
     for name in wanted:
         span = re.fullmatch(r"(\d+)-(\d+)", name) if isinstance(name, str) and name not in names else None
         if span:
-            columns += range(_find(names, int(span[1])), _find(names, int(span[2])) + 1)
+            first, last = (_find(names, int(end)) for end in span.groups())
+            columns += range(first, last + 1) if first <= last else range(first, last - 1, -1)
         else:
             columns.append(_find(names, name))
     return columns

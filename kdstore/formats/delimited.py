@@ -1,14 +1,13 @@
 """Reading text separated by commas, tabs, semicolons, bars or spaces."""
 
 import csv
-import io
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from itertools import chain, islice
 
 from kdstore.errors import InvalidInputError
 from kdstore.formats.dialect import Dialect, choose_dialect, find_layout, is_blank
-from kdstore.formats.streams import Share, open_input, suffix
+from kdstore.formats.streams import Share, open_text_input, suffix
 from kdstore.formats.table import Chunk, Fault, ReadOptions, Table, chunk_rows
 
 _SAMPLE_LINES = 1000
@@ -16,14 +15,12 @@ _LONGEST_CELL = 16 << 20
 
 
 def open_text(path: str, options: ReadOptions, stack: ExitStack) -> Table:
-    stream, share = open_input(path, stack)
-    lines = io.TextIOWrapper(stream, options.encoding, newline="")
-    stack.callback(lines.detach)  # or it would close standard input
+    lines, share = open_text_input(path, options.encoding, stack)
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
 
     sample = list(islice(lines, options.skip_lines, options.skip_lines + _SAMPLE_LINES))
     if sample and "\0" in sample[0]:
-        raise InvalidInputError("this is not text in the expected encoding; see --encoding and --type")
+        raise UnicodeError("its first line holds a NUL")
     dialect = choose_dialect(sample, options)
     layout = find_layout(sample, dialect, options.header)
     width = len(layout.names)
@@ -32,6 +29,11 @@ def open_text(path: str, options: ReadOptions, stack: ExitStack) -> Table:
     if layout.title_lines:
         title = next(line.strip() for line in sample if line.strip())
         notes.append(f"passed over {layout.title_lines} line(s) above the table: {title[:60]!r}")
+    # pandas heads unnamed columns with their numbers, which nothing tells apart from a point.
+    if not layout.named and options.header is None and width > 1:
+        first_row = next(dialect.split(sample[layout.lines_before_data :], strict=False))
+        if first_row == [str(column) for column in range(width)]:
+            notes.append("read the first row, 0, 1, ..., as data; if it numbers the columns, pass --skip-lines 1")
     # What follows x, y and z in such a file are normals or colours.
     xyz = suffix(path) == "xyz" and not layout.named and width > 3
     return Table(

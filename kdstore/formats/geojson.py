@@ -1,16 +1,15 @@
 """Reading and writing GeoJSON points."""
 
-import io
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from itertools import chain, islice
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import orjson
 
 from kdstore.errors import InvalidInputError
 from kdstore.extras import require
-from kdstore.formats.streams import Share, open_input
+from kdstore.formats.streams import Share, open_text_input
 from kdstore.formats.table import Chunk, Fault, ReadOptions, Table
 from kdstore.formats.text import to_json
 from kdstore.results import Batch
@@ -19,60 +18,85 @@ _CHUNK_FEATURES = 8192
 _POSITION = ["latitude", "longitude"]
 
 
+class _Point(NamedTuple):
+    position: list[Any]
+    payload: dict[str, Any] | None
+
+
 def open_geojson(path: str, options: ReadOptions, stack: ExitStack) -> Table:
-    features = _features(path, options.encoding, stack)
-    head = list(islice(features, _CHUNK_FEATURES))
+    text, share = open_text_input(path, options.encoding, stack)
+    points = map(_point, _features(iter(lambda: text.read(1 << 16).encode(), b"")))
+    head = list(islice(points, _CHUNK_FEATURES))
     # Features need not agree on their properties. The first ones name the columns, for --id and --label.
-    keys = dict.fromkeys(key for feature, _ in head if not _problem(feature) for key in _payload(feature) or ())
+    keys = dict.fromkeys(key for point in head if isinstance(point, _Point) for key in point.payload or ())
     names = [*_POSITION, *(key for key in keys if key not in _POSITION)]
-    return Table(names, _chunks(chain(head, features), names), unit="feature", defaults=ReadOptions(coords=(1, 2)))
+    chunks = _chunks(chain(head, points), names, share)
+    return Table(names, chunks, unit="feature", defaults=ReadOptions(coords=(1, 2)))
 
 
-def _features(path: str, encoding: str, stack: ExitStack) -> Iterator[tuple[Any, Share]]:
+def _features(blocks: Iterator[bytes]) -> Iterator[Any]:
+    """The features of a collection, or of a file that has one on each line, in one pass."""
     ijson = require("ijson", "geojson")
+    seen: list[bytes] = []
 
-    def items(prefix: str) -> Iterator[tuple[Any, Share]]:
-        stream, share = open_input(path, stack)
-        text = stack.enter_context(io.TextIOWrapper(stream, encoding))
-        utf8 = ijson.from_iter(iter(lambda: text.read(1 << 16).encode(), b""))
-        return ((_with_floats(item), share) for item in ijson.items(utf8, prefix, multiple_values=True))
+    def remembered() -> Iterator[bytes]:
+        for block in blocks:
+            seen.append(block)
+            yield block
 
-    collected = False
-    for item in items("features.item"):
-        collected = True
-        yield item
-    if not collected:
-        # One feature, or one on each line.
-        for value, share in items(""):
-            if not isinstance(value, dict) or "type" not in value:
-                raise InvalidInputError("this is not GeoJSON: expected a FeatureCollection or Features")
-            if value.get("features") != []:
-                yield (value if "coordinates" not in value else {"geometry": value}), share
+    def items(prefix: str) -> Any:
+        return ijson.items(ijson.from_iter(chain(seen, blocks)), prefix, multiple_values=True)
+
+    for prefix, event, _ in ijson.parse(ijson.from_iter(remembered()), multiple_values=True):
+        if (prefix, event) == ("features", "start_array"):
+            yield from items("features.item")
+            return
+        if prefix in ("geometry", "coordinates"):
+            for value in items(""):
+                yield from _as_features(value)
+            return
+        if not prefix and event not in ("start_map", "map_key"):
+            break
+    raise InvalidInputError("this is not GeoJSON: expected a FeatureCollection or Features")
 
 
-def _with_floats(value: Any) -> Any:
+def _as_features(value: Any) -> list[Any]:
+    if not isinstance(value, dict):
+        return [value]
+    if isinstance(features := value.get("features"), list):
+        return features
+    return [{"geometry": value} if "coordinates" in value else value]
+
+
+def _point(feature: Any) -> _Point | str:
+    """What is kept of a feature, or why it cannot be used."""
+    if problem := _problem(feature):
+        return problem
     # ijson gives Decimals. It can give floats, but then refuses integers from 2^63 up, such as S2 cell ids.
-    return orjson.loads(orjson.dumps(value, default=float))
+    try:
+        encoded = orjson.dumps((feature["geometry"]["coordinates"], _payload(feature)), default=float)
+    except TypeError as error:
+        return f"it cannot be stored: {error}"
+    return _Point(*orjson.loads(encoded))
 
 
-def _chunks(features: Iterator[tuple[Any, Share]], names: list[str]) -> Iterator[Chunk]:
-    numbered = enumerate(features, 1)
-    while group := list(islice(numbered, _CHUNK_FEATURES)):
-        problems = {row: problem for row, (feature, _) in group if (problem := _problem(feature))}
-        good = {row: feature for row, (feature, _) in group if row not in problems}
-        _, (_, share) = group[-1]
-        yield _chunk(good, names, [Fault(*fault) for fault in problems.items()], share())
+def _chunks(points: Iterator[_Point | str], names: list[str], share: Share) -> Iterator[Chunk]:
+    numbered = enumerate(points, 1)
+    while group := dict(islice(numbered, _CHUNK_FEATURES)):
+        faults = [Fault(row, problem) for row, problem in group.items() if isinstance(problem, str)]
+        good = {row: point for row, point in group.items() if isinstance(point, _Point)}
+        yield _chunk(good, names, faults, share())
 
 
-def _chunk(features: dict[int, Any], names: list[str], faults: list[Fault], share: float | None) -> Chunk:
-    payloads = [_payload(feature) for feature in features.values()]
+def _chunk(points: dict[int, _Point], names: list[str], faults: list[Fault], share: float | None) -> Chunk:
+    payloads = [point.payload for point in points.values()]
 
     def column(index: int) -> list[Any]:
         if index < 2:  # a position is longitude first
-            return [feature["geometry"]["coordinates"][1 - index] for feature in features.values()]
+            return [point.position[1 - index] for point in points.values()]
         return [(payload or {}).get(names[index]) for payload in payloads]
 
-    return Chunk(list(features), column, payloads=payloads, faults=faults, share=share)
+    return Chunk(list(points), column, payloads=payloads, faults=faults, share=share)
 
 
 def _problem(feature: Any) -> str | None:
@@ -90,8 +114,10 @@ def _problem(feature: Any) -> str | None:
 
 def _payload(feature: dict[str, Any]) -> dict[str, Any] | None:
     """The properties, joined by the feature's id and by what follows longitude and latitude."""
-    payload = dict(feature.get("properties") or {})
+    payload: dict[str, Any] = feature.get("properties") or {}
     further = feature["geometry"]["coordinates"][2:]
+    if not further and "id" not in feature:
+        return payload or None
     for key, value in [("id", feature.get("id")), *zip("zm", further, strict=False)]:
         if value is not None:
             while payload.get(key, value) != value:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import IO, Any
 
 import msgpack
@@ -23,7 +24,7 @@ _EXACT = "payload_msgpack"
 def open_parquet(path: str, options: ReadOptions, stack: ExitStack) -> Table:
     file = stack.enter_context(pq.ParquetFile(path, buffer_size=1 << 20, page_checksum_verification=True))
     names, metadata = file.schema_arrow.names, file.schema_arrow.metadata or {}
-    defaults, exact = ReadOptions(), None
+    defaults, exact, notes = ReadOptions(), None, []
     if _SETTINGS in metadata:
         settings = json.loads(metadata[_SETTINGS])
         defaults = ReadOptions(
@@ -33,8 +34,14 @@ def open_parquet(path: str, options: ReadOptions, stack: ExitStack) -> Table:
             id="id" if "id" in names else None,
             label="label" if "label" in names else None,
         )
-        exact = names.index(_EXACT) if _EXACT in names and options.payload in (None, "all") else None
-    return Table(names, _chunks(file, exact), total=file.metadata.num_rows, defaults=defaults)
+        if _EXACT in names and options.payload in (None, "all"):
+            exact = names.index(_EXACT)
+            if added := [name for name in names if name not in ("id", "label", "payload", _EXACT, *settings["coords"])]:
+                notes.append(
+                    f"columns added since the export are left out unless --payload names them: {', '.join(added)}"
+                )
+            defaults = replace(defaults, payload=[_EXACT])
+    return Table(names, _chunks(file, exact), total=file.metadata.num_rows, defaults=defaults, notes=notes)
 
 
 def _chunks(file: Any, exact: int | None) -> Iterator[Chunk]:

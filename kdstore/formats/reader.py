@@ -23,7 +23,7 @@ READ_TYPES = {
     "parquet": "parquet",
     "geojson": "geojson",
     "las": "las",
-    "ply": "arrays",
+    "ply": "ply",
     "fvecs": "arrays",
     "bvecs": "arrays",
 }
@@ -82,8 +82,10 @@ class Reader:
                 self._share = chunk.share
                 if len(batch):
                     yield batch
-            if self._table.total not in (None, self.rows):
-                raise InvalidInputError(f"it ends after {self.rows:,} of its {self._table.total:,} rows")
+            if (total := self._table.total) is not None and self.rows < total:
+                raise InvalidInputError(f"it ends after {self.rows:,} of its {total:,} rows")
+            if total is not None and self.rows > total:
+                raise InvalidInputError(f"it has {self.rows:,} rows, but its header says {total:,}")
 
     def _settle(self, first: Chunk) -> None:
         """Fix the settings from the first rows."""
@@ -194,7 +196,8 @@ class Reader:
         except UnicodeError as error:
             raise InvalidInputError(
                 f"{self.name}: it is not {self._options.encoding.removesuffix('-sig')} text ({error}); "
-                "name its encoding with --encoding, such as cp1252 or utf-16"
+                "name its encoding with --encoding, such as cp1252 or utf-16. "
+                "A workbook must first be saved as CSV, and an archive unpacked; see also --type"
             ) from error
         except (Error, MemoryError):
             raise
@@ -211,7 +214,7 @@ def _open_table(path: str, options: ReadOptions, stack: ExitStack) -> Table:
         kind = suffix(path) if suffix(path) in READ_TYPES else _OTHER_SUFFIXES.get(suffix(path), "text")
     if kind not in READ_TYPES:
         raise InvalidInputError(f"the file type {kind!r} is not one of {', '.join(READ_TYPES)}")
-    if (path == "-" and kind != "text") or (path.lower().endswith(".gz") and kind not in ("text", "geojson")):
+    if (path == "-" or path.lower().endswith(".gz")) and kind not in ("text", "geojson"):
         raise InvalidInputError(f"{kind} can be read only from a plain file")
     module = importlib.import_module(f"kdstore.formats.{READ_TYPES[kind]}")
     table: Table = getattr(module, f"open_{kind}")(path, options, stack)

@@ -1,6 +1,7 @@
 """Opening input, and creating output so that it appears whole or not at all."""
 
 import gzip
+import io
 import os
 import stat
 import sys
@@ -8,7 +9,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, BinaryIO, cast
+from typing import IO, BinaryIO, TextIO, cast
 
 from kdstore.errors import InvalidInputError, StorageError
 
@@ -21,8 +22,15 @@ def suffix(path: FilePath) -> str:
     return Path(os.fspath(path).lower().removesuffix(".gz")).suffix[1:]
 
 
-def open_input(path: str, stack: ExitStack) -> tuple[BinaryIO, Share]:
-    """The bytes of a file or of `-`, unzipped, and a gauge of how much has been read."""
+def open_text_input(path: str, encoding: str, stack: ExitStack) -> tuple[TextIO, Share]:
+    """The text of a file or of `-`, unzipped, and a gauge of how much has been read."""
+    stream, share = _open_bytes(path, stack)
+    text = io.TextIOWrapper(stream, encoding, newline="")
+    stack.callback(text.detach)  # or it would close standard input
+    return text, share
+
+
+def _open_bytes(path: str, stack: ExitStack) -> tuple[BinaryIO, Share]:
     if path == "-":
         return sys.stdin.buffer, lambda: None
     raw = stack.enter_context(open(path, "rb"))  # noqa: SIM115 - the stack closes it
