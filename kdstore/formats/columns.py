@@ -124,6 +124,6 @@ def _key(name: str) -> str:
 
 def _listing(names: Sequence[str], most: int = 40) -> str:
     if all(name == str(number) for number, name in enumerate(names, 1)):
-        return f"The columns have no names, only the numbers 1 to {len(names)}."
+        return f"The columns have no names, only the numbers 1 to {len(names)} (for text, see --header)."
     shown = ", ".join(f"{number} {name!r}" for number, name in enumerate(names[:most], 1))
     return f"The columns are: {shown}" + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -13,6 +13,7 @@ from kdstore.formats.table import ReadOptions, numbered
 # Of equally good delimiters the first wins: commas and spaces also occur inside cells.
 _DELIMITERS = "\t;|, "
 _TITLE_ROWS = 50
+_NO_VALUE = {"na", "n/a", "#n/a", "null", "none", "\\n", "-", "?"}
 
 
 class Dialect(NamedTuple):
@@ -88,8 +89,10 @@ def _score(sample: list[str], dialect: Dialect) -> tuple[bool, int, int]:
     width = _usual_width(rows)
     numbers = [sum(map(looks_numeric, row.cells)) for row in rows if len(row.cells) == width]
     named = any(sum(map(is_coordinate_name, row.cells)) > 1 for row in rows[:_TITLE_ROWS])
-    if width < 2 or not (any(numbers) or named):
+    if width < 2:
         return False, 0, 0
+    if not (any(numbers) or named):
+        return False, 0, width * (dialect.delimiter != " ")
     # Any sentence splits at spaces, so names found that way prove nothing.
     return named and dialect.delimiter != " ", len(numbers), sum(numbers)
 
@@ -114,12 +117,15 @@ def find_layout(sample: list[str], dialect: Dialect, header: bool | None) -> Lay
 
 
 def _find_header(rows: list[_Row], width: int, dialect: Dialect) -> _Row | None:
-    spaces = dialect.delimiter == " "
+    spaces, below_data = dialect.delimiter == " ", False
     for row in rows[:_TITLE_ROWS]:
         names = _header_names(row.cells, dialect)
         numbers, usual = sum(map(looks_numeric, names)), sum(map(is_coordinate_name, names))
-        if usual >= min(2, width) and (len(names) == width or not spaces) and (not numbers or row is rows[0]):
+        # Any sentence splits at spaces, so there the width must fit too. R writes no name over its row numbers.
+        fits = not spaces or len(names) == width or (len(names) == width - 1 and not _is_comment(row.cells))
+        if usual >= min(2, width) and fits and not (numbers and below_data):
             return row
+        below_data |= len(names) == width and _is_data(row.cells)
         # A line such as "Year,2024" may still be part of a title; two numbers make a row of data.
         if numbers >= min(2, width) and not _is_comment(row.cells):
             break
@@ -128,7 +134,7 @@ def _find_header(rows: list[_Row], width: int, dialect: Dialect) -> _Row | None:
     for row in rows[:_TITLE_ROWS]:
         names = _header_names(row.cells, dialect)
         fits, filled = len(names) == width, sum(map(bool, names))
-        if any(map(looks_numeric, names)):
+        if _holds_values(names):
             if fits and not _is_comment(row.cells):
                 break
         # Names of another width are still a header: the rows under it must not pass for wider points.
@@ -148,11 +154,16 @@ def _header_names(cells: list[str], dialect: Dialect) -> list[str]:
 def _is_comment(cells: list[str]) -> bool:
     # A row of data may start with #N/A.
     marked = cells[0].startswith(("#", "//"))
-    return marked and (not cells[0].strip("#/") or not any(map(looks_numeric, cells)))
+    return marked and (not cells[0].strip("#/") or not _holds_values(cells))
 
 
 def _is_data(cells: list[str]) -> bool:
-    return any(map(looks_numeric, cells)) and not _is_comment(cells)
+    return _holds_values(cells) and not _is_comment(cells)
+
+
+def _holds_values(cells: list[str]) -> bool:
+    # One NA may name a column. Two are a row whose coordinates are missing.
+    return any(map(looks_numeric, cells)) or sum(cell.strip().casefold() in _NO_VALUE for cell in cells) > 1
 
 
 def _without_empty_tail(names: list[str], rows: list[_Row]) -> list[str]:
