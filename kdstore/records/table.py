@@ -27,6 +27,12 @@ def contains(reader: Reader, ids: Ints) -> Array:
     return _are_found(places)
 
 
+def count_blocks(reader: Reader, sorted_ids: Ints) -> int:
+    """How many blocks hold these ids."""
+    pages = _locate(reader, sorted_ids)[0]["page"]
+    return len(pages[:1]) + int(np.count_nonzero(pages[1:] != pages[:-1]))
+
+
 def look_up(reader: Reader, ids: Ints, *, payloads: bool = True) -> tuple[Rows, Array | None]:
     """The records that exist, in the order asked, and which they are; None if they all do."""
     places, count, payload_bytes = _locate(reader, ids)

@@ -75,7 +75,7 @@ class Editor:
 
     def delete(self, ids: Ints) -> int:
         self.flush()
-        old, _ = table.look_up(self.reader, _sorted_once(ids))
+        old, _ = table.look_up(self.reader, sorted_once(ids))
         update.remove(self.reader, self.draft, old)
         table.remove(self.reader, self.draft, Rows(old.points, old.ids))
         payloads.drop_apart(self.draft, old)
@@ -137,7 +137,7 @@ def require_found(ids: Ints, found: Array | None) -> None:
         raise MissingIdError(f"id {ids[found.argmin()]} is not in the store")
 
 
-def _sorted_once(ids: Ints) -> Ints:
+def sorted_once(ids: Ints) -> Ints:
     if is_ascending(ids):
         return ids
     ordered = np.sort(ids)

@@ -12,15 +12,17 @@ from kdstore.errors import InvalidInputError
 from kdstore.paging.reader import Reader
 from kdstore.paging.rows import Rows
 from kdstore.paging.writer import Stream
-from kdstore.results import Batch, Floats, OnProgress, Progress
+from kdstore.records import table
+from kdstore.results import Array, Batch, Floats, Ints, OnProgress, Progress
 from kdstore.storage.directory import Directory
 from kdstore.storage.layout import Layout
 from kdstore.store import columns
 from kdstore.store.arguments import as_matrix, is_array, is_bare, show
 from kdstore.store.columns import Columns
-from kdstore.store.editor import Editor, encode
+from kdstore.store.editor import Editor, encode, sorted_once
 from kdstore.store.retrieval import boxes_as_regions
 from kdstore.tree import search
+from kdstore.tree.routes import route
 from kdstore.tree.walk import meets_box
 
 _SMALL_LOAD = 2**14
@@ -32,15 +34,16 @@ def load(directory: Directory, editor: Editor, source: Any, progress: OnProgress
     before = reader.header.count
     pieces = _pieces(source, reader.layout, memory // 16)
     first: list[Columns] = []
-    count = size = given_ids = 0
+    count = size = given_ids = tree_pages = 0
     for piece in pieces:
         first.append(piece)
         count, size = count + piece.count, size + piece.nbytes
-        given_ids += 0 if piece.ids is None else piece.count
         if size > memory // 8 or count > max(_SMALL_LOAD, before // 2):
             break
+        tree_pages += _tree_pages_reached(reader, piece.points, None)
         # Assigned ids go at the end of the record table. Others may each split a full block in two.
-        if not _fits_in_place(editor, count, 2 * min(given_ids, reader.header.record_pages)):
+        given_ids += 0 if piece.ids is None else piece.count
+        if not _fits_in_place(editor, count, tree_pages, 2 * min(given_ids, reader.header.record_pages)):
             break
     else:
         for piece in first:
@@ -61,14 +64,21 @@ def load(directory: Directory, editor: Editor, source: Any, progress: OnProgress
 def delete_box(directory: Directory, editor: Editor, lo: Floats, hi: Floats) -> int:
     reader = editor.reader
     regions = boxes_as_regions(reader.layout, lo, hi)
-    count = int(search.count_in(reader, regions, search.EVERYTHING, 1).sum())
-    if _fits_in_place(editor, count, min(count, reader.header.record_pages)):
-        count = editor.delete(search.list_in(reader, regions, search.EVERYTHING, 1).ids)
-        editor.commit()
-        return count
+    ids = None
+    if 4 * 8 * int(search.count_in(reader, regions, search.EVERYTHING, 1).sum()) <= editor.draft.memory // 2:
+        ids = sorted_once(search.list_in(reader, regions, search.EVERYTHING, 1).ids)
+        if _can_delete_in_place(editor, ids):
+            count = editor.delete(ids)
+            editor.commit()
+            return count
+
+    def survivors(rows: Rows) -> Rows:
+        if ids is None:
+            return _outside(rows, lo, hi)
+        return rows.take(np.flatnonzero(ids.take(ids.searchsorted(rows.ids), mode="clip") != rows.ids))
 
     def records(new: Reader, stream: Stream) -> Iterator[Rows]:
-        return rewrite.carried_over(reader, new, stream, lambda rows: _outside(rows, lo, hi))
+        return rewrite.carried_over(reader, new, stream, survivors)
 
     return reader.header.count - rewrite.rewrite(directory, reader.header, editor.draft.memory, records)
 
@@ -80,10 +90,22 @@ def _outside(rows: Rows, lo: Floats, hi: Floats) -> Rows:
     return rows.take(np.flatnonzero(~inside))
 
 
-def _fits_in_place(editor: Editor, rows: int, record_pages: int) -> bool:
-    """At worst, each row changes a leaf and a branch. A draft that doubles its room holds its pages three times."""
+def _can_delete_in_place(editor: Editor, ids: Ints) -> bool:
+    if not _fits_in_place(editor, len(ids), 0, 0):
+        return len(ids) == 0
+    rows, _ = table.look_up(editor.reader, ids, payloads=False)
+    tree_pages = _tree_pages_reached(editor.reader, rows.points, rows.ids)
+    return _fits_in_place(editor, len(ids), tree_pages, table.count_blocks(editor.reader, ids))
+
+
+def _tree_pages_reached(reader: Reader, points: Array | None, ids: Ints | None) -> int:
+    return len(route(reader, points, ids)[1]) if reader.header.count and points is not None and len(points) else 0
+
+
+def _fits_in_place(editor: Editor, rows: int, tree_pages: int, record_pages: int) -> bool:
+    """The draft holds each changed page, LMDB a copy of it, and rebuilds add about as many again."""
     header, layout = editor.draft.header, editor.reader.layout
-    pages = record_pages + min(rows, header.leaf_pages) + min(rows, header.branch_pages)
+    pages = record_pages + min(tree_pages, header.leaf_pages + header.branch_pages)
     return 3 * pages * layout.page_bytes + 6 * rows * (layout.column_bytes + 16) <= editor.draft.memory
 
 

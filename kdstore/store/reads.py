@@ -176,9 +176,7 @@ class Reads(ABC):
         k, workers = as_count(k, "k"), as_workers(workers)
         with self._read() as reader, self._naming_bad(queries):
             rule = self._filter(reader, labels, among, exclude, labelled_only=True)
-            k = max(1, min(k, reader.header.count))
-            voters = tree.search.nearest(reader, queries, k, math.inf, 0, rule, workers)
-            winners = store.retrieval.vote(reader, voters, weights == "distance")
+            winners = store.retrieval.classify(reader, queries, k, rule, weights == "distance", workers)
         return winners.item(0) if is_single else winners
 
     def iter_nearest(

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from kdstore.errors import CorruptStoreError
+from kdstore.kernels.nearest import EXACT
 from kdstore.kernels.pages import label_bit
 from kdstore.kernels.search import Filter
 from kdstore.paging.reader import Reader
@@ -16,9 +17,10 @@ from kdstore.records import labels, payloads, table
 from kdstore.results import Array, Batch, Floats, Ints, Label, Neighbors
 from kdstore.storage.layout import Layout
 from kdstore.store.editor import require_found
-from kdstore.tree import update, walk
+from kdstore.tree import search, update, walk
 from kdstore.tree.search import Regions
 
+_VOTES_AT_A_TIME = 2**19
 _BATCH_PAYLOAD_BYTES = 16 << 20
 _BATCH_ROWS_WITH_PAYLOADS = 2**14
 
@@ -88,8 +90,20 @@ def batches_in_box(reader: Reader, lo: Floats, hi: Floats, rule: Filter, with_pa
                 yield _as_batch(reader, part)
 
 
-def vote(reader: Reader, neighbors: Neighbors, by_distance: bool) -> Array:
-    """Each query's label; None for one without neighbours. Of tied labels, the one with the nearest record wins."""
+def classify(reader: Reader, queries: Floats, k: int, rule: Filter, by_distance: bool, workers: int) -> Array:
+    """Each query's label; None for one without neighbours."""
+    k, codes = max(1, min(k, reader.header.count)), np.empty(len(queries), np.int64)
+    step = max(1, _VOTES_AT_A_TIME // k)
+    for start in range(0, len(queries), step):
+        voters = search.nearest(reader, queries[start : start + step], k, math.inf, EXACT, rule, workers)
+        codes[start : start + step] = _vote(reader, voters, by_distance)
+    winners, places = np.unique(codes, return_inverse=True)
+    names = labels.decode(reader, winners)
+    return np.array(names, np.int64 if all(type(name) is int for name in names) else object)[places]
+
+
+def _vote(reader: Reader, neighbors: Neighbors, by_distance: bool) -> Array:
+    """The winning label codes. Of tied labels, the one with the nearest record wins."""
     distances, ids = neighbors
     is_found = ids >= 0
     codes = np.zeros(ids.shape, np.int64)
@@ -102,9 +116,7 @@ def vote(reader: Reader, neighbors: Neighbors, by_distance: bool) -> Array:
     ballots = np.arange(len(ids))[:, None] * (reader.header.labels + 1) + codes
     _, tallies = np.unique(ballots.ravel(), return_inverse=True)
     totals = np.bincount(tallies, weights.ravel())[tallies].reshape(ids.shape)
-    winners, places = np.unique(codes[np.arange(len(ids)), totals.argmax(axis=1)], return_inverse=True)
-    names = labels.decode(reader, winners)
-    return np.array(names, np.int64 if all(type(name) is int for name in names) else object)[places]
+    return np.take_along_axis(codes, totals.argmax(axis=1)[:, None], axis=1)[:, 0]
 
 
 def _records_of(reader: Reader, ids: Ints, with_payloads: bool = True) -> Rows:

@@ -62,7 +62,7 @@ class Regions(NamedTuple):
 def nearest(
     reader: Reader, queries: Floats, k: int, max_distance: float, max_checks: int, rule: Filter, workers: int
 ) -> Neighbors:
-    require_room(16 * k * len(queries), "ask for fewer queries at a time, or stream with iter_nearest")
+    require_room(16 * k * max(1, len(queries)), "ask for fewer queries at a time, or stream with iter_nearest")
     distances, ids = np.empty((len(queries), k)), np.empty((len(queries), k), np.int64)
 
     result = Neighbors(distances, ids)

@@ -1,0 +1,57 @@
+"""Work and memory follow the size of the job, and not of the store."""
+
+import os
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import kdstore
+
+
+@pytest.fixture
+def db(new_store):
+    db = new_store(page_entries=2**15, memory="8MiB")
+    points = np.random.default_rng(0).random((300_000, 2))
+    db.load(points[points[:, 0].argsort()])
+    return db
+
+
+def test_a_load_into_one_corner_is_made_in_place(db):
+    before = os.listdir(db.path)
+    assert db.load(np.random.default_rng(1).random((5000, 2)) / 50) == 5000
+    assert (os.listdir(db.path), len(db)) == (before, 305_000)
+
+
+def test_deleting_a_strip_of_nearby_ids_is_made_in_place(db):
+    before, count = os.listdir(db.path), db.count_box([0, 0], [0.02, 1])
+    assert db.delete_box([0, 0], [0.02, 1]) == count > 5000
+    assert (os.listdir(db.path), len(db)) == (before, 300_000 - count)
+
+
+def test_many_overlapping_boxes_are_deleted_by_a_rewrite(db):
+    corners = np.random.default_rng(2).random((300, 2))
+    before, doomed = os.listdir(db.path), np.unique(db.box(corners, corners + 0.03).ids)
+    assert db.delete_box(corners, corners + 0.03) == len(doomed)
+    assert os.listdir(db.path) != before
+    assert (len(db), len(db.get(doomed, missing="skip"))) == (300_000 - len(doomed), 0)
+
+
+def test_classify_holds_few_votes_at_a_time(new_store):
+    db, random = new_store(page_entries=2**15), np.random.default_rng(3)
+    points, queries = random.random((2000, 2)), random.random((40_000, 2)) * 0.3
+    db.insert(points, labels=(points[:, 0] > 0.5).astype(int))
+    db.classify(queries[:200], k=50)
+    tracemalloc.start()
+    try:
+        assert not db.classify(queries, k=50).any()
+        assert tracemalloc.get_traced_memory()[1] < 100 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_sizes_that_cannot_be_met_are_refused(new_store, tmp_path):
+    with pytest.raises(kdstore.InvalidInputError, match="the result needs"):
+        new_store().nearest(np.empty((0, 2)), 2**62)
+    with pytest.raises(kdstore.InvalidInputError, match="use 'chebyshev'"):
+        kdstore.open(tmp_path / "high", dim=2, metric=1000)
