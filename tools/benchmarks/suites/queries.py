@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from benchmarks.bench import Bench
 from benchmarks.datasets import AUTZEN, MILLION, TEN_MILLION
 from benchmarks.machine import CORES
@@ -44,7 +46,10 @@ def two_threads(bench: Bench) -> Figures:
         OURS: ours(db, replace(search, threads=2), queries),
         "one thread": ours(db, search, queries),
     }
-    laps = race(contenders, len(queries), bench.rounds)
+    for contender in contenders.values():
+        # A virtual machine's host supplies untouched memory one fault at a time, however many threads ask.
+        contender.before = lambda: np.ones(4 * search.k * len(queries))
+    laps = race(contenders, len(queries), 3 * bench.rounds)
     pairs = zip(laps[OURS].answers, laps["one thread"].answers, strict=False)
     require(all((two == one).all() for two, one in pairs), "two threads give the answers of one")
     return figures_of(laps)
