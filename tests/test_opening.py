@@ -145,3 +145,15 @@ def test_every_stored_value_is_plain_msgpack(new_store, tmp_path, dim, dtype, me
     assert len(values) == pages + large_payloads + len(["header", "labels"])
     assert all(isinstance(value, list) for value in values)
     assert any(points[1].astype(dtype).tobytes() in field for value in values for field in value[1:])
+
+
+def test_a_directory_that_appears_during_open_is_still_vacant(tmp_path, monkeypatch):
+    path, lexists = tmp_path / "raced", os.path.lexists
+
+    def made_just_before(asked):
+        path.mkdir(exist_ok=True)
+        return lexists(asked)
+
+    monkeypatch.setattr(os.path, "lexists", made_just_before)
+    with kdstore.open(path, dim=2) as db:
+        assert len(db) == 0

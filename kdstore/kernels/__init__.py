@@ -1,1 +1,1 @@
-"""Compiled loops. They take flat arrays and structs, release the GIL, and never call Python."""
+"""Compiled loops. They take flat arrays and structs, and never call Python."""

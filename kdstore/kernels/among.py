@@ -3,19 +3,20 @@
 import math
 
 from kdstore.kernels.blocks import block_of
-from kdstore.kernels.jit import kernel
+from kdstore.kernels.gil import Gil, kernel_with_gil
 from kdstore.kernels.memory import Bytes, Float64s, Int64s, Pointer, view
 from kdstore.kernels.metric import to_unit_vector
 from kdstore.kernels.pager import fetch_block
 from kdstore.kernels.pages import columns_of, head_of, ids_of
-from kdstore.kernels.search import Filter, Search, set_query
+from kdstore.kernels.search import Filter, Search, begin_call, set_query
 from kdstore.kernels.shortlist import begin, finish, scan
 from kdstore.kernels.space import GEO, Space
 from kdstore.kernels.table import find_row
 
 
-@kernel
+@kernel_with_gil
 def find_nearest_among(
+    gil: Gil,
     space: Space,
     search: Search,
     rule: Filter,
@@ -30,7 +31,8 @@ def find_nearest_among(
 ) -> None:
     """Gathers the sorted ids' records into `leaf`, and scans it whenever it is full. `point` has the store's dtype."""
     pager, shape, head = search.pager, search.pager.shape, head_of(leaf)
-    search.filter, search.k = rule, k
+    begin_call(search, rule, count)
+    search.k = k
     set_query(space, search, query, query)
     begin(space, search, math.inf)
     head.count, head.size, head.has_labels = 0, shape.capacity, False

@@ -25,7 +25,7 @@ from kdstore.kernels.memory import pointer_type
 Function = TypeVar("Function", bound=Callable[..., Any])
 Result = TypeVar("Result")
 
-_OPTIONS = {"nopython": True, "nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_OPTIONS = {"nopython": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _SCALARS = {int: types.int64, bool: types.int64, np.int64: types.int64, float: types.float64}
 
 
@@ -42,25 +42,26 @@ def inlined(function: Function) -> Function:
 def compile_calls(function: Function, body: Callable[..., Any], inline: bool) -> Function:
     """Where a kernel calls `function`, run `body`."""
 
-    @cache
-    def compile_for(arguments: tuple[Any, ...]) -> Any:
-        flags = cpu_target.options.parse_as_flags(Flags(), {**_OPTIONS, "forceinline": inline})
-        flags.no_compile = flags.no_cpython_wrapper = True
-        contexts = cpu_target.typing_context, cpu_target.target_context
-        library = _Fragment(cpu_target.target_context.codegen(), body.__qualname__)
-        return compile_extra(*contexts, body, arguments, None, flags, {}, library)
-
     def generic(self: Any, arguments: Any, keywords: Any) -> Any:
-        return compile_for(tuple(map(types.unliteral, arguments))).signature
+        return compile_fragment(body, tuple(map(types.unliteral, arguments)), inline).signature
 
     def call(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        result = compile_for(tuple(signature.args))
+        result = compile_fragment(body, tuple(signature.args), inline)
         context.add_linking_libs([result.library])
         return context.call_internal(builder, result.fndesc, signature, values)
 
     infer_global(function, types.Function(type("Call", (AbstractTemplate,), {"key": function, "generic": generic})))
     lower_builtin(function, types.VarArg(types.Any))(call)
     return function
+
+
+@cache
+def compile_fragment(function: Callable[..., Any], arguments: tuple[Any, ...], inline: bool) -> Any:
+    flags = cpu_target.options.parse_as_flags(Flags(), {**_OPTIONS, "forceinline": inline})
+    flags.no_compile = flags.no_cpython_wrapper = True
+    contexts = cpu_target.typing_context, cpu_target.target_context
+    library = _Fragment(cpu_target.target_context.codegen(), function.__qualname__)
+    return compile_extra(*contexts, function, arguments, None, flags, {}, library)
 
 
 class _Fragment(JITCodeLibrary):  # type: ignore[misc]
@@ -79,8 +80,9 @@ class kernel(Generic[Result]):
     Arguments are ints, floats, C-contiguous arrays, or objects with a `numba_type` and a `handle`.
     """
 
-    def __init__(self, function: Callable[..., Result]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[..., Result], keeps_gil: bool = False) -> None:
+        """With `keeps_gil`, the function takes all its arguments as one tuple: see `kernel_with_gil`."""
+        self._function, self._keeps_gil = function, keeps_gil
         self._entries: dict[tuple[Any, ...], Callable[..., Result]] = {}
         self._dispatcher: Any = None
 
@@ -109,16 +111,19 @@ class kernel(Generic[Result]):
         entry = self._entries.get(key := tuple(kinds))
         if entry is None:
             entry = self._entries[key] = self._compile(args)
-        return entry, values
+        return entry, [tuple(values)] if self._keeps_gil else values
 
     def _compile(self, args: tuple[Any, ...]) -> Callable[..., Result]:
         signature = tuple(
             pointer_type(arg.dtype) if type(arg) is np.ndarray else _SCALARS.get(type(arg)) or arg.numba_type
             for arg in args
         )
+        signature = (types.Tuple(signature),) if self._keeps_gil else signature
         with global_compiler_lock:
             if self._dispatcher is None:
-                self._dispatcher = CPUDispatcher(self._function, targetoptions=dict(_OPTIONS))
+                self._dispatcher = CPUDispatcher(
+                    self._function, targetoptions={**_OPTIONS, "nogil": not self._keeps_gil}
+                )
                 try:
                     self._dispatcher._cache = _Cache(self._function)
                 except RuntimeError:
@@ -142,6 +147,9 @@ class _Cache(FunctionCache):  # type: ignore[misc]
 
     def save_overload(self, signature: Any, result: Any) -> None:
         self._locked(super().save_overload, signature, result)
+
+    def _index_key(self, signature: Any, codegen: Any) -> Any:
+        return signature, codegen.magic_tuple()  # the digest stands for the code
 
     def _locked(self, action: Callable[..., Any], *args: Any) -> Any:
         with suppress(OSError):

@@ -3,13 +3,22 @@
 import math
 
 from kdstore.kernels.cell_queue import pop, push
+from kdstore.kernels.gil import Gil, kernel_with_gil
 from kdstore.kernels.home import descend, margin_in
-from kdstore.kernels.jit import compiled, inlined, kernel
+from kdstore.kernels.jit import compiled, inlined
 from kdstore.kernels.memory import Bytes, Float64s, Int64s, prefetch
 from kdstore.kernels.metric import clearance, loosened, to_reduced
 from kdstore.kernels.pager import BYTES_AHEAD, fetch, fetch_ahead
 from kdstore.kernels.pages import Entry, entries_of, head_of
-from kdstore.kernels.search import WORK_PER_CALL, Filter, Frame, Search, is_sparse, measure_children, set_query
+from kdstore.kernels.search import (
+    WORK_PER_CALL,
+    Filter,
+    Frame,
+    Search,
+    begin_call,
+    measure_children,
+    set_query,
+)
 from kdstore.kernels.shortlist import begin, could_improve, finish, scan
 from kdstore.kernels.simd import LANES, bits, load, lowest_bit, mask_of, minimum, smallest, splat, where
 from kdstore.kernels.space import Space
@@ -128,8 +137,9 @@ def _best_bin_first(space: Space, search: Search, max_checks: int) -> None:
             size += 1
 
 
-@kernel
+@kernel_with_gil
 def find_nearest(
+    gil: Gil,
     space: Space,
     search: Search,
     rule: Filter,
@@ -145,8 +155,8 @@ def find_nearest(
 ) -> int:
     """Answer the queries `order[start:stop]`, or as many as one call has time for. Returns where it stopped."""
     dim, count = search.pager.shape.dim, search.pager.root[0].count
-    search.filter, search.k, search.leaves, checks_before = rule, max(1, min(k, count)), 0, search.checks
-    search.path_length, search.is_sparse = 0, is_sparse(count, stop - start)
+    begin_call(search, rule, stop - start)
+    search.k, search.leaves, search.path_length, checks_before = max(1, min(k, count)), 0, 0, search.checks
     for position in range(start, stop):
         if (search.checks - checks_before) * (dim + 8) > WORK_PER_CALL:
             return position

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from kdstore.kernels.blocks import is_sound_block
+from kdstore.kernels.gil import Gil, let_go
 from kdstore.kernels.jit import compile_calls, compiled, inlined, kernel
 from kdstore.kernels.memory import Bytes, Int64s, Struct, prefetch, view
 from kdstore.kernels.overlay import Overlay, first_not_below, index_of
@@ -17,6 +18,7 @@ from kdstore.storage.layout import OS_PAGE
 
 CACHE_SLOTS = 2**17
 BYTES_AHEAD = 4032  # all of a page in few dimensions; in more, enough for the processor to go on by itself
+_SLOW_PAGE = 16  # in `coldness`, as against -1 for a quick one
 _DISK_NANOSECONDS = 25_000  # no page that is in RAM takes this long
 
 
@@ -33,6 +35,7 @@ class CacheSlot(Struct):
 class Pager(Struct):
     """One thread's way to the pages of one state of a store."""
 
+    gil: Gil
     shape: Shape
     overlay: Overlay
     state: int  # a serial number; cached pages of other states do not count
@@ -57,6 +60,9 @@ for _function in (btree.count_nodes, btree.is_leaf, btree.find_node, btree.child
 
 @inlined
 def seek(pager: Pager, key: int) -> tuple[int, int, int]:
+    # One slow page may only mean that the thread was interrupted.
+    if pager.coldness > _SLOW_PAGE:
+        let_go(pager.gil)
     return btree.seek(pager.file, pager.file_bytes, pager.btree_page_bytes, pager.btree_root, key)
 
 
@@ -163,7 +169,8 @@ def _verified(pager: Pager, key: int, at: int, length: int) -> Bytes:
         start_reading(pager.file, at, length)
     if head_of(page).checksum != checksum(page, length, key):
         raise DamagedPageError("its checksum is wrong")
-    pager.coldness = 64 if nanoseconds() - began > _DISK_NANOSECONDS + length else max(pager.coldness - 1, 0)
+    is_slow = nanoseconds() - began > _DISK_NANOSECONDS + length
+    pager.coldness = min(pager.coldness + _SLOW_PAGE, 4 * _SLOW_PAGE) if is_slow else max(pager.coldness - 1, 0)
     return page
 
 

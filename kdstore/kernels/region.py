@@ -1,5 +1,6 @@
 """Everything within a ball or a box. A subtree lies outside the region, inside it, or across its edge."""
 
+from kdstore.kernels.gil import Gil, kernel_with_gil
 from kdstore.kernels.jit import compiled, inlined, kernel
 from kdstore.kernels.memory import Bytes, Float64s, Int64s, Pointer, Struct, copy, prefetch
 from kdstore.kernels.metric import reach_of, to_distance
@@ -11,7 +12,8 @@ from kdstore.kernels.search import (
     Filter,
     Frame,
     Search,
-    is_sparse,
+    begin_call,
+    count_checks,
     measure_children,
     measure_leaf,
     measured_axes,
@@ -38,7 +40,7 @@ def _scan(space: Space, search: Search, leaf: Bytes, first: int, axes: int, hits
     leaf_ids, start = ids_of(search.pager.shape, leaf), hits.size
     if axes == 0:
         hits.size += head_of(leaf).count
-        search.checks += head_of(leaf).count
+        count_checks(search, leaf)
         if hits.size <= hits.room:
             copy(hits.ids + start, leaf_ids, hits.size - start)
         return
@@ -114,8 +116,9 @@ def _collect(space: Space, search: Search, hits: Hits) -> None:
         first, axes = _crossing_axes(space, search, frame, child)
 
 
-@kernel
+@kernel_with_gil
 def find_in_regions(
+    gil: Gil,
     space: Space,
     search: Search,
     rule: Filter,
@@ -130,9 +133,9 @@ def find_in_regions(
 ) -> int:
     """Like `find_nearest`. A ball has its centre as both corners; a box ignores `radii`."""
     dim, radius = search.pager.shape.dim, -1.0
-    search.is_sparse = is_sparse(search.pager.root[0].count, stop - start)
+    begin_call(search, rule, stop - start)
     hits.size = hits.size if start > 0 else 0
-    search.filter, search.limit, checks_before = rule, 0.0, search.checks
+    search.limit, checks_before = 0.0, search.checks
     for position in range(start, stop):
         if (search.checks - checks_before) * (dim + 8) > WORK_PER_CALL:
             return position

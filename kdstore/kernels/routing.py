@@ -3,6 +3,7 @@
 from typing import Annotated, Any
 
 from kdstore.kernels.branches import link
+from kdstore.kernels.gil import FEW_QUERIES, Gil, kernel_with_gil, let_go
 from kdstore.kernels.jit import compiled, kernel
 from kdstore.kernels.memory import Float64s, Int64s, Struct, copy
 from kdstore.kernels.pager import DamagedPageError, Pager, fetch
@@ -70,9 +71,11 @@ def _deal(route: Route, entries: Entries, parent: int, start: int, stop: int) ->
         node, start, stop = stack[depth], stop, stack[depth + 1]
 
 
-@kernel
-def route_to_leaves(pager: Pager, route: Route, count: int, reached: Entries) -> int:
+@kernel_with_gil
+def route_to_leaves(gil: Gil, pager: Pager, route: Route, count: int, reached: Entries) -> int:
     """Returns the number of visits. Parents come before their children, and no leaf is read."""
+    if count > FEW_QUERIES:
+        let_go(gil)
     root = route.visits[0]
     root.parent, root.child, root.start, root.stop, root.needs_repair = -1, 0, 0, count, 0
     reached[0], route.visited = pager.root[0], 1

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from kdstore.errors import InvalidInputError
+from kdstore.kernels.gil import FEW_QUERIES, let_go
 from kdstore.kernels.jit import compiled, inlined
 from kdstore.kernels.memory import Bytes, Float64s, Int32s, Int64s, Struct, aligned
 from kdstore.kernels.metric import to_boxes, to_distance, to_points, to_unit_vector
@@ -32,6 +33,7 @@ from kdstore.storage.layout import MAX_FANOUT, MAX_HEIGHT, Layout
 
 # A kernel returns to Python after comparing about this many coordinates, so that Ctrl-C is heard.
 WORK_PER_CALL = 200_000_000
+_WORK_WITH_GIL = 6_000_000  # about a millisecond
 
 
 class Filter(Struct):
@@ -80,6 +82,7 @@ class Search(Struct):
     is_sparse: bool
     limit: float  # no greater reduced distance can match
     checks: int  # points compared; it only ever counts up
+    checks_with_gil: int  # the value of `checks` at which to let go
     # The best neighbours so far.
     k: int
     room: int  # the greatest k that the arrays suit
@@ -125,9 +128,25 @@ def new_search(pager: Pager, layout: Layout) -> Search:
 
 
 @inlined
-def is_sparse(records: int, queries: int) -> bool:
+def _is_sparse(records: int, queries: int) -> bool:
     """Whether most pages will be far from the processor, being many and seldom shared by queries."""
     return records > 50_000 and records > 50 * queries
+
+
+@inlined
+def begin_call(search: Search, rule: Filter, queries: int) -> None:
+    pager = search.pager
+    search.filter, search.is_sparse = rule, _is_sparse(pager.root[0].count, queries)
+    search.checks_with_gil = search.checks + _WORK_WITH_GIL // (pager.shape.dim + 8)
+    if queries > FEW_QUERIES:
+        let_go(pager.gil)
+
+
+@inlined
+def count_checks(search: Search, leaf: Bytes) -> None:
+    search.checks += head_of(leaf).count
+    if search.checks > search.checks_with_gil:
+        let_go(search.pager.gil)
 
 
 @inlined
@@ -202,7 +221,7 @@ def measure_leaf(space: Space, search: Search, leaf: Bytes, first: int, axes: in
         least = _measure_rows(space, search, leaf, first, 2)
     else:
         least = _measure_rows(space, search, leaf, first, axes)
-    search.checks += head_of(leaf).count
+    count_checks(search, leaf)
     if search.filter.is_active:
         _apply_filter(space, search, leaf)
         least = splat(math.inf, search.reduced)

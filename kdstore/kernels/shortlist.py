@@ -4,10 +4,11 @@ Up to 16 are kept sorted in one vector. More are piled up, and cut back to k now
 """
 
 import math
+from typing import Any
 
 from kdstore.kernels.jit import compiled, inlined
 from kdstore.kernels.leaves import extent
-from kdstore.kernels.memory import Bytes, Float64s, Int64s, copy
+from kdstore.kernels.memory import Bytes, Float64s, Int64s, Pointer, copy
 from kdstore.kernels.metric import UNBOUNDED, loosened, to_distance, to_reduced
 from kdstore.kernels.ordering import precedes
 from kdstore.kernels.pages import Entry, head_of, ids_of
@@ -18,8 +19,8 @@ from kdstore.kernels.simd import (
     append,
     bits,
     count_bits,
-    counting,
     first_lanes,
+    largest,
     load,
     load_chosen,
     mask_of,
@@ -73,24 +74,30 @@ def scan(space: Space, search: Search, leaf: Bytes) -> None:
         _pile_up(space, search, ids, head_of(leaf).count)
         return
     if not search.is_full:
-        search.limit = min(search.limit, loosened(_kth_smallest(least, search.k, search.distances + LANES)))
+        _tighten(search, least)
     count = rows_within(search, leaf)
-    if count > 3 * search.k + 8:
-        _insert_crowd(space, search, ids, head_of(leaf).count)
-    else:
-        _insert(space, search, ids, count)
+    if count > 2 * search.k + 8:
+        _tighten(search, least)
+        _thin_out_ties(space, search, ids, head_of(leaf).count)
+        count = rows_within(search, leaf)
+    _insert(space, search, ids, count)
 
 
 @inlined
-def _kth_smallest(lanes: Lanes, k: int, scratch: Float64s) -> float:
-    """Each lane holds a different point, so this bounds the k-th distance before any is inserted."""
+def _tighten(search: Search, least: Lanes) -> None:
+    """Each lane holds a different point, so the k-th least bounds the k-th distance before any is inserted."""
+    search.limit = min(search.limit, loosened(_kth_smallest(least, search.k, search.distances + LANES, math.inf)))
+
+
+@inlined
+def _kth_smallest(lanes: Lanes, k: int, scratch: Pointer, greatest: Any) -> Any:
     if k > 1:
         store(scratch, lanes)
-        rank = splat(0.0, scratch)
+        rank = splat(0, scratch)
         for lane in range(LANES):
-            rank = where(scratch[lane] <= lanes, rank + 1.0, rank)
-        lanes = where(k <= rank, lanes, math.inf)
-    return float(smallest(lanes))
+            rank = where(scratch[lane] <= lanes, rank + 1, rank)
+        lanes = where(k <= rank, lanes, greatest)
+    return smallest(lanes)
 
 
 @inlined
@@ -115,15 +122,21 @@ def _insert(space: Space, search: Search, leaf_ids: Int64s, count: int) -> None:
 
 
 @compiled
-def _insert_crowd(space: Space, search: Search, leaf_ids: Int64s, count: int) -> None:
-    """So many rows within the limit are mostly ties. Go a vector at a time, and let ids rule out the rest."""
+def _thin_out_ties(space: Space, search: Search, leaf_ids: Int64s, count: int) -> None:
+    """Of the rows that tie for the farthest within the limit, only the k with the least ids can matter."""
+    reduced, farthest, least_ids = search.reduced, splat(0.0, search.reduced), splat(MAX_ID, leaf_ids)
     for at in range(0, count, LANES):
-        reduced = load(search.reduced + at)
-        chosen = reduced <= search.limit
-        if to_distance(space, smallest(reduced)) >= search.worst:
-            chosen = chosen & (load_chosen(leaf_ids + at, chosen) <= search.worst_id)
-        if bits(chosen):
-            _insert(space, search, leaf_ids, append(search.rows, counting(at), chosen))
+        farthest = where(load(reduced + at) <= search.limit, maximum(load(reduced + at), farthest), farthest)
+    tie = largest(farthest)
+    for at in range(0, count, LANES):
+        tied = load(reduced + at) == tie
+        least_ids = where(tied, minimum(load_chosen(leaf_ids + at, tied), least_ids), least_ids)
+    last_id = _kth_smallest(least_ids, search.k, search.ids + LANES, MAX_ID)
+    if to_distance(space, tie) >= search.worst:
+        last_id = min(last_id, search.worst_id)
+    for at in range(0, count, LANES):
+        tied = load(reduced + at) == tie
+        store(reduced + at, where(tied & (last_id < load_chosen(leaf_ids + at, tied)), math.inf, load(reduced + at)))
 
 
 @compiled

@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from kdstore.errors import CorruptStoreError, StorageError
+from kdstore.kernels.gil import new_gil
 from kdstore.kernels.pager import CACHE_SLOTS, CacheSlot, Pager, seek_all
 from kdstore.kernels.pager import DamagedPageError as DamagedPageError
 from kdstore.kernels.pages import Entry, shape_of
@@ -41,7 +42,8 @@ class Reader:
         self.single: Any = None  # what `tree.single` keeps between calls
         self._root = np.zeros(1, Entry.dtype)
         cache, blank = np.zeros(CACHE_SLOTS, CacheSlot.dtype), np.zeros(256, np.uint8)
-        self._pager = Pager(shape=self.shape, cache=cache, root=self._root, blank=blank)
+        self.gil = new_gil()
+        self._pager = Pager(gil=self.gil, shape=self.shape, cache=cache, root=self._root, blank=blank)
 
     def attach(self, environment: Environment, snapshot: Snapshot, writer: Writer | None = None) -> Self:
         self.environment, self.committed, self.writer = environment, snapshot, writer

@@ -39,8 +39,11 @@ class Directory:
 
     def is_vacant(self) -> bool:
         """Whether a store may be created here: there is nothing, or only what a creation leaves behind."""
+        # In this order, since another process may make the directory between the two questions.
+        if not os.path.lexists(self.path):
+            return True
         if not os.path.isdir(self.path):
-            return not os.path.lexists(self.path)
+            return False
         with translated(self.path):
             is_bare = all(name == WRITE_LOCK_FILE or DISPOSABLE.fullmatch(name) for name in os.listdir(self.path))
             # Without its pointer, a generation that holds data is a damaged store and must not be swept away.

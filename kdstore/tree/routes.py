@@ -29,4 +29,4 @@ def route(reader: Reader, points: Array, ids: Ints | None = None) -> tuple[Route
     header = reader.header
     room = max(1, min(1 + len(points) * header.height, header.leaf_pages + header.branch_pages))
     found, reached = new_route(points, ids, room), np.empty(room, Entry.dtype)
-    return found, reached[: route_to_leaves(reader.pager, found, len(points), reached)]
+    return found, reached[: route_to_leaves(reader.gil, reader.pager, found, len(points), reached)]

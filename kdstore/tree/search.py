@@ -73,7 +73,9 @@ def nearest(
         def step(position: int) -> int:
             part = queries, task.order, position, len(task.order)
             try:
-                return find_nearest(space, search, rule, *part, k, max_distance, max_checks, distances, ids)
+                return find_nearest(
+                    search.pager.gil, space, search, rule, *part, k, max_distance, max_checks, distances, ids
+                )
             except QueueFullError:
                 search.set(queue=np.empty(4 * search.queue_room + 1, Cell.dtype), queue_room=4 * search.queue_room)
                 return position
@@ -117,7 +119,20 @@ def visited_leaves(reader: Reader, query: Floats, k: int) -> Outline:
                 leaves = Outline.blank(reader.layout, search.leaves)
                 search.set(trace=leaves.entries, trace_room=leaves.size)
                 results = np.empty(k), np.empty(k, np.int64)
-                find_nearest(tracer.metric_space, search, EVERYTHING, query, _FIRST, 0, 1, k, math.inf, EXACT, *results)
+                find_nearest(
+                    search.pager.gil,
+                    tracer.metric_space,
+                    search,
+                    EVERYTHING,
+                    query,
+                    _FIRST,
+                    0,
+                    1,
+                    k,
+                    math.inf,
+                    EXACT,
+                    *results,
+                )
         finally:
             search.trace_room = 0
         summarise_pages(tracer.space, tracer.pager, leaves.entries, leaves.size, leaves.boxes)
@@ -193,7 +208,11 @@ def _collect(task: Task, regions: Regions, rule: Filter, room: int, counts: Ints
     hits = Hits(room=room or -1, ids=np.empty(room + LANES, np.int64), distances=np.empty(room * is_ball + LANES))
     space, search = reader.metric_space if is_ball else reader.space, search_for(reader, 1)
     corners = regions.lower, regions.upper, regions.lower if regions.radii is None else regions.radii
-    task.run(lambda at: find_in_regions(space, search, rule, *corners, task.order, at, len(task.order), hits, counts))
+    task.run(
+        lambda at: find_in_regions(
+            search.pager.gil, space, search, rule, *corners, task.order, at, len(task.order), hits, counts
+        )
+    )
     return hits
 
 
@@ -210,7 +229,7 @@ def _share_out(
         return [work(Task(reader, _FIRST, None))]
     if reader.layout.dim > 3:
         effort *= min(1.8 ** min(reader.layout.dim - 3, 20), 1 + header.count * reader.layout.dim / 2000)
-    threads = max(1, min(_threads(workers), count, int(count * effort / 3000)))
+    threads = max(1, min(_threads(workers), count, int(count * effort / 6000)))
     tasks = threads * -(-count // (threads * _MOST_IN_A_TASK))
     stop = threading.Event() if threads > 1 else None
 

@@ -64,7 +64,7 @@ def nearest_among(reader: Reader, point: Any, k: int, among: Ints) -> Neighbors 
         buffers, search = reader.single or _new_buffers(reader), search_for(reader, k)
         buffers.lower[...] = point
         query = buffers.lower, np.sort(among), len(among), k, buffers.leaf, buffers.point
-        find_nearest_among(reader.metric_space, search, EVERYTHING, *query, buffers.distances, buffers.ids)
+        find_nearest_among(reader.gil, reader.metric_space, search, EVERYTHING, *query, buffers.distances, buffers.ids)
         count = buffers.distances[:k].searchsorted(math.inf)
         return _new_tuple(Neighbors, (buffers.distances[:count].copy(), buffers.ids[:count].copy()))
     except _LEFT_TO_GENERAL_PATH:
@@ -104,7 +104,7 @@ def _bind_nearest(reader: Reader, buffers: _Buffers, k: int) -> None:
     if buffers.k != k:
         query = buffers.lower, buffers.order, 0, 1, k, math.inf, EXACT
         buffers.nearest_distances, buffers.nearest_ids = results = buffers.distances[:k], buffers.ids[:k]
-        buffers.nearest = find_nearest.bound(reader.metric_space, search, EVERYTHING, *query, *results)
+        buffers.nearest = find_nearest.bound(reader.gil, reader.metric_space, search, EVERYTHING, *query, *results)
     buffers.k, buffers.serial = k, reader.serial
 
 
@@ -112,6 +112,6 @@ def _bind_region(reader: Reader, buffers: _Buffers, is_ball: bool, is_listed: bo
     query = buffers.lower, buffers.upper, buffers.radius, buffers.order, 0, 1
     hits = Hits(room=_MOST_HITS if is_listed else -1, ids=buffers.ids, distances=buffers.distances)
     space = reader.metric_space if is_ball else reader.space
-    find = find_in_regions.bound(space, search_for(reader, 1), EVERYTHING, *query, hits, buffers.count)
+    find = find_in_regions.bound(reader.gil, space, search_for(reader, 1), EVERYTHING, *query, hits, buffers.count)
     buffers.regions[is_ball, is_listed] = find
     return find
