@@ -313,3 +313,10 @@ class TestClassify:
         db.insert(np.arange(600)[:, None], labels=[f"n{i}" for i in range(600)])
         assert db.classify(np.arange(600)[:, None], 1).tolist() == [f"n{i}" for i in range(600)]
         assert [db.nearest([300], 2, labels=f"n{i}").ids.tolist() for i in range(600)] == [[i] for i in range(600)]
+
+
+def test_iter_box_gives_no_batch_when_a_filter_leaves_nothing(new_store):
+    db = new_store()
+    ids = db.insert([[0, 0], [1, 1]], labels="a")
+    assert list(db.iter_box(exclude=ids)) == []
+    assert list(db.iter_box(labels="b")) == []

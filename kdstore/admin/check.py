@@ -11,7 +11,7 @@ from kdstore.errors import CorruptStoreError
 from kdstore.kernels.branches import find_rebuilds, summarise_pages
 from kdstore.kernels.table import fingerprint
 from kdstore.paging.reader import DamagedPageError, Reader
-from kdstore.paging.rows import Rows, is_ascending, offsets_of
+from kdstore.paging.rows import Rows, absent_from, is_ascending, offsets_of, repeats_in
 from kdstore.records import labels, payloads, table
 from kdstore.results import Array, Fault, Ints, OnProgress, Progress
 from kdstore.storage import keys
@@ -165,11 +165,11 @@ class _Check:
 
     def _check_accounts(self, stored: Ints) -> None:
         header, reached = self._header, np.sort(np.array(self._reached))
-        for key in np.unique(reached[1:][reached[1:] == reached[:-1]]).tolist():
+        for key in np.unique(repeats_in(reached)).tolist():
             self._report(key, "it is reached more than once")
         # Pages from `next_page` on are a writer's that has not committed, and the next writer clears them.
         stored = stored[(stored < header.next_page) | (stored > keys.LAST_PAGE)]
-        for key in stored[reached.take(reached.searchsorted(stored), mode="clip") != stored].tolist():
+        for key in stored[absent_from(reached, stored)].tolist():
             self._report(key, "nothing leads to it")
         is_tree_page = (reached >= keys.FIRST_PAGE) & (reached <= keys.LAST_PAGE)
         if (reached[is_tree_page] >= header.next_page).any() or reached[-1] >= keys.PAYLOADS + header.next_payload:

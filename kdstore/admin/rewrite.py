@@ -6,7 +6,7 @@ import numpy as np
 
 from kdstore.errors import CorruptStoreError, DuplicateIdError
 from kdstore.paging.reader import Reader, take_reader
-from kdstore.paging.rows import Rows, is_ascending
+from kdstore.paging.rows import Rows, is_ascending, repeats_in
 from kdstore.paging.writer import Stream
 from kdstore.records import labels, payloads, table
 from kdstore.records.sorting import in_sorted_chunks
@@ -88,7 +88,7 @@ def _write_table(
 
     for rows in in_sorted_chunks(counted(), stream.memory // 12, spill_in):
         if not is_ascending(rows.ids):
-            raise _repeated(rows.ids[1:][rows.ids[1:] == rows.ids[:-1]][0])
+            raise _repeated(repeats_in(rows.ids)[0])
         if written:
             stream.flush()
         if (existing := table.put(reader, stream, rows)) is not None:

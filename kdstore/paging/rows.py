@@ -96,6 +96,16 @@ def is_ascending(ids: Ints) -> bool:
     return len(ids) < 2 or bool((ids[1:] > ids[:-1]).all())
 
 
+def repeats_in(ordered: Ints) -> Ints:
+    """Each value of a sorted array that equals the one before."""
+    return ordered[1:][np.flatnonzero(ordered[1:] == ordered[:-1])]
+
+
+def absent_from(ordered: Ints, values: Ints) -> Ints:
+    """The places of the values that a sorted array, which must not be empty, lacks."""
+    return np.flatnonzero(ordered.take(ordered.searchsorted(values), mode="clip") != values)
+
+
 def in_chunks(parts: Iterable[Rows], size: int) -> Iterator[Rows]:
     """Join small parts into chunks of `size` bytes or a little more."""
     held: list[Rows] = []

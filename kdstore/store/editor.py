@@ -6,7 +6,7 @@ import numpy as np
 
 from kdstore.errors import DuplicateIdError, InvalidInputError, MissingIdError
 from kdstore.paging.reader import Reader
-from kdstore.paging.rows import Rows, is_ascending, offsets_of
+from kdstore.paging.rows import Rows, is_ascending, offsets_of, repeats_in
 from kdstore.paging.writer import Draft, Writer
 from kdstore.records import labels, payloads, table
 from kdstore.results import Array, Ints
@@ -99,7 +99,7 @@ class Editor:
     def _require_new(self, ids: Ints, first_row: int) -> None:
         ordered = ids if is_ascending(ids) else np.sort(ids)
         if ordered is not ids and not is_ascending(ordered):
-            repeated = ordered[1:][ordered[1:] == ordered[:-1]][0]
+            repeated = repeats_in(ordered)[0]
             rows = first_row + np.flatnonzero(ids == repeated)
             raise DuplicateIdError(f"id {repeated} is repeated, in rows {rows[0]} and {rows[1]}")
         if ordered[0] >= self.draft.header.next_id:

@@ -10,7 +10,7 @@ import numpy as np
 from kdstore.admin import rewrite
 from kdstore.errors import InvalidInputError
 from kdstore.paging.reader import Reader
-from kdstore.paging.rows import Rows
+from kdstore.paging.rows import Rows, absent_from
 from kdstore.paging.writer import Stream
 from kdstore.records import table
 from kdstore.results import Array, Batch, Floats, Ints, OnProgress, Progress
@@ -75,7 +75,7 @@ def delete_box(directory: Directory, editor: Editor, lo: Floats, hi: Floats) -> 
     def survivors(rows: Rows) -> Rows:
         if ids is None:
             return _outside(rows, lo, hi)
-        return rows.take(np.flatnonzero(ids.take(ids.searchsorted(rows.ids), mode="clip") != rows.ids))
+        return rows.take(absent_from(ids, rows.ids))
 
     def records(new: Reader, stream: Stream) -> Iterator[Rows]:
         return rewrite.carried_over(reader, new, stream, survivors)

@@ -11,7 +11,7 @@ from kdstore.kernels.nearest import EXACT
 from kdstore.kernels.pages import label_bit
 from kdstore.kernels.search import Filter
 from kdstore.paging.reader import Reader
-from kdstore.paging.rows import Rows
+from kdstore.paging.rows import Rows, absent_from
 from kdstore.paging.writer import Draft
 from kdstore.records import labels, payloads, table
 from kdstore.results import Array, Batch, Floats, Ints, Label, Neighbors
@@ -77,8 +77,7 @@ def batches_in_box(reader: Reader, lo: Floats, hi: Floats, rule: Filter, with_pa
         if rule.wanted_count:
             rows = rows.take(np.flatnonzero(rule.wanted.take(rows.codes(), mode="clip")))
         if rule.excluded_count:
-            closest = rule.excluded.take(rule.excluded.searchsorted(rows.ids), mode="clip")
-            rows = rows.take(np.flatnonzero(closest != rows.ids))
+            rows = rows.take(absent_from(rule.excluded, rows.ids))
         if not len(rows):
             continue
         if not (with_payloads and reader.header.has_payloads):

@@ -113,7 +113,6 @@ def visited_leaves(reader: Reader, query: Floats, k: int) -> Outline:
     """The leaves that an exact search scans, in that order."""
     with reader.another() as tracer:
         search, k = search_for(tracer, k), max(1, min(k, reader.header.count))
-        leaves = Outline.blank(reader.layout, 0)
         try:
             for _ in ("count", "list"):
                 leaves = Outline.blank(reader.layout, search.leaves)
