@@ -1,11 +1,11 @@
 """Importing the libraries that only an extra installs."""
 
-import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from kdstore.errors import Error
+from kdstore.lazy import import_module
 
 # Naming the libraries works however kdstore itself was installed.
 PACKAGES = {
@@ -36,4 +36,4 @@ def needing(extra: str) -> Iterator[None]:
 def require(module: str, extra: str) -> Any:
     """Import `module`, which `extra` installs."""
     with needing(extra):
-        return importlib.import_module(module)
+        return import_module(module)

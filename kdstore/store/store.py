@@ -1,7 +1,7 @@
 """The handle that `kdstore.open` returns."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
@@ -15,7 +15,7 @@ from kdstore.storage.header import Header
 from kdstore.store.arguments import as_count
 from kdstore.store.settings import Options, as_path
 from kdstore.store.views import Snapshot, Transaction
-from kdstore.store.writes import Writes
+from kdstore.store.writes import Result, Writes
 
 if TYPE_CHECKING:
     from kdstore.paging.reader import Reader
@@ -139,11 +139,11 @@ class Store(Writes):
             with paging.reader.take_reader(self._layout, self._pool) as reader:
                 yield store.editor.Editor(reader.attach(environment, draft.snapshot, draft), draft)
 
-    @contextmanager
-    def _edit(self) -> "Iterator[Editor]":
+    def _edit(self, change: "Callable[[Editor], Result]") -> Result:
         with self._begin() as editor:
-            yield editor
+            result = change(editor)
             editor.commit()
+            return result
 
     def _delete_boxes(self, lower: Floats, upper: Floats) -> int:
         with self._begin() as editor:

@@ -1,8 +1,7 @@
 """Handles on one state of a store: a snapshot, which reads it, and a transaction, which builds the next."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Self
 
 from kdstore import paging
@@ -15,7 +14,7 @@ from kdstore.storage.header import Header
 from kdstore.storage.layout import Layout
 from kdstore.storage.snapshot import Snapshot as State
 from kdstore.store.reads import Reads
-from kdstore.store.writes import Writes
+from kdstore.store.writes import Result, Writes
 
 if TYPE_CHECKING:
     from kdstore.paging.reader import Reader
@@ -86,40 +85,41 @@ class Transaction(Writes):
             finally:
                 self._editor = None
 
-    @contextmanager
-    def _edit(self) -> "Iterator[Editor]":
+    def _edit(self, change: "Callable[[Editor], Result]") -> Result:
         with self._turn:
             editor = self._require_open()
             self._is_sound = False
             try:
-                yield editor
+                result = change(editor)
             except (InvalidInputError, DuplicateIdError, MissingIdError):
                 self._is_sound = True  # a refused write has changed nothing
                 raise
             except paging.reader.DamagedPageError as error:
                 raise CorruptStoreError(editor.reader.explain(error)) from None
             self._is_sound = True
+            return result
+
+    def _flushed(self) -> "Editor":
+        self._edit(lambda editor: editor.flush())
+        return self._require_open()
 
     def _read(self) -> "Reader":
-        with self._edit() as editor:
-            editor.flush()
-            reader = editor.reader.another()
+        with self._turn:
+            reader = self._flushed().reader.another()
             # Kernels read the draft in place, so no other thread may write to it until this read is done.
             self._turn.acquire()
             reader.held = _Releasing(self._turn)
             return reader
 
     def _read_for_long(self) -> "Reader":
-        with self._edit() as editor:
-            editor.flush()
+        with self._turn:
+            editor = self._flushed()
             reader = editor.reader.another(editor.draft.frozen())
             reader.environment.latest(reader.pin)
             return reader
 
     def _header(self) -> Header:
-        with self._edit() as editor:
-            editor.flush()
-            return editor.draft.header
+        return self._flushed().draft.header
 
     def _delete_boxes(self, lower: Floats, upper: Floats) -> int:
         return self.delete(self.box(lower, upper).ids)

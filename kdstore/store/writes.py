@@ -1,8 +1,8 @@
 """The writes that a store and a transaction both offer."""
 
 from abc import abstractmethod
-from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from kdstore.errors import InvalidInputError
 from kdstore.results import Floats
@@ -12,13 +12,15 @@ from kdstore.store.reads import Reads
 if TYPE_CHECKING:
     from kdstore.store.editor import Editor
 
+Result = TypeVar("Result")
+
 
 class Writes(Reads):
     """With one point, of shape `(dim,)`, the id, label and payload are bare values. With n they are columns."""
 
     @abstractmethod
-    def _edit(self) -> "AbstractContextManager[Editor]":
-        """An editor for one call."""
+    def _edit(self, change: "Callable[[Editor], Result]") -> Result:
+        """Make one call's change. A `with` block would not do: Ctrl-C can come between a block and its exit."""
 
     @abstractmethod
     def _delete_boxes(self, lower: Floats, upper: Floats) -> int: ...
@@ -26,8 +28,7 @@ class Writes(Reads):
     def insert(self, points: Any, ids: Any = None, *, labels: Any = None, payloads: Any = None) -> Any:
         """Add records, and return their ids. An id that is present or repeated refuses them all."""
         checked = columns.with_points(self._layout, points, ids, labels, payloads)
-        with self._edit() as editor:
-            added = editor.insert(checked)
+        added = self._edit(lambda editor: editor.insert(checked))
         return added.item(0) if checked.is_single else added
 
     def upsert(self, points: Any, ids: Any, *, labels: Any = None, payloads: Any = None) -> None:
@@ -35,20 +36,17 @@ class Writes(Reads):
         if ids is None:
             raise InvalidInputError("upsert needs ids; insert assigns them")
         checked = columns.with_points(self._layout, points, ids, labels, payloads)
-        with self._edit() as editor:
-            editor.upsert(checked)
+        self._edit(lambda editor: editor.upsert(checked))
 
     def update(self, ids: Any, *, labels: Any = None, payloads: Any = None) -> None:
         """Change the labels or payloads of records that exist, as `upsert` does."""
         checked = columns.without_points(ids, labels, payloads)
-        with self._edit() as editor:
-            editor.upsert(checked)
+        self._edit(lambda editor: editor.upsert(checked))
 
     def delete(self, ids: Any) -> int:
         """Remove records, and return how many of them existed."""
         doomed = arguments.as_ids(ids)[0]
-        with self._edit() as editor:
-            return editor.delete(doomed)
+        return self._edit(lambda editor: editor.delete(doomed))
 
     def delete_box(self, lo: Any, hi: Any) -> int:
         """Remove all records in a box, or in any of several, and return how many."""

@@ -1,0 +1,71 @@
+"""Keeps a fork from copying this process in the middle of a step that holds a lock.
+
+A forked child has only the thread that forked. A lock that any other thread held, such as Python's lock on a module
+that is being imported, would stay locked in the child for ever.
+"""
+
+import logging  # noqa: F401  Its fork hooks must be older than ours, so that they run inside them.
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+# Each thread has a lock of its own, so threads never wait for each other. A fork takes them all.
+_locks: "dict[int, weakref.ref[threading.RLock]]" = {}
+_joining = threading.RLock()
+_child_hooks: list[Callable[[], object]] = []
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.taken_for_fork: list[threading.RLock] = []
+        self.has_joined = False
+
+
+_thread = _ThreadState()
+
+
+def postponed() -> AbstractContextManager[object]:
+    """Return a context in which no other thread can fork. Inside it, never wait for a thread that has yet to enter."""
+    if not _thread.has_joined:
+        with _joining:
+            key = id(_thread.lock)
+            _locks[key] = weakref.ref(_thread.lock, lambda _: _locks.pop(key, None))
+            _thread.has_joined = True
+    return _thread.lock
+
+
+def in_every_child(hook: Callable[[], object]) -> None:
+    """Run `hook` in each forked child, before the child's own code."""
+    _child_hooks.append(hook)
+
+
+def _before_fork() -> None:
+    _take(_joining)
+    for reference in _locks.copy().values():
+        if (lock := reference()) is not None:
+            _take(lock)
+
+
+def _take(lock: "threading.RLock") -> None:
+    # Listed first: Python forks even if Ctrl-C interrupts this hook, and a lock that is not listed would stay taken.
+    _thread.taken_for_fork.append(lock)
+    lock.acquire()
+
+
+def _after_fork() -> None:
+    while _thread.taken_for_fork:
+        lock = _thread.taken_for_fork.pop()
+        if lock._is_owned():  # type: ignore[attr-defined]
+            lock.release()
+
+
+def _after_fork_in_child() -> None:
+    _after_fork()
+    for hook in _child_hooks:
+        hook()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child)
