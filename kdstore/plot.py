@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from kdstore.axes import axis_names
 from kdstore.errors import InvalidInputError
 from kdstore.extras import require
 from kdstore.formats.streams import FilePath, new_file, suffix
-from kdstore.formats.table import axis_names
 from kdstore.results import Array, Cells
 
 if TYPE_CHECKING:

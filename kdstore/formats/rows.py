@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from kdstore.formats.table import axis_names
+from kdstore.axes import axis_names
 from kdstore.formats.text import to_json
 from kdstore.results import Array, Batch
 

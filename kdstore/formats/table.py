@@ -76,10 +76,3 @@ def numbered(width: int) -> list[str]:
 def chunk_rows(width: int) -> int:
     """Rows in a chunk: enough to hide the cost of a call, few enough to keep memory small."""
     return max(1, min(1 << 16, (1 << 19) // max(width, 1)))
-
-
-def axis_names(dim: int, metric: str | float) -> list[str]:
-    """What output calls the coordinates. Each set is also recognised on input."""
-    if metric == "geo":
-        return ["lat", "lon"]
-    return list("xyz"[:dim]) if dim <= 3 else [f"x{axis}" for axis in range(1, dim + 1)]

@@ -1,0 +1,125 @@
+"""What the names of columns say about a store's axes. Files and frames follow this one rule.
+
+A geo store's axes are latitude and longitude, so columns are matched to them by name. Other stores do not record
+what their axes are. There, columns keep their order, and names that cast doubt on that order are refused.
+"""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+
+from kdstore.errors import InvalidInputError
+
+GLOBE = ("latitude", "longitude")
+SKY = ("declination", "right ascension")
+CARTESIAN = ("x", "y", "z")
+
+# Names in more dimensions than this are features, not a position.
+_MOST_NAMED_AXES = 3
+# Words end at anything but a letter, and inside camelCase.
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_SPELLINGS = {
+    "latitude": r"\blat\b|latitud",
+    "longitude": r"\b(lon|lng|long)\b|longitud",
+    "declination": r"\b(de|dec|decl)( ?j)?\b|declination",
+    "right ascension": r"\bra( ?j)?\b|ascension",
+}
+_FOR_FRAMES = "pass a plain array, such as frame.to_numpy(), with its columns in the order of the store's axes"
+
+
+def axis_names(dim: int, metric: str | float) -> list[str]:
+    """Return what output calls the coordinates. Each set is also recognised on input."""
+    if metric == "geo":
+        return ["lat", "lon"]
+    return list(CARTESIAN[:dim]) if dim <= len(CARTESIAN) else [f"x{axis}" for axis in range(1, dim + 1)]
+
+
+def store_order(names: Sequence[object], dim: int, is_geo: bool, way_out: str = _FOR_FRAMES) -> list[int]:
+    """Return the position in `names` of the column for each of the store's axes.
+
+    If the names leave that in doubt, the error ends with `way_out`.
+    """
+    if len(names) != dim:
+        raise InvalidInputError(f"the store has {dim} axes, but there are {len(names)} columns: {_listing(names)}")
+    axes = named_axes(names)
+    if is_geo:
+        return _latitude_first(names, axes, way_out)
+    if set(GLOBE) <= set(axes):
+        raise InvalidInputError(
+            f"the columns are {_listing(names)}, but the store's metric is not geo, "
+            f"so it is not known whether latitude or longitude comes first; {way_out}"
+        )
+    if set(axes) <= set(CARTESIAN) and axes != sorted(axes):
+        raise InvalidInputError(
+            f"the columns {_listing(names)} are not in the order x, y, z, "
+            f"and the store does not record the order of its axes; reorder them, or {way_out}"
+        )
+    return list(range(dim))
+
+
+def named_axes(names: Sequence[object]) -> list[str]:
+    """Return the axis that each name stands for: one from `GLOBE`, `SKY` or `CARTESIAN`, or else an empty string."""
+    if len(names) > _MOST_NAMED_AXES:
+        return [""] * len(names)
+    return list(_named_axes(tuple(name if isinstance(name, str) else "" for name in names)))
+
+
+@lru_cache(maxsize=64)
+def _named_axes(names: tuple[str, ...]) -> tuple[str, ...]:
+    words = [_words(name) for name in names]
+    axes = [_angle(" ".join(each)) for each in words]
+    # Alone, "de" and "dec" are more often something else.
+    if not set(SKY) <= set(axes):
+        axes = ["" if axis in SKY else axis for axis in axes]
+    if any(axes):
+        return tuple(axes)
+    # Names that are alike but for the axis need no break between words: INTPTLAT and INTPTLON, or posx and posy.
+    lowered = [name.strip().lower() for name in names]
+    for spellings in ({"latitude": "lat", "longitude": "long?|lng"}, {axis: axis for axis in CARTESIAN}):
+        readings = [_readings(name, spellings) for name in lowered]
+        for rest in readings[0] if len(names) > 1 else ():
+            found = tuple(reading.get(rest, "") for reading in readings)
+            if len(set(found) - {""}) > 1:
+                return found
+    return tuple(axes)
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in _WORD.findall(name)]
+
+
+def _angle(words: str) -> str:
+    for system in GLOBE, SKY:
+        if len(found := [axis for axis in system if re.search(_SPELLINGS[axis], words)]) == 1:
+            return found[0]
+    return ""
+
+
+def _readings(name: str, spellings: dict[str, str]) -> dict[tuple[str, str], str]:
+    """Map the text before and after each spelling of an axis in `name` to that axis."""
+    return {
+        (name[: match.start()], name[match.end() :]): axis
+        for axis, spelling in spellings.items()
+        for match in re.finditer(spelling, name)
+    }
+
+
+def _latitude_first(names: Sequence[object], axes: list[str], way_out: str) -> list[int]:
+    first, second = axes
+    if first and first == second:
+        raise InvalidInputError(
+            f"a geo store needs a latitude and a longitude, but {_listing(names)} are both {first}s"
+        )
+    if any(axes) and any({"rad", "radian", "radians"}.intersection(_words(str(name))) for name in names):
+        raise InvalidInputError(f"the columns {_listing(names)} are named as radians, but a geo store takes degrees")
+    # In most files x is the longitude, but surveyors call the northward axis x.
+    if axes == ["x", "y"]:
+        raise InvalidInputError(
+            f"a geo store takes latitude first, but the columns are {_listing(names)}; "
+            f"if {names[1]!r} is the latitude, put it first, and otherwise {way_out}"
+        )
+    return [1, 0] if first in (GLOBE[1], SKY[1]) or second in (GLOBE[0], SKY[0]) else [0, 1]
+
+
+def _listing(names: Sequence[object], most: int = 8) -> str:
+    return ", ".join(map(repr, list(names)[:most])) + ", ..." * (len(names) > most)
