@@ -14,15 +14,21 @@ from numba.extending import intrinsic
 
 from kdstore.kernels.jit import Result, compile_fragment, inlined, kernel
 from kdstore.kernels.memory import Struct
+from kdstore.kernels.system import nanoseconds
 
 # With more queries than this, a call lets go at once.
 FEW_QUERIES = 1024
+_NANOSECONDS_WITH_GIL = 1_000_000
+# Reading the clock costs as much as searching a page, so the shortest searches never do it.
+_BYTES_PER_CLOCK_READING = 32 << 10
 
 _WORD = ir.IntType(64)
 
 
 class Gil(Struct):
     thread_state: int  # 0 while the GIL is held
+    bytes_read: int  # since the clock was last read
+    deadline: int  # 0 until the clock is first read
 
 
 @intrinsic
@@ -40,6 +46,25 @@ def let_go(gil: Gil) -> None:
         gil.thread_state = _save_thread()
 
 
+@inlined
+def let_go_if_late(gil: Gil, page_bytes: int) -> None:
+    """Call this before reading a page. Only the clock can tell that pages are coming from the disk."""
+    gil.bytes_read += page_bytes
+    if gil.bytes_read > _BYTES_PER_CLOCK_READING:
+        _check_deadline(gil)
+
+
+@inlined
+def _check_deadline(gil: Gil) -> None:
+    gil.bytes_read = 0
+    if gil.thread_state != 0:
+        gil.bytes_read = -(2**62)  # nothing is left to let go of
+    elif gil.deadline == 0:
+        gil.deadline = nanoseconds() + _NANOSECONDS_WITH_GIL
+    elif nanoseconds() > gil.deadline:
+        let_go(gil)
+
+
 def new_gil() -> Gil:
     return Gil(thread_state=-1)
 
@@ -54,7 +79,7 @@ def kernel_with_gil(function: Callable[..., Result]) -> kernel[Result]:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             values, python = cgutils.unpack_tuple(builder, args[0]), context.get_python_api(builder)
             field = builder.bitcast(values[0], _WORD.as_pointer())
-            builder.store(_WORD(0), field)
+            cgutils.memset(builder, values[0], _WORD(Gil.dtype.itemsize), 0)
             context.add_linking_libs([body.library])
             status, result = context.call_internal_no_propagate(builder, body.fndesc, body.signature, values)
             thread_state = builder.load(field)

@@ -3,7 +3,7 @@
 import math
 
 from kdstore.kernels.cell_queue import pop, push
-from kdstore.kernels.gil import Gil, kernel_with_gil
+from kdstore.kernels.gil import Gil, kernel_with_gil, let_go_if_late
 from kdstore.kernels.home import descend, margin_in
 from kdstore.kernels.jit import compiled, inlined
 from kdstore.kernels.memory import Bytes, Float64s, Int64s, prefetch
@@ -160,6 +160,7 @@ def find_nearest(
     for position in range(start, stop):
         if (search.checks - checks_before) * (dim + 8) > WORK_PER_CALL:
             return position
+        let_go_if_late(gil, search.pager.shape.page_bytes)  # a home leaf that queries share is not fetched again
         query = order[position]
         ahead = order[min(position + 4, stop - 1)]
         prefetch(queries + ahead * dim)

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from kdstore.kernels.blocks import is_sound_block
-from kdstore.kernels.gil import Gil, let_go
+from kdstore.kernels.gil import Gil, let_go, let_go_if_late
 from kdstore.kernels.jit import compile_calls, compiled, inlined, kernel
 from kdstore.kernels.memory import Bytes, Int64s, Struct, prefetch, view
 from kdstore.kernels.overlay import Overlay, first_not_below, index_of
@@ -75,6 +75,7 @@ def seek_all(pager: Pager, keys: Int64s, count: int, found: Int64s) -> None:
 @inlined
 def fetch(pager: Pager, entry: Entry) -> Bytes:
     """The tree page that `entry` points to. Heights fall on every step down, so no path has a cycle."""
+    let_go_if_late(pager.gil, pager.shape.page_bytes)
     slot = pager.cache[entry.page & CACHE_SLOTS - 1]
     is_cached = slot.key == entry.page and slot.state == pager.state
     if not is_cached or head_of(slot.page).height != entry.height or head_of(slot.page).count != entry.count:
@@ -98,6 +99,7 @@ def read_ahead(pager: Pager, entries: Entries, chosen: int) -> None:
         number = entries[lowest_bit(chosen)].page
         chosen &= chosen - 1
         if pager.cache[number & CACHE_SLOTS - 1].key != number:
+            let_go_if_late(pager.gil, pager.shape.page_bytes)
             _, at, length = seek(pager, number)
             if at >= 0:
                 start_reading(pager.file, at, length)
@@ -128,6 +130,7 @@ def fetch_block(pager: Pager, record_id: int) -> tuple[Bytes, int]:
     if not pager.has_records:
         return pager.blank, MAX_ID
     overlay, shape = pager.overlay, pager.shape
+    let_go_if_late(pager.gil, shape.page_bytes)
     pager.suspect = RECORDS + record_id
     index = first_not_below(overlay.keys, overlay.size, RECORDS + record_id)
     if index < overlay.size and overlay.keys[index] < 0:

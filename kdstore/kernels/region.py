@@ -13,7 +13,6 @@ from kdstore.kernels.search import (
     Frame,
     Search,
     begin_call,
-    count_checks,
     measure_children,
     measure_leaf,
     measured_axes,
@@ -40,7 +39,7 @@ def _scan(space: Space, search: Search, leaf: Bytes, first: int, axes: int, hits
     leaf_ids, start = ids_of(search.pager.shape, leaf), hits.size
     if axes == 0:
         hits.size += head_of(leaf).count
-        count_checks(search, leaf)
+        search.checks += head_of(leaf).count
         if hits.size <= hits.room:
             copy(hits.ids + start, leaf_ids, hits.size - start)
         return

@@ -33,7 +33,6 @@ from kdstore.storage.layout import MAX_FANOUT, MAX_HEIGHT, Layout
 
 # A kernel returns to Python after comparing about this many coordinates, so that Ctrl-C is heard.
 WORK_PER_CALL = 200_000_000
-_WORK_WITH_GIL = 6_000_000  # about a millisecond
 
 
 class Filter(Struct):
@@ -82,7 +81,6 @@ class Search(Struct):
     is_sparse: bool
     limit: float  # no greater reduced distance can match
     checks: int  # points compared; it only ever counts up
-    checks_with_gil: int  # the value of `checks` at which to let go
     # The best neighbours so far.
     k: int
     room: int  # the greatest k that the arrays suit
@@ -137,16 +135,8 @@ def _is_sparse(records: int, queries: int) -> bool:
 def begin_call(search: Search, rule: Filter, queries: int) -> None:
     pager = search.pager
     search.filter, search.is_sparse = rule, _is_sparse(pager.root[0].count, queries)
-    search.checks_with_gil = search.checks + _WORK_WITH_GIL // (pager.shape.dim + 8)
     if queries > FEW_QUERIES:
         let_go(pager.gil)
-
-
-@inlined
-def count_checks(search: Search, leaf: Bytes) -> None:
-    search.checks += head_of(leaf).count
-    if search.checks > search.checks_with_gil:
-        let_go(search.pager.gil)
 
 
 @inlined
@@ -221,7 +211,7 @@ def measure_leaf(space: Space, search: Search, leaf: Bytes, first: int, axes: in
         least = _measure_rows(space, search, leaf, first, 2)
     else:
         least = _measure_rows(space, search, leaf, first, axes)
-    count_checks(search, leaf)
+    search.checks += head_of(leaf).count
     if search.filter.is_active:
         _apply_filter(space, search, leaf)
         least = splat(math.inf, search.reduced)
