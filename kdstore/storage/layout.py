@@ -3,8 +3,8 @@
 A page is a msgpack array of `bin 32` fields: the head, the page's own arrays, and filler.
 """
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,10 @@ INLINE_PAYLOAD_BYTES = 512
 _TREE_PAGE_OVERHEAD = BODY_AT + 3 * BIN_HEADER
 
 
+def _derived() -> Any:
+    return field(init=False, repr=False, compare=False)
+
+
 @dataclass(frozen=True)
 class Layout:
     dim: int
@@ -32,36 +36,27 @@ class Layout:
     # Tests lower this limit on the rows or children of a page, to get deep trees from few points.
     page_entries: int = 2**15
 
-    @cached_property
-    def is_geo(self) -> bool:
-        return self.metric == "geo"
+    # The rest follow from those.
+    is_geo: bool = _derived()
+    # Coordinates that the tree keeps for a point. On the globe, its unit vector follows it.
+    columns: int = _derived()
+    column_dtype: np.dtype[Any] = _derived()  # noqa: RUF009
+    column_bytes: int = _derived()
+    point_bytes: int = _derived()
+    page_bytes: int = _derived()
+    fanout: int = _derived()
 
-    @cached_property
-    def columns(self) -> int:
-        """Coordinates that the tree keeps for a point. On the globe, its unit vector follows it."""
-        return 5 if self.is_geo else self.dim
-
-    @cached_property
-    def column_dtype(self) -> np.dtype[Any]:
-        return np.dtype(np.float64) if self.is_geo else self.dtype
-
-    @cached_property
-    def column_bytes(self) -> int:
-        return self.columns * self.column_dtype.itemsize
-
-    @cached_property
-    def point_bytes(self) -> int:
-        return self.dim * self.dtype.itemsize
-
-    @cached_property
-    def page_bytes(self) -> int:
+    def __post_init__(self) -> None:
+        derive = partial(object.__setattr__, self)
+        derive("is_geo", self.metric == "geo")
+        derive("columns", 5 if self.is_geo else self.dim)
+        derive("column_dtype", np.dtype(np.float64) if self.is_geo else self.dtype)
+        derive("column_bytes", self.columns * self.column_dtype.itemsize)
+        derive("point_bytes", self.dim * self.dtype.itemsize)
         needed = max(32 * self._row_bytes(labelled=True), 16 * self._child_bytes)
-        return -(-(needed + _TREE_PAGE_OVERHEAD + LMDB_HEADER) // OS_PAGE) * OS_PAGE - LMDB_HEADER
-
-    @cached_property
-    def fanout(self) -> int:
-        fits = (self.page_bytes - _TREE_PAGE_OVERHEAD) // self._child_bytes
-        return min(fits, MAX_FANOUT, self.page_entries)
+        derive("page_bytes", -(-(needed + _TREE_PAGE_OVERHEAD + LMDB_HEADER) // OS_PAGE) * OS_PAGE - LMDB_HEADER)
+        children = (self.page_bytes - _TREE_PAGE_OVERHEAD) // self._child_bytes
+        derive("fanout", min(children, MAX_FANOUT, self.page_entries))
 
     def leaf_capacity(self, labelled: bool) -> int:
         fits = (self.page_bytes - _TREE_PAGE_OVERHEAD) // self._row_bytes(labelled)
@@ -72,7 +67,7 @@ class Layout:
         capacity = self.leaf_capacity(labelled)
         return capacity - max(1, capacity // 15)
 
-    @cached_property
+    @property
     def magnitude_limit(self) -> float:
         """The largest coordinate: beyond it, a sum of powers could overflow."""
         if isinstance(self.metric, str) or self.metric < 2:
