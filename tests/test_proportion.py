@@ -55,3 +55,29 @@ def test_sizes_that_cannot_be_met_are_refused(new_store, tmp_path):
         new_store().nearest(np.empty((0, 2)), 2**62)
     with pytest.raises(kdstore.InvalidInputError, match="use 'chebyshev'"):
         kdstore.open(tmp_path / "high", dim=2, metric=1000)
+
+
+def test_a_new_label_does_not_copy_the_others(new_store):
+    db, count = new_store(1, page_entries=None), 100_000
+    db.load(kdstore.Batch(np.arange(count)[:, None], labels=np.arange(count)))
+
+    def peak_of_adding(label):
+        tracemalloc.start()
+        try:
+            with db.transaction() as tx:
+                assert tx.get([7, tx.insert([-1], labels=label)]).labels == [7, label]
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert min(map(peak_of_adding, range(-5, 0))) < 4 * count
+
+
+def test_new_labels_are_read_back_before_and_after_their_commit(new_store):
+    db, labels = new_store(1, page_entries=None), [f"n{i}" for i in range(1000)]
+    for start, stop in (0, 255), (255, 256), (256, 257), (257, 1000):
+        with db.transaction() as tx:
+            tx.insert(np.zeros((stop - start, 1)), labels=labels[start:stop])
+            for ids in [start], [stop - 1, 0], range(stop * 2 // 3, stop - 2), range(stop):
+                assert tx.get(ids).labels == [labels[i] for i in ids]
+        assert db.get(range(stop)).labels == labels[:stop]

@@ -1,6 +1,7 @@
 """The label dictionary. Pages hold a label's code: its place, from 1, in a list that only grows."""
 
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 import msgpack
@@ -16,19 +17,16 @@ MAX_LABELS = 2**20
 CHUNK_LABELS = 256
 
 
-def known(reader: Reader) -> list[Label | None]:
-    """The labels by code. The list may go on past those that the reader's state has."""
-    labels, stored, drafted = reader.environment.labels, _load(reader), _drafted(reader)
-    return [*labels[: stored + 1], *drafted] if drafted else labels
-
-
 def decode(reader: Reader, codes: Array) -> list[Label | None]:
-    greatest = codes.max(initial=0)
+    greatest = int(codes.max(initial=0))
     if codes.min(initial=0) < 0 or greatest > reader.header.labels:
         raise CorruptStoreError("a stored record has a label that is not in the dictionary")
-    # Joining the drafted labels to the stored ones copies them all.
-    labels = reader.environment.labels if greatest <= _load(reader) else known(reader)
-    return [labels[code] for code in codes.tolist()]
+    stored, labels = _load(reader), reader.environment.labels
+    if greatest <= stored:
+        return [labels[code] for code in codes.tolist()]
+    least = int(codes[codes > stored].min())
+    drafted = _drafted_between(reader, least, greatest)
+    return [labels[code] if code <= stored else drafted[code - least] for code in codes.tolist()]
 
 
 def find_codes(reader: Reader, labels: Iterable[Label]) -> list[int]:
@@ -62,14 +60,24 @@ def encode(reader: Reader, writer: Writer, distinct: list[Label], row: int = 0) 
 def save(reader: Reader, writer: Writer) -> None:
     """Write the chunks that have new labels."""
     if writer.new_labels:
-        labels, total = known(reader), writer.header.labels
-        for chunk in range((total - len(writer.new_labels)) // CHUNK_LABELS, -(-total // CHUNK_LABELS)):
-            start = 1 + chunk * CHUNK_LABELS
+        stored = _load(reader)
+        first_chunk = stored // CHUNK_LABELS
+        labels = [*reader.environment.labels[1 + first_chunk * CHUNK_LABELS : 1 + stored], *writer.new_labels]
+        for chunk, start in enumerate(range(0, len(labels), CHUNK_LABELS), first_chunk):
             writer.put_document(keys.LABELS + chunk, msgpack.packb(labels[start : start + CHUNK_LABELS]))
 
 
 def _drafted(reader: Reader) -> dict[Label, int]:
     return {} if reader.writer is None else reader.writer.new_labels
+
+
+def _drafted_between(reader: Reader, least: int, greatest: int) -> list[Label]:
+    """Return the drafted labels with these codes and those between. A dict must be walked, from its nearer end."""
+    drafted, total = _drafted(reader), reader.header.labels
+    before, after, count = least - 1 - (total - len(drafted)), total - greatest, greatest + 1 - least
+    if before <= after:
+        return list(islice(drafted, before, before + count))
+    return list(islice(reversed(drafted), after, after + count))[::-1]
 
 
 def _load(reader: Reader) -> int:
