@@ -105,7 +105,7 @@ class Reads(ABC):
         reach = arguments.as_distance(max_distance, "max_distance", may_be_infinite=True)
         budget = 0 if max_checks is None else as_count(max_checks, "max_checks")
         with self._read() as reader, self._naming_bad(queries):
-            rule = self._filter(reader, labels, among, exclude)
+            rule = self._filter(reader, labels, among, exclude, workers)
             if not is_single:
                 return tree.search.nearest(reader, queries, k, reach, budget, rule, workers)
             k = max(1, min(k, reader.header.count))
@@ -175,7 +175,7 @@ class Reads(ABC):
         queries, is_single = as_queries(x, self._layout)
         k, workers = as_count(k, "k"), as_workers(workers)
         with self._read() as reader, self._naming_bad(queries):
-            rule = self._filter(reader, labels, among, exclude, labelled_only=True)
+            rule = self._filter(reader, labels, among, exclude, workers, labelled_only=True)
             winners = store.retrieval.classify(reader, queries, k, rule, weights == "distance", workers)
         return winners.item(0) if is_single else winners
 
@@ -232,14 +232,14 @@ class Reads(ABC):
             answer = tree.single.region(self._read(), x, x, radius, listed)
             if answer is not None:
                 return answer
-        centres, is_single = as_queries(x, self._layout)
+        (centres, is_single), workers = as_queries(x, self._layout), as_workers(workers)
         balls = tree.search.Regions(centres, centres, arguments.as_radii(radius, len(centres)))
         with self._read() as reader, self._naming_bad(centres):
-            rule = self._filter(reader, labels, among, exclude)
+            rule = self._filter(reader, labels, among, exclude, workers)
             if not listed:
-                counts = tree.search.count_in(reader, balls, rule, as_workers(workers))
+                counts = tree.search.count_in(reader, balls, rule, workers)
                 return counts.item(0) if is_single else counts
-            groups = tree.search.list_in(reader, balls, rule, as_workers(workers), sort)
+            groups = tree.search.list_in(reader, balls, rule, workers, sort)
         return Neighbors(groups.distances, groups.ids) if is_single and groups.distances is not None else groups
 
     def _in_boxes(self, lo: Any, hi: Any, labels: Any, among: Any, exclude: Any, workers: int, listed: bool) -> Any:
@@ -249,14 +249,14 @@ class Reads(ABC):
                 return answer
         lower, upper, is_single = arguments.as_boxes(lo, hi, self._layout)
         boxes = store.retrieval.boxes_as_regions(self._layout, lower, upper)
-        are_halves = boxes.lower is not lower
+        are_halves, workers = boxes.lower is not lower, as_workers(workers)
         with self._read() as reader, self._naming_bad(lower, upper):
-            rule = self._filter(reader, labels, among, exclude)
+            rule = self._filter(reader, labels, among, exclude, workers)
             if not listed:
-                counts = tree.search.count_in(reader, boxes, rule, as_workers(workers))
+                counts = tree.search.count_in(reader, boxes, rule, workers)
                 counts = counts[::2] + counts[1::2] if are_halves else counts
                 return counts.item(0) if is_single else counts
-            groups = tree.search.list_in(reader, boxes, rule, as_workers(workers))
+            groups = tree.search.list_in(reader, boxes, rule, workers)
         if is_single:
             return groups.ids
         return Groups(groups.ids, groups.offsets[::2].copy()) if are_halves else groups
@@ -280,15 +280,17 @@ class Reads(ABC):
     def _naming_bad(self, queries: Floats, upper: Floats | None = None) -> "_NamingBadQueries":
         return _NamingBadQueries(self._layout, queries, upper)
 
-    def _filter(self, reader: "Reader", labels: Any, among: Any, exclude: Any, labelled_only: bool = False) -> "Filter":
+    def _filter(
+        self, reader: "Reader", labels: Any, among: Any, exclude: Any, workers: int, labelled_only: bool = False
+    ) -> "Filter":
         if labels is None and among is None and exclude is None and not labelled_only:
             return tree.search.EVERYTHING
-        return _narrow(reader, labels, among, exclude, labelled_only)
+        return _narrow(reader, labels, among, exclude, workers, labelled_only)
 
     def _begin_stream(self, labels: Any, among: Any, exclude: Any) -> "tuple[Reader, Filter]":
         reader = self._read_for_long()
         try:
-            return reader, _narrow(reader, labels, among, exclude)
+            return reader, _narrow(reader, labels, among, exclude, -1)
         except BaseException:
             with reader:
                 raise
@@ -321,10 +323,12 @@ def _is_radius(radius: Any) -> bool:
     return isinstance(radius, float | int) and 0 <= radius < 1e300
 
 
-def _narrow(reader: "Reader", labels: Any, among: Any, exclude: Any, labelled_only: bool = False) -> "Filter":
+def _narrow(
+    reader: "Reader", labels: Any, among: Any, exclude: Any, workers: int, labelled_only: bool = False
+) -> "Filter":
     labels = None if labels is None else as_labels(labels)
     among, exclude = (None if ids is None else as_ids(ids, least=-1)[0] for ids in (among, exclude))
-    return store.retrieval.narrow(reader, labels, among, exclude, labelled_only)
+    return store.retrieval.narrow(reader, labels, among, exclude, workers, labelled_only)
 
 
 def _holding(reader: "Reader", items: Iterator[Item]) -> Iterator[Item]:

@@ -26,7 +26,12 @@ _BATCH_ROWS_WITH_PAYLOADS = 2**14
 
 
 def narrow(
-    reader: Reader, wanted: list[Label] | None, among: Ints | None, exclude: Ints | None, labelled_only: bool = False
+    reader: Reader,
+    wanted: list[Label] | None,
+    among: Ints | None,
+    exclude: Ints | None,
+    workers: int,
+    labelled_only: bool = False,
 ) -> Filter:
     """The filter for a search. With `among`, the reader is turned to a tree of just those records, in RAM."""
     rule = Filter(label_bits=-1, after_distance=-1.0)
@@ -48,7 +53,7 @@ def narrow(
             draft = Draft(reader.environment, reader.snapshot, reader.header.copy(), 0)
         draft.memory, draft.header.leaf_pages, draft.header.branch_pages = 2**62, 0, 0
         draft.set_root(0, 0, 0, b"")
-        update.add(reader.attach(reader.environment, reader.snapshot, draft), draft, rows)
+        update.build(reader.attach(reader.environment, reader.snapshot, draft), draft, rows, workers)
     return rule
 
 

@@ -22,6 +22,7 @@ from kdstore.paging.spill import Spill
 from kdstore.paging.writer import Writer
 from kdstore.results import Array, Ints
 from kdstore.storage.layout import Layout
+from kdstore.threads import in_parallel
 from kdstore.tree.outline import Outline, pack
 from kdstore.tree.routes import new_route
 
@@ -43,8 +44,10 @@ def for_tree(layout: Layout, rows: Rows) -> Rows:
 
 
 class Builder:
-    def __init__(self, reader: Reader, writer: Writer, on_built: Callable[[int], object] = lambda _: None) -> None:
-        self._reader, self._writer, self._on_built = reader, writer, on_built
+    def __init__(
+        self, reader: Reader, writer: Writer, on_built: Callable[[int], object] = lambda _: None, workers: int = -1
+    ) -> None:
+        self._reader, self._writer, self._on_built, self._workers = reader, writer, on_built, workers
         self._layout = layout = reader.layout
         self._has_labels = writer.header.labels > 0
         self._fill = layout.leaf_fill(self._has_labels)
@@ -82,10 +85,10 @@ class Builder:
         part_counts = parts.entries["count"].copy()
         starts = offsets_of(part_counts)
         cuts = [0, *(np.flatnonzero(np.diff(starts[:-1] // (part_rows // 2))) + 1).tolist(), parts.size]
-        tasks, workers, done = list(pairwise(cuts)), machine.cores(), []
+        tasks, workers, done = list(pairwise(cuts)), machine.threads(self._workers), []
         turn = max(1, min(4 * workers, self._writer.memory // 16 // self.step_bytes))
         for first in range(0, len(tasks), turn):
-            made = machine.in_parallel(
+            made = in_parallel(
                 lambda task: self._make_leaves(columns, int(starts[task[0]]), part_counts[task[0] : task[1]]),
                 tasks[first : first + turn],
                 workers,

@@ -1,7 +1,6 @@
 """Runs batches of queries through the kernels: in order of home leaf, on several threads."""
 
 import math
-import threading
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
@@ -21,6 +20,7 @@ from kdstore.kernels.simd import LANES
 from kdstore.paging.reader import Reader
 from kdstore.paging.rows import offsets_of
 from kdstore.results import Floats, Groups, Ints, Neighbors
+from kdstore.threads import Stop, in_parallel
 from kdstore.tree import sweep
 from kdstore.tree.outline import Outline
 from kdstore.tree.routes import route
@@ -42,7 +42,7 @@ class Task(NamedTuple):
 
     reader: Reader
     order: Ints
-    stop: threading.Event | None
+    stop: Stop | None
 
     def run(self, step: Callable[[int], int]) -> None:
         """Call a kernel, from where it last stopped, until it has done all of `order`."""
@@ -158,7 +158,7 @@ def list_in(reader: Reader, regions: Regions, rule: Filter, workers: int, sort: 
     offsets = offsets_of(counts)
     total = int(offsets[-1])
     require_room(total * (16 if is_ball else 8) * min(2, len(counts)), "stream it with iter_box, or count it")
-    stop = threading.Event() if len(looks) > 1 else None
+    stop = Stop() if len(looks) > 1 else None
 
     def complete(look: tuple[Ints, Hits]) -> Iterator[tuple[Ints, Hits]]:
         order, hits = look
@@ -183,7 +183,7 @@ def list_in(reader: Reader, regions: Regions, rule: Filter, workers: int, sort: 
                 regroup(hits.distances, order, len(order), offsets, distances)
 
     ids, distances = np.empty(total, np.int64), np.empty(total) if is_ball else None
-    machine.in_parallel(place, looks, _threads(workers), stop)
+    in_parallel(place, looks, machine.threads(workers), stop)
     return Groups(ids, offsets, distances)
 
 
@@ -215,10 +215,6 @@ def _collect(task: Task, regions: Regions, rule: Filter, room: int, counts: Ints
     return hits
 
 
-def _threads(workers: int) -> int:
-    return machine.cores() if workers < 0 else workers
-
-
 def _share_out(
     reader: Reader, points: Floats, workers: int, effort: float, work: Callable[[Task], Result]
 ) -> list[Result]:
@@ -228,9 +224,9 @@ def _share_out(
         return [work(Task(reader, _FIRST, None))]
     if reader.layout.dim > 3:
         effort *= min(1.8 ** min(reader.layout.dim - 3, 20), 1 + header.count * reader.layout.dim / 2000)
-    threads = max(1, min(_threads(workers), count, int(count * effort / 6000)))
+    threads = max(1, min(machine.threads(workers), count, int(count * effort / 6000)))
     tasks = threads * -(-count // (threads * _MOST_IN_A_TASK))
-    stop = threading.Event() if threads > 1 else None
+    stop = Stop() if threads > 1 else None
 
     def run(task: int) -> Result:
         start, end = count * task // tasks, count * (task + 1) // tasks
@@ -243,4 +239,4 @@ def _share_out(
 
     # A batch that will read most leaves is a scan.
     with reader.snapshot.mapping.reading_ahead(count * effort > max(1024, header.leaf_pages / 4)):
-        return machine.in_parallel(run, range(tasks), threads, stop)
+        return in_parallel(run, range(tasks), threads, stop)

@@ -1,7 +1,6 @@
 """Decides when a batch is better served by a sweep of every leaf than by the tree, and runs it."""
 
 import math
-import threading
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from kdstore.kernels.shortlist import room_for
 from kdstore.kernels.sweep import TILE_QUERIES, TILE_ROWS, Sweep, begin_sweep, finish_sweep, sweep_leaves
 from kdstore.paging.reader import Reader
 from kdstore.results import Floats, Ints, Neighbors
+from kdstore.threads import Stop
 from kdstore.tree.outline import Outline
 from kdstore.tree.walk import pages_under
 
@@ -41,7 +41,7 @@ def pays(reader: Reader, checks: int, queries: Floats, left: int) -> bool:
 
 
 def answer(
-    reader: Reader, queries: Floats, order: Ints, max_distance: float, result: Neighbors, stop: threading.Event | None
+    reader: Reader, queries: Floats, order: Ints, max_distance: float, result: Neighbors, stop: Stop | None
 ) -> None:
     """The reader's search state has the pilot's k and filter."""
     layout, space, model = reader.layout, reader.metric_space, reader.search

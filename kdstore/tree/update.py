@@ -20,11 +20,17 @@ from kdstore.tree.walk import pages_under, rows_of
 def add(reader: Reader, draft: Draft, records: Rows) -> None:
     if not len(records):
         return
-    rows = for_tree(reader.layout, records)
     if draft.header.count:
-        _change(reader, draft, rows, adding=True)
+        _change(reader, draft, for_tree(reader.layout, records), adding=True)
     else:
-        make_root(reader, draft, Builder(reader, draft).build(lambda: [rows], len(rows)))
+        build(reader, draft, records, -1)
+
+
+def build(reader: Reader, draft: Draft, records: Rows, workers: int) -> None:
+    """Build the tree of a draft that has none."""
+    if len(records):
+        rows = for_tree(reader.layout, records)
+        make_root(reader, draft, Builder(reader, draft, workers=workers).build(lambda: [rows], len(rows)))
 
 
 def remove(reader: Reader, draft: Draft, records: Rows) -> None:
