@@ -1,6 +1,7 @@
 """Queries and loads on Dask collections. Each task opens the store by its path."""
 
 import pickle
+import re
 import uuid
 from collections.abc import Iterator
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kdstore.axes import store_order
 from kdstore.errors import InvalidInputError
 from kdstore.extras import needing
 from kdstore.results import Array, Batch, Neighbors, OnProgress
@@ -91,12 +93,17 @@ def _map(db: Store, method: str, arrays: list[Any], options: dict[str, Any]) -> 
     # Dask has a task for each core already, so a search takes one thread.
     ask = partial(_ask, pickle.dumps(db), method, {"workers": 1, **options})
     # One query now refuses bad options early, and shows the type of an answer.
-    trial = ask(None, *(np.zeros((1, *array.shape[1:])) for array in arrays))
+    trial = ask(None, *(np.zeros((1, *array.shape[1:])) for array in arrays), np.zeros((1, 2)))
     indexed = [item for array in arrays for item in (array, "nd"[: array.ndim])]
+    # Each block's number and first row. The row is NaN after a block of unknown size.
+    sizes = arrays[0].chunks[0]
+    places = np.column_stack([np.arange(len(sizes)), np.cumsum([0.0, *sizes[:-1]])])
     return da.blockwise(
         partial(ask, trial.dtype),
         "nk"[: trial.ndim],
         *indexed,
+        da.from_array(places, chunks=(1, 2)),
+        "np",
         new_axes=dict(zip("k", trial.shape[1:], strict=False)),
         concatenate=True,
         align_arrays=False,
@@ -106,19 +113,29 @@ def _map(db: Store, method: str, arrays: list[Any], options: dict[str, Any]) -> 
     )
 
 
-def _ask(store: bytes, method: str, options: dict[str, Any], dtype: Any, *blocks: Array) -> Array:
+def _ask(store: bytes, method: str, options: dict[str, Any], dtype: Any, *arrays: Array) -> Array:
+    *blocks, place = arrays
     with pickle.loads(store) as db:
         try:
             answer = getattr(db, method)(*blocks, **options)
         except InvalidInputError as error:
-            if dtype is not None:
-                error.add_note("Rows are counted from the start of the Dask block.")
-            raise
+            raise InvalidInputError(_recounted(str(error), *place[0])) from None
     if not isinstance(answer, Neighbors):
         return np.asarray(answer, dtype)
     pairs = np.empty(answer.ids.shape, [("distance", np.float64), ("id", np.int64)])
     pairs["distance"], pairs["id"] = answer
     return pairs
+
+
+def _recounted(message: str, block: float, first_row: float) -> str:
+    """Turn the row that an error names from a row of the block into a row of the whole collection."""
+
+    def row(match: re.Match[str]) -> str:
+        if np.isnan(first_row):
+            return f"{match[0]} of block {block:.0f}"
+        return str(int(first_row) + int(match[0]))
+
+    return re.sub(r"(?<= in row )\d+", row, message, count=1)
 
 
 def _array_blocks(points: Any, ids: Any, labels: Any, payloads: Any) -> list[Any]:
@@ -140,6 +157,9 @@ def _frame_blocks(db: Store, frame: Any, coords: Any, ids: Any, labels: Any, pay
     for name in names:
         if not is_bare(name) or name not in columns:
             raise InvalidInputError(f"{show(name)} is not the name of a column: there are {columns}")
+    # In other stores, `coords` is what states the order of the axes.
+    if db.metric == "geo":
+        coords = [coords[column] for column in store_order(coords, db.dim, True, "rename the columns lat and lon")]
     convert = delayed(partial(_frame_to_batch, coords, ids, labels, payloads))
     return [convert(part) for part in frame[list(dict.fromkeys(names))].to_delayed()]
 

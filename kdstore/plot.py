@@ -24,7 +24,7 @@ def save(db: Store, path: FilePath, *, force: bool = False, **options: Any) -> N
     """Write `figure(db, **options)` in the format that the extension names."""
     if suffix(path) not in _PICTURE_TYPES:
         raise InvalidInputError(f"cannot draw to {path}: end its name in .{', .'.join(_PICTURE_TYPES)}")
-    with new_file(path, force) as out:
+    with new_file(path, force, db.path) as out:
         figure(db, **options).savefig(out, format=suffix(path), dpi=130, bbox_inches="tight")
 
 

@@ -4,6 +4,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from kdstore.axes import store_order
 from kdstore.errors import InvalidInputError
 from kdstore.extras import needing
 from kdstore.results import Array, Batch, Floats, Ints, Neighbors
@@ -38,6 +39,7 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
     n_jobs: int | None
     store_: Store
     _is_borrowed = False
+    _swaps_columns = False  # whether `fit` saw longitude before latitude
 
     @property
     def n_samples_fit_(self) -> int:
@@ -82,7 +84,7 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
 
     def _forget(self) -> None:
         """First thing in `fit`, so that a failed one does not leave old samples beside new attributes."""
-        for name in ("store_", "_is_borrowed"):
+        for name in ("store_", "_is_borrowed", "_swaps_columns"):
             self.__dict__.pop(name, None)
 
     def _fill(self, X: Array, labels: Any = None) -> None:
@@ -91,8 +93,17 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
             as_count(self.max_checks, "max_checks")
         metric = self.p if self.metric == "minkowski" else _METRIC_ALIASES.get(str(self.metric), self.metric)
         store = temporary_store(self.directory, dim=X.shape[1], dtype=self.dtype, metric=metric)
-        store.load(Batch(X, labels=labels))
+        names = getattr(self, "feature_names_in_", None)
+        self._swaps_columns = metric == "geo" and names is not None and store_order(names, 2, True) != [0, 1]
+        store.load(Batch(X[:, ::-1] if self._swaps_columns else X, labels=labels))
         self.store_ = store
+
+    def _as_points(self, X: Array, given: Any) -> Array:
+        """Put the columns of `X`, which is `given` after validation, in the order of the store's axes."""
+        # scikit-learn holds later input to the columns that `fit` saw, if they had names.
+        if hasattr(self, "feature_names_in_") or not hasattr(given, "columns"):
+            return X[:, ::-1] if self._swaps_columns else X
+        return X[:, store_order(list(given.columns), self.store_.dim, self.store_.metric == "geo")]
 
     def _eligible_labels(self) -> list[Any] | None:
         return None
@@ -102,7 +113,7 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
         if X is None:
             X, own_ids = _samples(view, labels)
         else:
-            X, own_ids = validate_data(self, X, reset=False), None
+            X, own_ids = self._as_points(validate_data(self, X, reset=False), X), None
         wanted = k + (own_ids is not None)
         workers = effective_n_jobs(self.n_jobs)
         distances, ids = view.nearest(
@@ -167,7 +178,7 @@ class KNeighborsClassifier(ClassifierMixin, _Neighbors):  # type: ignore[misc]
         """Add samples, in one commit. New classes may turn up at any time; `classes` announces them early."""
         is_first = not self.__sklearn_is_fitted__()
         _require_weights(self.weights)
-        X, y = validate_data(self, X, y, reset=is_first)
+        samples, y = validate_data(self, X, y, reset=is_first)
         check_classification_targets(y)
         known = np.unique(y)
         if classes is not None:
@@ -180,9 +191,9 @@ class KNeighborsClassifier(ClassifierMixin, _Neighbors):  # type: ignore[misc]
         # scikit-learn also takes bools and whole floats for classes.
         labels = y.astype(np.int64) if y.dtype.kind in "bf" else y
         if is_first:
-            self._fill(X, labels)
+            self._fill(samples, labels)
         else:
-            self.store_.load(Batch(X, labels=labels))
+            self.store_.load(Batch(self._as_points(samples, X), labels=labels))
         self.classes_ = known
         return self
 

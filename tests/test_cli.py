@@ -246,6 +246,15 @@ def test_every_command_works_on_an_empty_store(format_):
         ("nearest c.kd 1,2 -k 0", 2, "-k"),
         ("nearest c.kd 1,2 --fast", 2, "No such option"),
         ("nearest c.kd 1,2 -o a.parquet", 2, "csv, json or a table"),
+        ("nearest c.kd 2,48 --coords lon,lat", 2, "--coords needs --queries"),
+        ("nearest c.kd --queries stops.csv --queries cities.csv", 2, "only once"),
+        ("delete c.kd --box 0,0 1,1 --box 2,2 3,3", 2, "only once"),
+        ("import new.kd cities.csv --payload name --payload country", 2, "only once"),
+        ("import new.kd cities.csv --label-type str", 2, "--label-type needs --label"),
+        ("import new.kd points.npy --skip-lines 1", 1, "--skip-lines is for text, not for npy"),
+        ("import new.kd cities.csv --id name --skip-bad-rows", 1, "every row is bad"),
+        ("insert new.kd 1,2 --label a --label b", 2, "only once"),
+        ("plot c.kd a.png -k 3", 2, "-k needs --query"),
         ("within c.kd 1,2", 2, "RADIUS"),
         ("delete c.kd", 2, "either ids or --box"),
         ("insert c.kd 1,2 --upsert", 2, "needs --id"),
@@ -345,3 +354,54 @@ def test_completion():
     assert "_KDSTORE_COMPLETE" in run("completion zsh").stdout
     words = {"_KDSTORE_COMPLETE": "bash_complete", "COMP_WORDS": "kdstore nea", "COMP_CWORD": "1"}
     assert CliRunner().invoke(main, env=words).stdout == "plain,nearest\n"
+
+
+def test_degrees_are_not_matched_to_a_flat_store_by_guess():
+    run("import flat.kd -", stdin="name,X,Y\nwest,2.3,48.8\neast,48.8,2.3\n")
+    for line in "nearest flat.kd --queries stops.csv", "import flat.kd stops.csv":
+        assert "--coords lon,lat" in run(line, status=1).stderr
+    assert ids("nearest flat.kd --queries stops.csv --coords lon,lat")[0] == 0
+    Path("flat.csv").write_text("x,y\n1,2\n")
+    assert "one at a time" in run("import new.kd flat.csv cities.csv --metric euclidean", status=1).stderr
+    run("import new.kd cities.csv cities.csv --metric euclidean")
+    assert ids("find new.kd 48.86,2.35") == [0, 5]
+
+
+def test_projected_geojson_is_x_then_y():
+    Path("p.geojson").write_text('{"type": "Point", "coordinates": [500000, 5600000]}')
+    assert "--metric euclidean" in run("import p.kd p.geojson", status=1).stderr
+    run("import p.kd p.geojson p.geojson --metric euclidean")
+    assert "--coords longitude,latitude" in run("import p.kd p.geojson", status=1).stderr
+    run("import p.kd p.geojson --coords longitude,latitude")
+    assert ids("find p.kd 500000,5600000") == [0, 1, 2]
+
+
+def test_commas_join_labels_unless_the_store_has_the_whole():
+    everything = "box c.kd -90,-180 90,180"
+    assert ids(f"{everything} --label FR,AU") == [0, 2, 3]
+    assert run(f"{everything} --count --label", "FR, GB").stdout == "3\n"
+    assert "nor its part 'Texas'" in run(f"{everything} --label FR,Texas", status=1).stderr
+    absent = run(f"{everything} --count --label fr --label AU")
+    assert (absent.stdout, "no record has the label 'fr'" in absent.stderr) == ("1\n", True)
+    run("insert c.kd 1,1 --label FR,AU")
+    assert ids(f"{everything} --label FR,AU") == [5]
+    assert ids(f"{everything} --label FR --label AU") == [0, 2, 3]
+    run("import n.kd - --label n", stdin="x,n\n1,7\n2,8\n3,9\n")
+    assert ids("box n.kd 0 9 --label 7,9,10") == [0, 2]
+
+
+def test_repeated_lists_of_ids_add_up():
+    assert ids("box c.kd -90,-180 90,180 --exclude 0 --exclude 1,2") == [3, 4]
+    assert ids("box c.kd -90,-180 90,180 --among 0 --among 4") == [0, 4]
+
+
+def test_a_null_payload_clears_the_old_one():
+    run("insert c.kd 1,1 --id 0 --upsert --payload null")
+    assert as_json("get c.kd 0") == [{"id": 0, "point": [1, 1], "label": "FR"}]
+
+
+def test_answers_and_pictures_are_as_private_as_the_store():
+    Path("c.kd").chmod(0o700)
+    run("get c.kd 0 -o out.csv")
+    run("plot c.kd out.svg")
+    assert [Path(name).stat().st_mode & 0o777 for name in ("out.csv", "out.svg")] == [0o600, 0o600]

@@ -87,8 +87,8 @@ def test_text_labels_unknown_block_sizes_and_a_closed_handle(empty):
 
 
 def test_errors_come_back_from_workers(client, db, tmp_path):
-    with pytest.raises(kdstore.InvalidInputError, match=r"(?s)is nan.*Dask block"):
-        kd.nearest(db, X * np.nan).ids.compute()
+    with pytest.raises(kdstore.InvalidInputError, match="row 0, column 0 is nan"):
+        kd.nearest(db, X[:120] * np.nan).ids.compute()
     with kdstore.open(tmp_path / "moved.kd", dim=3) as moved:
         lazy = kd.nearest(moved, X).ids
     os.rename(moved.path, tmp_path / "elsewhere.kd")
@@ -177,3 +177,34 @@ def test_a_load_holds_few_blocks_and_keeps_their_order(empty):
     assert max(held) <= 6
     firsts = empty.get(np.arange(30) * 5000)
     assert (firsts.points[:, 0].tolist(), set(firsts.labels)) == (list(range(30)), {"bulk"})
+
+
+def test_errors_count_rows_over_the_whole_collection(db):
+    bad = QUERIES.copy()
+    bad[150, 1] = np.nan
+    x = da.from_array(bad, X.chunks)
+    frame = dd.from_pandas(pd.DataFrame(bad, columns=list("xyz")), npartitions=3)
+    for call in (
+        kd.nearest(db, x).ids.compute,
+        kd.classify(db, x).compute,
+        kd.count_within(db, X, x[:, 1]).compute,
+        kd.count_box(db, X, x).compute,
+        lambda: kd.load(db, x),
+        lambda: kd.load(db, frame, coords=list("xyz")),
+        lambda: kd.load(db, X, ids=[*range(5000, 5150), -5, *range(6000, 6049)]),
+        lambda: kd.load(db, X, labels=[1] * 150 + ["a"] * 50),
+        lambda: kd.load(db, X, payloads=[1] * 150 + [{1}] * 50),
+    ):
+        with pytest.raises(kdstore.InvalidInputError, match=r"in row 150\b"):
+            call()
+    with pytest.raises(kdstore.InvalidInputError, match="in row 29 of block 3,"):
+        kd.nearest(db, x[x[:, 0] >= 0]).ids.compute()
+
+
+def test_a_geo_store_takes_coords_by_their_names(new_store):
+    db = new_store(metric="geo", dim=2)
+    frame = dd.from_dict({"stop_lon": [10.0], "stop_lat": [50.0], "x": [1], "y": [2]}, npartitions=1)
+    kd.load(db, frame, coords=["stop_lon", "stop_lat"])
+    assert db.get(0).points.tolist() == [[50, 10]]
+    with pytest.raises(kdstore.InvalidInputError, match="latitude first"):
+        kd.load(db, frame, coords=["x", "y"])

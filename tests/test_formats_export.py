@@ -3,6 +3,9 @@
 import csv
 import gzip
 import json
+import os
+import stat
+from pathlib import Path
 
 import msgpack
 import numpy as np
@@ -53,8 +56,11 @@ def test_parquet_round_trips_exactly(db, tmp_path):
 def test_a_column_added_to_exported_parquet_is_not_dropped_in_silence(db, tmp_path):
     formats.export(db, path := tmp_path / "a.parquet")
     pq.write_table(pq.read_table(path).append_column("score", [[1, 2, 3, 4]]), path)
-    with formats.read(path) as reader:
-        assert reader.notes[0].endswith("--payload names them: score")
+    with pytest.raises(kdstore.InvalidInputError, match="added since the export: score; pass --payload"):
+        formats.read(path)
+    for options in {"payload": "payload_msgpack"}, {"label": "score"}:
+        (batch,) = formats.read(path, **options)
+        assert msgpack.packb(batch.payloads) == msgpack.packb(db.get(batch.ids).payloads)
     assert next(iter(formats.read(path, payload="score"))).payloads[0] == {"score": 1}
 
 
@@ -130,3 +136,43 @@ def test_refusals(tmp_path):
             formats.export(db, tmp_path / "a.geojson")
         with pytest.raises(kdstore.InvalidInputError, match=r"end its name in \.csv"):
             formats.export(db, tmp_path / "a.xlsx")
+
+
+@pytest.fixture
+def usual_umask():
+    before = os.umask(0o022)
+    yield
+    os.umask(before)
+
+
+@pytest.mark.parametrize(
+    ("part", "mode", "expected"),
+    [
+        ("home/a.kd", 0o755, 0o644),
+        ("home/a.kd", 0o750, 0o640),
+        ("home/a.kd", 0o700, 0o600),
+        ("home/a.kd/*/data.mdb", 0o600, 0o600),
+        ("home", 0o700, 0o600),
+    ],
+)
+def test_an_export_is_never_more_readable_than_its_store(usual_umask, tmp_path, part, mode, expected):
+    def look(progress=None):
+        return {stat.S_IMODE(entry.stat().st_mode) for entry in tmp_path.iterdir() if entry.is_file()}
+
+    with kdstore.open(tmp_path / "home/a.kd", dim=1) as db:
+        db.insert([1])
+        next(tmp_path.glob(part)).chmod(mode)
+        meanwhile = []
+        formats.export(db, tmp_path / "a.csv", progress=lambda progress: meanwhile.append(look()))
+        assert meanwhile == [look()] == [{expected}]
+        (tmp_path / "a.csv").chmod(0o644)
+        formats.export(db, tmp_path / "a.csv", force=True)
+        assert look() == {expected}
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root may choose any group")
+def test_an_export_is_not_opened_to_another_group(usual_umask, db, tmp_path):
+    os.chown(db.path, -1, os.getegid() + 1)
+    Path(db.path).chmod(0o750)
+    formats.export(db, tmp_path / "a.csv")
+    assert stat.S_IMODE((tmp_path / "a.csv").stat().st_mode) == 0o600

@@ -64,11 +64,26 @@ def test_says_what_it_chose(read):
     assert choices == "latitude from 'lat', longitude from 'lon'; payloads from zip, country"
 
 
-def test_warns_of_a_first_row_that_may_number_the_columns(read):
-    text = "0,1,2\n0.5,1.5,2.5\n"
-    assert "--skip-lines 1" in read(text).notes[0]
-    assert read(text, skip_lines=1).points == [[0.5, 1.5, 2.5]]
-    assert len(read(text, header=False).notes) == 1
+@pytest.mark.parametrize(
+    ("text", "options", "header", "point"),
+    [
+        ("0,1,2\n0.5,1.5,2.5\n", {}, [0, 1, 2], [0.5, 1.5, 2.5]),
+        ("0\n0.5\n", {}, [0], [0.5]),
+        (",0,1\n0,0.5,1.5\n", {"coords": "2,3"}, [0, 1], [0.5, 1.5]),
+        ("0\t1\tkind\n0.5\t1.5\ta\n", {"label": 3}, [0, 1], [0.5, 1.5]),
+    ],
+)
+def test_stops_at_a_first_row_that_may_number_the_columns(read, text, options, header, point):
+    with pytest.raises(InvalidInputError, match="--no-header to keep it, or --skip-lines 1"):
+        read(text, **options)
+    assert read(text, skip_lines=1, **options).points == [point]
+    assert read(text, header=False, **options).points == [header, point]
+
+
+def test_a_wrong_guess_at_the_label_type_skips_no_rows(read):
+    text = "x,y,zip\n" + "1,2,10117\n" * 70_000 + "3,4,00501\n"
+    with pytest.raises(InvalidInputError, match=r"line 70002, column 'zip'.*--label-type"):
+        read(text, label="zip", skip_bad_rows=True)
 
 
 @pytest.mark.parametrize("content", [b"PK\3\4\x14\0\0\0", b"PK\3\4\x8a"])
@@ -118,6 +133,17 @@ def test_an_open_quote_is_never_skipped(read):
         ("1,5;2,5\n3,5;4\n", {}, [[1.5, 2.5], [3.5, 4]], "euclidean"),
         ("Scan,,\n1,2,3\n", {}, [[1, 2, 3]], "euclidean"),
         ("1 2 3 0 0 1\n", {"name": "scan.xyz"}, [[1, 2, 3]], "euclidean"),
+        ("1 2 3 -900 10 20 30\n", {"name": "scan.pts"}, [[1, 2, 3]], "euclidean"),
+        ("7 1 2 3 9\n", {"name": "scan.xyz", "id": 1}, [[1, 2, 3]], "euclidean"),
+        ("stop_lat,stop_lon\n1,2\n", {"coords": "stop_lat,stop_lon"}, [[1, 2]], "geo"),
+        ("fromLongitude,fromLatitude\n1,2\n", {"coords": "1,2"}, [[2, 1]], "geo"),
+        ("a_longitude,a_latitude\n1,2\n", {"coords": "1,2", "metric": "geo"}, [[2, 1]], "geo"),
+        ("a_longitude,a_latitude\n1,2\n", {"coords": "1,2", "metric": "euclidean"}, [[1, 2]], "euclidean"),
+        ("ra,dec\n1,2\n", {"coords": "ra,dec", "metric": "geo"}, [[2, 1]], "geo"),
+        ("x,y\n1,2\n", {"coords": "y,x", "metric": "geo"}, [[2, 1]], "geo"),
+        ("x,y\n1,2\n", {"coords": "1,2", "metric": "geo"}, [[1, 2]], "geo"),
+        ("x,y\n1,2\n", {"coords": "y,x", "metric": "euclidean", "dim": 2}, [[2, 1]], "euclidean"),
+        ("lat,lon\n1,2\n", {"metric": "euclidean"}, [[1, 2]], "euclidean"),
         ("1, 2, 7\n3, 4, 8\n", {"label": 3}, [[1, 2], [3, 4]], "euclidean"),
         ("a,b,c,d\n1,2,3,4\n", {"coords": "2-3,A"}, [[2, 3, 1]], "euclidean"),
         ("1,2,3\n", {"coords": "3-1"}, [[3, 2, 1]], "euclidean"),
@@ -147,6 +173,14 @@ def test_chooses_coordinates(read, text, options, points, metric):
         ("x,y,lat,lon\n1,2,3,4\n", {}, "more than one set"),
         ("lat,Latitude,lon\n1,2,3\n", {}, "more than one set"),
         ("x,y\n1,2\n", {"metric": "geo"}, "no columns are named latitude"),
+        ("x,y\n1,2\n", {"coords": "x,y", "metric": "geo"}, "if 'y' is the latitude.*--coords 1,2"),
+        ("# lon lat in degrees\n1 2\n", {}, "named above the table.*--coords"),
+        ("ra,dec\n1,2\n", {"coords": "ra,dec"}, "on the sky.*--metric geo"),
+        ("lat,lon,alt\n1,2,3\n", {"coords": "1-3"}, "only latitude and longitude.*--metric euclidean"),
+        ("lat1,lat2\n1,2\n", {"coords": "1,2", "metric": "geo"}, "both latitudes"),
+        ("lon,lat\n1,2\n", {"metric": "euclidean"}, "--coords lon,lat or --coords lat,lon"),
+        ("lat,lon\n1,2\n", {"metric": "euclidean", "dim": 2}, "--coords lon,lat or --coords lat,lon"),
+        ("lat,lon\n1N,2E\n3N,4E\n", {"skip_bad_rows": True}, "every row is bad, starting with line 2"),
         ("x,y,z\n1,2,3\n", {"dim": 2}, "3 coordinates where 2 are needed"),
         ("1,2,Paris\n3,4,Rome\n", {}, "no header, and column 3 holds 'Paris'"),
         ("x,y\n1,2\n", {"coords": "0,1"}, "counted from 1"),

@@ -9,6 +9,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn import neighbors
 from sklearn.base import clone
@@ -241,3 +242,23 @@ def test_a_missing_extra_gives_the_install_command(extra, package):
     code = f"import sys; sys.modules.update({extra}=None, joblib=None); import kdstore.{extra}"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert f'pip install "{package}"' in result.stderr.splitlines()[-1]
+
+
+@pytest.mark.filterwarnings("ignore:X .* feature names")
+def test_geo_frames_are_matched_by_name(tmp_path):
+    places = pd.DataFrame({"lon": [10.0, 50.0], "lat": [50.0, 10.0]})
+    model = KNeighborsClassifier(1, metric="geo", directory=tmp_path).fit(places[:1], ["north"])
+    model = pickle.loads(pickle.dumps(model.partial_fit(places[1:], ["south"])))
+    assert model.store_.get([0, 1]).points.tolist() == [[50, 10], [10, 50]]
+    assert model.predict(places).tolist() == model.predict(places.to_numpy()).tolist() == ["north", "south"]
+    borrowed = KNeighborsClassifier.from_store(model.store_, n_neighbors=1)
+    assert borrowed.predict(places).tolist() == borrowed.predict(places[["lat", "lon"]]).tolist() == ["north", "south"]
+
+
+@pytest.mark.filterwarnings("ignore:X .* feature names")
+def test_a_flat_model_takes_degrees_only_as_it_was_fitted(tmp_path):
+    places = pd.DataFrame({"lon": [10.0, 50.0], "lat": [50.0, 10.0]})
+    model = KNeighborsClassifier(1, directory=tmp_path).fit(places, [0, 1])
+    assert model.predict(places).tolist() == [0, 1]
+    with pytest.raises(kdstore.InvalidInputError, match="not geo"):
+        KNeighborsClassifier.from_store(model.store_, n_neighbors=1).predict(places)

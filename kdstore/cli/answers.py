@@ -2,35 +2,39 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
-from itertools import pairwise
+from itertools import filterfalse, pairwise
 from typing import Any
 
 import click
 import numpy as np
 
 import kdstore
-from kdstore import formats
+from kdstore import formats, records
 from kdstore.cli import arguments
 from kdstore.cli.arguments import Point
 from kdstore.cli.console import note, progress_bar, write_rows
 from kdstore.formats.rows import Columns, Shape, record_columns
-from kdstore.results import Array, Groups, Ints, Progress
+from kdstore.results import Array, Groups, Ints, Label, Progress
 
 _ROWS_AT_ONCE = 1 << 16
 HITS_AT_ONCE = 1 << 20
+_READING = {field.name for field in fields(formats.ReadOptions)}
 
 options = arguments.together(
-    click.option("--label", "labels", multiple=True, metavar="L", help="Only this label; may be repeated."),
-    click.option("--among", type=arguments.ids, metavar="IDS", help="Only these ids, joined by commas."),
-    click.option("--exclude", type=arguments.ids, metavar="IDS", help="Not these ids."),
+    click.option("--label", "labels", multiple=True, metavar="L", help="Only these labels, joined by commas."),
+    arguments.id_list("--among", help="Only these ids, joined by commas."),
+    arguments.id_list("--exclude", help="Not these ids."),
     arguments.output,
 )
 from_file = arguments.together(
-    click.option("--queries", type=click.Path(allow_dash=True), metavar="FILE", help="Ask for each point in a file."),
+    arguments.single(
+        "--queries", type=click.Path(allow_dash=True), metavar="FILE", help="Ask for each point in a file."
+    ),
     click.option("--workers", type=click.IntRange(min=1), metavar="N", help="Threads; by default, all cores."),
     arguments.reading,
 )
@@ -40,6 +44,7 @@ from_file = arguments.together(
 class Session:
     """A snapshot, and what a command's shared options say about asking it and about printing."""
 
+    store: str
     view: kdstore.Snapshot
     shape: Shape
     filters: dict[str, Any]
@@ -49,7 +54,7 @@ class Session:
         format_, output = self.given["format_"], self.given["output"]
         if self.given.get("queries") and not output:
             format_ = format_ or "csv"
-        write_rows(chunks, self.shape, format_, output, self.given["force"])
+        write_rows(chunks, self.shape, format_, output, self.given["force"], self.store)
 
     def write_records(self, ids: Ints) -> None:
         self.write(self.rows(Groups(ids, np.array([0, len(ids)])), None))
@@ -67,9 +72,8 @@ class Session:
         if point is not None:
             self.write(ask(np.array([point]), None))
             return
-        known = {field.name for field in fields(formats.ReadOptions)}
         dim, metric = len(self.shape.axes), self.shape.metric
-        reading = {name: value for name, value in self.given.items() if name in known}
+        reading = {name: value for name, value in self.given.items() if name in _READING}
         # Queries are never held to the store's dtype.
         reader = formats.read(self.given["queries"], **reading, dim=dim, metric=metric, dtype="float64", payload="none")
         with reader, progress_bar(bool(self.given["output"]) or not sys.stdout.isatty()) as draw:
@@ -96,12 +100,12 @@ class Session:
             distances = None if distances is None else np.insert(distances, gaps, np.inf)
         for start in range(0, max(len(ids), 1), _ROWS_AT_ONCE):
             part = slice(start, start + _ROWS_AT_ONCE)
-            records = self._records(ids[part])
+            hit = self._records(ids[part])
             columns: Columns = {} if queries is None else {"query": queries[part]}
-            columns["id"] = records.pop("id")
+            columns["id"] = hit.pop("id")
             if distances is not None:
                 columns["distance"] = _masked(distances[part], ids[part] < 0)
-            yield columns | records
+            yield columns | hit
 
     def _records(self, ids: Ints) -> Columns:
         absent = ids < 0
@@ -118,6 +122,8 @@ class Session:
 
 @contextmanager
 def session(store: str, given: dict[str, Any], *points: Point | None) -> Iterator[Session]:
+    if given.get("queries") is None:
+        arguments.refuse_without("--queries", *_READING)
     with kdstore.open(store, readonly=True) as db, db.snapshot() as view:
         arguments.require_dim(db.dim, *points)
         shape = Shape.of(db.info(), not given.get("no_payload"))
@@ -125,8 +131,29 @@ def session(store: str, given: dict[str, Any], *points: Point | None) -> Iterato
         if given.get("labels"):
             if shape.label_type is None:
                 note(f"{store} has no labels, so --label matches nothing")
-            filters["labels"] = [arguments.typed_label(text, shape.label_type) for text in given["labels"]]
-        yield Session(view, shape, filters, given)
+            filters["labels"] = [label for text in given["labels"] for label in _labels(view, text, shape.label_type)]
+        yield Session(store, view, shape, filters, given)
+
+
+def _labels(view: kdstore.Snapshot, text: str, label_type: str | None) -> list[Label]:
+    """Read one `--label`. Commas join labels, unless the whole text is a label of the store."""
+
+    def is_known(label: Label) -> bool:
+        with view._read() as reader:
+            return bool(records.labels.find_codes(reader, [label]))
+
+    if label_type is None or (label_type == "str" and is_known(text)):
+        return [text]
+    labels = [arguments.typed_label(part, label_type) for part in re.split(r"\s*,\s*", text)]
+    for label in filterfalse(is_known, labels):
+        # "Paris, Texas" must not find Paris.
+        if label_type == "str" and len(labels) > 1:
+            raise click.ClickException(
+                f"the store has neither the label {text!r} nor its part {label!r}; "
+                "to allow for absent labels, give each its own --label"
+            )
+        note(f"no record has the label {label!r}")
+    return labels
 
 
 def numbered(columns: Columns, first_query: int | None) -> Columns:

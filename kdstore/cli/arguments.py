@@ -3,6 +3,7 @@
 import codecs
 import re
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, TypeVar
 
 import click
@@ -50,6 +51,34 @@ def together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
         return function
 
     return apply
+
+
+def single(*names: str, **settings: Any) -> Callable[[F], F]:
+    """Declare an option that may be given only once. Click would drop all but the last of its values."""
+
+    def only(ctx: click.Context, param: click.Parameter, values: tuple[Any, ...]) -> Any:
+        if len(values) > 1:
+            raise click.BadParameter("it can be given only once")
+        return values[0] if values else None
+
+    return click.option(*names, multiple=True, callback=only, **settings)
+
+
+def id_list(*names: str, help: str) -> Callable[[F], F]:
+    """Declare an option that takes ids joined by commas, and may be repeated."""
+
+    def joined(ctx: click.Context, param: click.Parameter, lists: tuple[list[int], ...]) -> list[int] | None:
+        return list(chain(*lists)) or None
+
+    return click.option(*names, type=ids, multiple=True, callback=joined, metavar="IDS", help=help)
+
+
+def refuse_without(needed: str, *names: str) -> None:
+    """Refuse the named parameters, which would do nothing because the option `needed` is absent."""
+    ctx = click.get_current_context()
+    for param in ctx.command.params:
+        if param.name in names and ctx.get_parameter_source(param.name) is click.core.ParameterSource.COMMANDLINE:
+            raise click.UsageError(f"{'/'.join(param.opts + param.secondary_opts)} needs {needed}")
 
 
 def point(text: str) -> Point:
@@ -132,7 +161,7 @@ settings = together(
 )
 # These are fields of ReadOptions.
 reading = together(
-    click.option("--coords", metavar="COLS", help="Coordinate columns: lat,lon or 5,6 or 1-16."),
+    single("--coords", metavar="COLS", help="Coordinate columns: lat,lon or 5,6 or 1-16."),
     click.option("--type", "file_type", type=click.Choice(list(READ_TYPES)), help="Overrides the extension."),
     click.option("--delimiter", type=_delimiter, metavar="CHAR", help="A character, tab or space."),
     click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark."),
@@ -144,7 +173,7 @@ reading = together(
 
 
 def box(help_: str) -> Callable[[F], F]:
-    return click.option("--box", type=point, nargs=2, metavar="LO HI", help=help_)
+    return single("--box", type=point, nargs=2, metavar="LO HI", help=help_)
 
 
 def output_format(help_: str = "By default, table.") -> Callable[[F], F]:
@@ -153,6 +182,6 @@ def output_format(help_: str = "By default, table.") -> Callable[[F], F]:
 
 output = together(
     output_format("By default, table; with --queries or --output, csv, or json for a .json file."),
-    click.option("-o", "--output", type=click.Path(), metavar="FILE", help="Write to a file."),
+    single("-o", "--output", type=click.Path(), metavar="FILE", help="Write to a file."),
     force,
 )

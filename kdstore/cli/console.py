@@ -66,13 +66,14 @@ def write_rows(
     format_: str | None,
     output: str | None = None,
     force: bool = False,
+    store: str = "",
 ) -> None:
-    """Write at least one chunk of rows, to standard output unless `output` is given."""
+    """Write at least one chunk of rows, to standard output or to a file `output` that is as private as `store`."""
     if format_ is None and output:
         if suffix(output) in ("parquet", "npy", "geojson", "tsv", "xlsx"):
             raise click.UsageError(f"answers are written as csv, json or a table, not as .{suffix(output)}")
         format_ = "json" if suffix(output) == "json" else "csv"
-    with new_file(output or "-", force) as out:
+    with new_file(output or "-", force, store) as out:
         # No header goes out before the first answer is known to exist.
         rest = iter(chunks)
         WRITERS[format_ or "table"](out, chain([next(rest)], rest), shape)

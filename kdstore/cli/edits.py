@@ -15,9 +15,10 @@ from kdstore.cli.creating import describe, is_vacant, new_store
 from kdstore.formats import cells
 
 
-def _json(text: str) -> Any:
+def _json(text: str) -> list[Any]:
+    """Parse a payload into a list of one, so that `null` differs from no payload."""
     try:
-        return json.loads(text)
+        return [json.loads(text)]
     except ValueError as error:
         raise click.BadParameter(f"it is not JSON ({error}); text needs double quotes") from None
 
@@ -25,10 +26,10 @@ def _json(text: str) -> Any:
 @command("""kdstore insert cities.kd 52.37,4.89 --label NL --payload '{"name": "Amsterdam"}'""")
 @arguments.store
 @click.argument("points", nargs=-1, required=True, type=arguments.point, metavar="POINT...")
-@click.option("--id", "ids", type=arguments.ids, metavar="IDS", help="An id for each point, joined by commas.")
-@click.option("--label", metavar="L", help="The label of every point.")
+@arguments.id_list("--id", "ids", help="An id for each point, joined by commas.")
+@arguments.single("--label", metavar="L", help="The label of every point.")
 @arguments.label_type
-@click.option("--payload", type=_json, metavar="JSON", help="The payload of every point.")
+@arguments.single("--payload", type=_json, metavar="JSON", help="The payload of every point.")
 @click.option("--upsert", is_flag=True, help="Move the record if its id is already there.")
 @arguments.settings
 @arguments.output_format()
@@ -39,7 +40,7 @@ def insert(
     ids: list[int] | None,
     label: str | None,
     label_type: str | None,
-    payload: Any,
+    payload: list[Any] | None,
     upsert: bool,
     format_: str | None,
     **options: Any,
@@ -47,10 +48,12 @@ def insert(
     """Add points and print their ids. A missing store is created."""
     if upsert and ids is None:
         raise click.UsageError("--upsert needs --id")
+    if label is None:
+        arguments.refuse_without("--label", "label_type")
     created = is_vacant(store)
     with new_store(store, dim=len(points[0]), **options) if created else kdstore.open(store, **options) as db:
         arguments.require_dim(db.dim, *points)
-        columns: dict[str, Any] = {"payloads": None if payload is None else [payload] * len(points)}
+        columns: dict[str, Any] = {"payloads": None if payload is None else payload * len(points)}
         if label is not None:
             label_type = label_type or db.info()["label_type"] or cells.label_type([label], text=True)
             columns["labels"] = arguments.typed_label(label, label_type)

@@ -12,13 +12,16 @@ import click
 
 import kdstore
 from kdstore import formats
+from kdstore.axes import GLOBE, named_axes
 from kdstore.cli import arguments
 from kdstore.cli.arguments import Point, command
 from kdstore.cli.console import counted, note, progress_bar
 from kdstore.cli.creating import describe, is_vacant, new_store
 from kdstore.errors import InvalidInputError
 from kdstore.formats.exporter import EXPORT_TYPES
+from kdstore.formats.reader import refuse_unused
 from kdstore.formats.text import printable
+from kdstore.plot import save
 from kdstore.results import Batch, OnProgress, Progress
 
 
@@ -29,10 +32,10 @@ from kdstore.results import Batch, OnProgress, Progress
 )
 @arguments.store
 @click.argument("files", nargs=-1, required=True, type=click.Path(allow_dash=True), metavar="FILE...")
-@click.option("--id", metavar="COL", help="The column of ids; by default they are assigned.")
-@click.option("--label", metavar="COL", help="The column of labels.")
+@arguments.single("--id", metavar="COL", help="The column of ids; by default they are assigned.")
+@arguments.single("--label", metavar="COL", help="The column of labels.")
 @arguments.label_type
-@click.option("--payload", metavar="COLS", help="Payload columns, all or none; by default, all the others.")
+@arguments.single("--payload", metavar="COLS", help="Payload columns, all or none; by default, all the others.")
 @click.option("--skip-bad-rows", is_flag=True, help="Count bad rows and go on, instead of stopping.")
 @arguments.settings
 @arguments.reading
@@ -45,6 +48,7 @@ def import_(store: str, files: tuple[str, ...], memory: str, timeout: float | No
     Either every file goes in or nothing does. Columns are given by name, or by number from 1.
     """
     options = formats.ReadOptions(**reading)
+    refuse_unused(options, files)
     with ExitStack() as stack:
         if created := is_vacant(store):
             first = stack.enter_context(formats.Reader(files[0], options))
@@ -56,6 +60,8 @@ def import_(store: str, files: tuple[str, ...], memory: str, timeout: float | No
             label_type = options.label_type or db.info()["label_type"]
             options = replace(options, dim=db.dim, dtype=db.dtype.name, metric=db.metric, label_type=label_type)
             first = stack.enter_context(formats.Reader(files[0], options))
+        if first.label is None:
+            arguments.refuse_without("--label", "label_type")
         with progress_bar() as draw:
             # While the files are being read, only they know how much is left.
             count = db.load(_batches(first, files[1:], options, draw), progress=lambda step: step.total and draw(step))
@@ -79,15 +85,29 @@ def _batches(
                 note(f"  {fault}")
 
     yield from announced(first)
-    reader = first
+    label_type = first.label_type
     for path in others:
-        with formats.Reader(path, replace(options, dim=first.dim, label_type=reader.label_type)) as reader:
-            if reader.metric != first.metric or first.dtype not in (reader.dtype, "float64"):
-                raise InvalidInputError(
-                    f"{first.name} is {first.metric} {first.dtype}, but {path} is {reader.metric} "
-                    f"{reader.dtype}; say which the store is with --metric and --dtype"
-                )
+        with formats.Reader(path, options) as reader:
+            reader.label_type = label_type
+            _require_alike(first, reader, options)
             yield from announced(reader)
+            label_type = reader.label_type
+
+
+def _require_alike(first: formats.Reader, other: formats.Reader, options: formats.ReadOptions) -> None:
+    if other.metric != first.metric or first.dtype not in (other.dtype, "float64"):
+        raise InvalidInputError(
+            f"{first.name} is {first.metric} {first.dtype}, but {other.name} is {other.metric} "
+            f"{other.dtype}; say which the store is with --metric and --dtype"
+        )
+    if other.dim != first.dim:
+        raise InvalidInputError(f"{first.name} is {first.dim}-D, but {other.name} is {other.dim}-D; see --coords")
+    ours, theirs = named_axes(first.coords), named_axes(other.coords)
+    if first.metric != "geo" and options.coords is None and ours != theirs and set(GLOBE) & {*ours, *theirs}:
+        raise InvalidInputError(
+            f"{first.name} gives {', '.join(first.coords)}, but {other.name} gives {', '.join(other.coords)}; "
+            "import them one at a time, and give the order of the axes with --coords"
+        )
 
 
 @command("kdstore export cities.kd cities.parquet", "kdstore export cities.kd europe.csv --box 35,-10 70,40")
@@ -123,7 +143,7 @@ def export(
 @arguments.store
 @click.argument("out", type=click.Path())
 @click.option("--axes", metavar="A,B", help="The axes across and up, by name or by number from 1.")
-@click.option("--query", type=arguments.point, metavar="POINT", help="Add a close-up of this k-NN search.")
+@arguments.single("--query", type=arguments.point, metavar="POINT", help="Add a close-up of this k-NN search.")
 @click.option("-k", type=click.IntRange(min=1), default=10, show_default=True, help="Neighbours of the query.")
 @click.option("--cells", type=click.IntRange(min=0), default=512, show_default=True, help="Most cells drawn.")
 @click.option(
@@ -136,8 +156,8 @@ def export(
 @arguments.force
 def plot(store: str, out: str, axes: str | None, force: bool, **options: Any) -> None:
     """Draw the points and the tree's cells, as PNG, SVG or PDF."""
-    from kdstore.plot import save
-
+    if options["query"] is None:
+        arguments.refuse_without("--query", "k")
     with kdstore.open(store, readonly=True) as db:
         arguments.require_dim(db.dim, options["query"])
         save(db, out, force=force, axes=axes.split(",") if axes else None, **options)

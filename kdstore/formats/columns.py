@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from kdstore.axes import GLOBE, SKY, named_axes, store_order
 from kdstore.errors import InvalidInputError
 from kdstore.formats.table import ColumnName, ReadOptions, Table
 
@@ -27,6 +28,12 @@ def is_coordinate_name(name: str) -> bool:
     return key in _LATITUDE | _LONGITUDE | {"x", "y", "z"} or bool(_NUMBERED_AXIS.fullmatch(key))
 
 
+def mentions_globe(text: str) -> bool:
+    """Tell whether the words for latitude and for longitude both occur in `text`."""
+    words = set(re.findall("[a-z]+", _key(text)))
+    return bool(words & _LATITUDE and words & _LONGITUDE)
+
+
 def choose_roles(table: Table, options: ReadOptions) -> Roles:
     """Apply the user's choices, then the format's, then the usual names."""
     names, defaults = table.names, table.defaults
@@ -36,25 +43,22 @@ def choose_roles(table: Table, options: ReadOptions) -> Roles:
     listed = [] if payload in (None, "all", "none") else _find_all(names, payload or [])
     free = [column for column in range(len(names)) if column not in (id_column, label)]
 
-    metric = options.metric
     if options.coords is not None:
         coords = _find_all(names, options.coords)
     elif defaults.coords is not None:
         coords = _find_all(names, defaults.coords)
     elif table.named:
-        coords = _by_usual_names(names, free, metric)
+        coords = _by_usual_names(names, free, options.metric)
     else:
-        coords = [column for column in free if column not in listed]
+        coords = [column for column in free if column not in listed][: defaults.dim]
     if not coords or len(set(coords)) < len(coords):
         raise ask_for_coords(names, "the coordinates must be one or more different columns")
 
-    keys = [_key(names[column]) for column in coords]
+    metric = options.metric
     if metric is None:
-        on_globe = len(keys) == 2 and bool(_LATITUDE & set(keys)) and bool(_LONGITUDE & set(keys))
         own = defaults.metric if options.coords is None else None
-        metric = own or ("geo" if on_globe else "euclidean")
-    if metric == "geo" and (keys[0] in _LONGITUDE or keys[-1] in _LATITUDE):
-        coords.reverse()
+        metric = own or _metric_by_names([names[column] for column in coords])
+    coords = [coords[position] for position in _axis_order(table, coords, options, metric == "geo")]
     if payload in (None, "all"):
         listed = [column for column in free if column not in coords]
     return Roles(coords, metric, id_column, label, listed)
@@ -62,6 +66,47 @@ def choose_roles(table: Table, options: ReadOptions) -> Roles:
 
 def ask_for_coords(names: Sequence[str], reason: str) -> InvalidInputError:
     return InvalidInputError(f"{reason}; choose the coordinates with --coords. {_listing(names)}")
+
+
+def _metric_by_names(names: list[str]) -> str:
+    axes = set(named_axes(names))
+    if axes >= set(SKY):
+        raise InvalidInputError(
+            f"{', '.join(names)} are angles on the sky, which has no metric of its own; pass --metric geo for "
+            "great-circle distances (111,195 metres to a degree), or --metric euclidean for a flat map"
+        )
+    if not axes >= set(GLOBE):
+        return "euclidean"
+    if len(names) > len(GLOBE):
+        raise InvalidInputError(
+            f"a geo store holds only latitude and longitude, not {', '.join(names)}; "
+            "give just those two to --coords, or pass --metric euclidean to treat degrees as lengths"
+        )
+    return "geo"
+
+
+def _axis_order(table: Table, coords: list[int], options: ReadOptions, is_geo: bool) -> Sequence[int]:
+    """Return the position in `coords` of the column for each of the store's axes."""
+    names, unchanged = [table.names[column] for column in coords], range(len(coords))
+    axes = named_axes(names)
+    if is_geo:
+        # Numbers are how a user insists that x is the latitude.
+        if len(names) != len(GLOBE) or (axes == ["x", "y"] and _is_by_number(options.coords)):
+            return unchanged
+        numbers = ",".join(str(column + 1) for column in coords)
+        return store_order(names, len(names), True, f"give the columns by number: --coords {numbers}")
+    if options.coords is not None or set(axes) != set(GLOBE):
+        return unchanged
+    # Only a store that is yet to be made (no `dim`) can take the file's order for its own.
+    if options.dim is None and table.has_positions:
+        return unchanged[::-1]
+    if options.dim is None and coords == sorted(coords):
+        return unchanged
+    return store_order(names, len(names), False, f"pass --coords {names[1]},{names[0]} or --coords {','.join(names)}")
+
+
+def _is_by_number(wanted: str | Sequence[ColumnName] | None) -> bool:
+    return wanted is not None and all(re.fullmatch(r"[\d\s,-]+", str(part)) for part in wanted)
 
 
 def _by_usual_names(names: list[str], free: list[int], metric: str | float | None) -> list[int]:

@@ -6,12 +6,16 @@ from contextlib import ExitStack
 from itertools import chain, islice
 
 from kdstore.errors import InvalidInputError
+from kdstore.formats.cells import looks_numeric, show
+from kdstore.formats.columns import mentions_globe
 from kdstore.formats.dialect import Dialect, choose_dialect, find_layout, is_blank
 from kdstore.formats.streams import Share, open_text_input, suffix
 from kdstore.formats.table import Chunk, Fault, ReadOptions, Table, chunk_rows
 
 _SAMPLE_LINES = 1000
 _LONGEST_CELL = 16 << 20
+# In these files, what follows x, y and z is intensity, colours or normals.
+_POINT_CLOUDS = ("xyz", "xyzi", "xyzn", "xyzrgb", "pts")
 
 
 def open_text(path: str, options: ReadOptions, stack: ExitStack) -> Table:
@@ -29,22 +33,34 @@ def open_text(path: str, options: ReadOptions, stack: ExitStack) -> Table:
     if layout.title_lines:
         title = next(line.strip() for line in sample if line.strip())
         notes.append(f"passed over {layout.title_lines} line(s) above the table: {title[:60]!r}")
-    # pandas heads unnamed columns with their numbers, which nothing tells apart from a point.
-    if not layout.named and options.header is None and width > 1:
+        if not layout.named and options.coords is None and mentions_globe("".join(sample[: layout.title_lines])):
+            raise InvalidInputError(
+                "latitude and longitude are named above the table, but not in a header that fits it; "
+                "give their columns by number with --coords, latitude first, and pass --metric geo"
+            )
+    first_line = options.skip_lines + layout.lines_before_data + 1
+    if not layout.named and options.header is None:
         first_row = next(dialect.split(sample[layout.lines_before_data :], strict=False))
-        if first_row == [str(column) for column in range(width)]:
-            notes.append("read the first row, 0, 1, ..., as data; if it numbers the columns, pass --skip-lines 1")
-    # What follows x, y and z in such a file are normals or colours.
-    xyz = suffix(path) == "xyz" and not layout.named and width > 3
+        if _may_number_columns(first_row):
+            raise InvalidInputError(
+                f"line {first_line}, {show(dialect.delimiter.join(first_row))}, may be a point or the columns' "
+                f"numbers, as pandas writes them; pass --no-header to keep it, or --skip-lines {first_line}"
+            )
     return Table(
         layout.names,
-        _chunks(rest, dialect, width, options.skip_lines + layout.lines_before_data + 1, share),
+        _chunks(rest, dialect, width, first_line, share),
         unit="line",
         named=layout.named,
         text=True,
-        defaults=ReadOptions(coords=(1, 2, 3) if xyz else None),
+        defaults=ReadOptions(dim=3 if suffix(path) in _POINT_CLOUDS else None),
         notes=notes,
     )
+
+
+def _may_number_columns(row: list[str]) -> bool:
+    """Tell whether the row's numbers run 0, 1, 2, ... Beside them may be named columns, and a blank over the index."""
+    numbers = [cell.strip() for cell in row if looks_numeric(cell)]
+    return bool(numbers) and numbers == [str(column) for column in range(len(numbers))]
 
 
 def _chunks(lines: Iterable[str], dialect: Dialect, width: int, first: int, share: Share) -> Iterator[Chunk]:

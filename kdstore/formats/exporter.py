@@ -38,7 +38,7 @@ def export(
         raise InvalidInputError(f"cannot export to {path}: end its name in .{', .'.join(EXPORT_TYPES)}")
     if kind == "geojson" and db.metric != "geo":
         raise InvalidInputError("GeoJSON holds places on the globe, and this store's metric is not geo")
-    with db.snapshot() as view, new_file(path, force) as out:
+    with db.snapshot() as view, new_file(path, force, db.path) as out:
         info = db.info()
         shape = Shape.of(info, payloads and kind != "npy")
         total = int(len(view) if box is None else view.count_box(*box))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import chain, islice
 from typing import IO, Any, NamedTuple
 
@@ -31,7 +32,9 @@ def open_geojson(path: str, options: ReadOptions, stack: ExitStack) -> Table:
     keys = dict.fromkeys(key for point in head if isinstance(point, _Point) for key in point.payload or ())
     names = [*_POSITION, *(key for key in keys if key not in _POSITION)]
     chunks = _chunks(chain(head, points), names, share)
-    return Table(names, chunks, unit="feature", defaults=ReadOptions(coords=(1, 2)))
+    if options.payload not in (None, "all"):
+        chunks = (replace(chunk, payloads=None) for chunk in chunks)
+    return Table(names, chunks, unit="feature", has_positions=True, defaults=ReadOptions(coords=(1, 2)))
 
 
 def _features(blocks: Iterator[bytes]) -> Iterator[Any]:

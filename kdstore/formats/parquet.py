@@ -12,6 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from kdstore.errors import InvalidInputError
+from kdstore.formats.columns import choose_roles
 from kdstore.formats.rows import Shape, record_columns
 from kdstore.formats.table import Chunk, Column, ReadOptions, Table, chunk_rows
 from kdstore.formats.writers import to_arrow
@@ -24,7 +26,7 @@ _EXACT = "payload_msgpack"
 def open_parquet(path: str, options: ReadOptions, stack: ExitStack) -> Table:
     file = stack.enter_context(pq.ParquetFile(path, buffer_size=1 << 20, page_checksum_verification=True))
     names, metadata = file.schema_arrow.names, file.schema_arrow.metadata or {}
-    defaults, exact, notes = ReadOptions(), None, []
+    defaults, exact = ReadOptions(), None
     if _SETTINGS in metadata:
         settings = json.loads(metadata[_SETTINGS])
         defaults = ReadOptions(
@@ -34,14 +36,20 @@ def open_parquet(path: str, options: ReadOptions, stack: ExitStack) -> Table:
             id="id" if "id" in names else None,
             label="label" if "label" in names else None,
         )
-        if _EXACT in names and options.payload in (None, "all"):
+        if _EXACT in names and options.payload in (None, "all", _EXACT):
             exact = names.index(_EXACT)
-            if added := [name for name in names if name not in ("id", "label", "payload", _EXACT, *settings["coords"])]:
-                notes.append(
-                    f"columns added since the export are left out unless --payload names them: {', '.join(added)}"
-                )
             defaults = replace(defaults, payload=[_EXACT])
-    return Table(names, _chunks(file, exact), total=file.metadata.num_rows, defaults=defaults, notes=notes)
+    total, exported = file.metadata.num_rows, ["id", "label", "payload", _EXACT, *(defaults.coords or ())]
+    table = Table(names, _chunks(file, exact), total=total, defaults=defaults)
+    if exact is not None and options.payload != _EXACT:
+        roles = choose_roles(table, options)
+        used = [*roles.coords, roles.id, roles.label]
+        if added := [name for column, name in enumerate(names) if name not in exported and column not in used]:
+            raise InvalidInputError(
+                f"columns were added since the export: {', '.join(added)}; pass --payload {_EXACT} "
+                "for the exported payloads alone, or give --payload the columns to keep"
+            )
+    return table
 
 
 def _chunks(file: Any, exact: int | None) -> Iterator[Chunk]:

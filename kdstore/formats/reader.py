@@ -2,7 +2,7 @@
 
 import importlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain, compress
 from typing import Any, Self
@@ -13,7 +13,7 @@ from kdstore.errors import Error, InvalidInputError, StorageError
 from kdstore.formats import cells
 from kdstore.formats.columns import ask_for_coords, choose_roles
 from kdstore.formats.streams import FilePath, suffix
-from kdstore.formats.table import Chunk, Fault, ReadOptions, Table
+from kdstore.formats.table import TEXT_OPTIONS, Chunk, Fault, ReadOptions, Table
 from kdstore.results import Array, Batch
 
 # A file type's module, which has `open_<type>`.
@@ -33,7 +33,18 @@ _FAULTS_KEPT = 5
 
 def read(path: FilePath, **options: Any) -> "Reader":
     """Open a file of points, or `-` for standard input. The keywords are those of `ReadOptions`."""
-    return Reader(path, ReadOptions(**options))
+    chosen = ReadOptions(**options)
+    refuse_unused(chosen, [path])
+    return Reader(path, chosen)
+
+
+def refuse_unused(options: ReadOptions, paths: Sequence[FilePath]) -> None:
+    """Refuse an option for text if none of the files would heed it."""
+    kinds = {_file_type(path, options) for path in paths}
+    for name in TEXT_OPTIONS:
+        is_heeded = "text" in kinds or (name == "encoding" and "geojson" in kinds)
+        if not is_heeded and getattr(options, name) != getattr(ReadOptions, name):
+            raise InvalidInputError(f"--{name.replace('_', '-')} is for text, not for {' or '.join(sorted(kinds))}")
 
 
 class Reader:
@@ -86,6 +97,8 @@ class Reader:
                 raise InvalidInputError(f"it ends after {self.rows:,} of its {total:,} rows")
             if total is not None and self.rows > total:
                 raise InvalidInputError(f"it has {self.rows:,} rows, but its header says {total:,}")
+            if self.skipped and self.skipped == self.rows:
+                raise InvalidInputError(f"every row is bad, starting with {self.faults[0]}")
 
     def _settle(self, first: Chunk) -> None:
         """Fix the settings from the first rows."""
@@ -94,6 +107,7 @@ class Reader:
         arrays = [column for column in columns if isinstance(column, np.ndarray)]
         self._widths = [c.shape[1] if isinstance(c, np.ndarray) and c.ndim == 2 else 1 for c in columns]
         self.coords = [table.names[column] for column in roles.coords]
+        self.label = None if roles.label is None else table.names[roles.label]
         self.metric, self.dim = roles.metric, sum(self._widths)
         wanted = 2 if self.metric == "geo" else options.dim
         if wanted not in (None, self.dim):
@@ -107,6 +121,8 @@ class Reader:
         own = np.result_type(*arrays).name if table.keeps_dtype and arrays else table.defaults.dtype
         self.dtype = options.dtype or (own if own in ("float32", "uint8") else "float64")
         self.label_type = options.label_type
+        may_be_projected = table.has_positions and options.metric is None
+        self._range_hint = " (for projected coordinates, pass --metric euclidean)" * may_be_projected
         self._decimal = None
         if table.text:
             self._decimal = options.decimal or cells.decimal_mark(columns, self.metric == "geo")
@@ -134,9 +150,12 @@ class Reader:
         roles, text = self._roles, self._table.text
         bad: dict[int, Fault] = {}
 
-        def complain(column: int) -> cells.Complain:
+        def complain(column: int, stops: bool = False) -> cells.Complain:
             def note(position: int, problem: str) -> None:
-                bad.setdefault(position, Fault(chunk.rows[position], problem, self._table.names[column]))
+                fault = Fault(chunk.rows[position], problem, self._table.names[column])
+                if stops and position not in bad:
+                    raise InvalidInputError(self._describe(fault))
+                bad.setdefault(position, fault)
 
             return note
 
@@ -152,21 +171,23 @@ class Reader:
             raise InvalidInputError(f"the vectors from row {chunk.rows[0]} on are not all {self.dim} numbers")
         column_of_axis = np.repeat(roles.coords, self._widths)
         for position, axis, problem in cells.unfit(points, self.dtype, self.metric == "geo"):
-            complain(column_of_axis[axis])(position, problem)
+            complain(column_of_axis[axis])(position, problem + self._range_hint)
         ids = labels = None
         if roles.id is not None:
             ids = cells.to_ids(chunk.column(roles.id), complain(roles.id))
         if roles.label is not None:
             column = chunk.column(roles.label)
             self.label_type = self.label_type or cells.label_type(column, text)
-            labels = cells.to_labels(column, self.label_type, text, complain(roles.label))
+            # A label that disproves a guess at the type is no bad row, and must not be skipped as one.
+            is_guess = self.label_type == "int" and self._options.label_type is None
+            labels = cells.to_labels(column, self.label_type, text, complain(roles.label, stops=is_guess))
         self._report(sorted([*chunk.faults, *bad.values()]))
 
         batch = Batch(points, ids, labels, self._payloads(chunk))
         return _without(batch, list(bad)) if bad else batch
 
     def _payloads(self, chunk: Chunk) -> list[Any] | None:
-        if chunk.payloads is not None and self._options.payload in (None, "all"):
+        if chunk.payloads is not None:
             return chunk.payloads
         if not self._roles.payload:
             return None
@@ -179,10 +200,12 @@ class Reader:
         columns = [cells.values(chunk.column(column)) for column in self._roles.payload]
         return [dict(zip(keys, row)) for row in zip(*columns, strict=True)]  # noqa: B905 - strict is slow here
 
+    def _describe(self, fault: Fault) -> str:
+        column = "" if fault.column is None else f", column {fault.column!r}"
+        return f"{self._table.unit} {fault.row}{column}: {fault.problem}"
+
     def _report(self, faults: list[Fault]) -> None:
-        for fault in faults[: _FAULTS_KEPT - len(self.faults)]:
-            column = "" if fault.column is None else f", column {fault.column!r}"
-            self.faults.append(f"{self._table.unit} {fault.row}{column}: {fault.problem}")
+        self.faults += map(self._describe, faults[: _FAULTS_KEPT - len(self.faults)])
         if faults and not self._options.skip_bad_rows:
             raise InvalidInputError(self.faults[0])
         self.skipped += len(faults)
@@ -208,12 +231,17 @@ class Reader:
             raise InvalidInputError(f"cannot read {self.name}: {' '.join(str(error).split())}") from error
 
 
-def _open_table(path: str, options: ReadOptions, stack: ExitStack) -> Table:
+def _file_type(path: FilePath, options: ReadOptions) -> str:
     kind = options.file_type
     if kind is None:
         kind = suffix(path) if suffix(path) in READ_TYPES else _OTHER_SUFFIXES.get(suffix(path), "text")
     if kind not in READ_TYPES:
         raise InvalidInputError(f"the file type {kind!r} is not one of {', '.join(READ_TYPES)}")
+    return kind
+
+
+def _open_table(path: str, options: ReadOptions, stack: ExitStack) -> Table:
+    kind = _file_type(path, options)
     if (path == "-" or path.lower().endswith(".gz")) and kind not in ("text", "geojson"):
         raise InvalidInputError(f"{kind} can be read only from a plain file")
     module = importlib.import_module(f"kdstore.formats.{READ_TYPES[kind]}")

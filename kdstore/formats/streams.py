@@ -12,9 +12,12 @@ from pathlib import Path
 from typing import IO, BinaryIO, TextIO, cast
 
 from kdstore.errors import InvalidInputError, StorageError
+from kdstore.formats.access import widest_mode
 
 FilePath = str | os.PathLike[str]
 Share = Callable[[], float | None]
+
+_NEW_FILE_MODE = 0o666
 
 
 def suffix(path: FilePath) -> str:
@@ -41,13 +44,13 @@ def _open_bytes(path: str, stack: ExitStack) -> tuple[BinaryIO, Share]:
 
 
 @contextmanager
-def new_file(path: FilePath, force: bool) -> Iterator[IO[bytes]]:
-    """Write `path`, gzipped if it ends in `.gz`. `-` is standard output."""
+def new_file(path: FilePath, force: bool, store: str) -> Iterator[IO[bytes]]:
+    """Write `path`, no more readable than `store`, and gzipped if it ends in `.gz`. `-` is standard output."""
     if path == "-":
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()
         return
-    with _whole_file(Path(path), force) as raw:
+    with _whole_file(Path(path), force, store) as raw:
         if os.fspath(path).lower().endswith(".gz"):
             with gzip.GzipFile("", "wb", compresslevel=6, fileobj=raw) as zipped:
                 yield cast(BinaryIO, zipped)
@@ -56,7 +59,7 @@ def new_file(path: FilePath, force: bool) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def _whole_file(path: Path, force: bool) -> Iterator[IO[bytes]]:
+def _whole_file(path: Path, force: bool, store: str) -> Iterator[IO[bytes]]:
     if path.exists() and not path.is_file():
         # A pipe or a device must be written to, not replaced.
         with path.open("wb") as out:
@@ -67,13 +70,16 @@ def _whole_file(path: Path, force: bool) -> Iterator[IO[bytes]]:
     target = path.resolve()
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        out = partial.open("xb")
+        replaces = target.exists()
+        mode = widest_mode(store, target) & (target.stat().st_mode if replaces else _NEW_FILE_MODE)
+        # Narrowing the mode later would not shut out a reader who had opened the file by then.
+        out = open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode))  # noqa: SIM115 - closed below
     except OSError as error:
         raise StorageError(f"cannot write {path}: {error.strerror}") from error
     try:
         with out:
-            if target.exists():
-                partial.chmod(stat.S_IMODE(target.stat().st_mode))
+            if replaces:
+                partial.chmod(mode)  # the umask is for new files only
             yield out
         partial.replace(target)
     finally:

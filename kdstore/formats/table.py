@@ -48,7 +48,7 @@ class Chunk:
     rows: Sequence[int]
     column: Callable[[int], Column]
     matrix: Array | None = None  # every column at once, where that is how the file holds them
-    payloads: list[Any] | None = None  # whole payloads, where the file has them
+    payloads: list[Any] | None = None  # whole payloads, where the file has them and they are wanted
     faults: Sequence[Fault] = ()  # rows that could not be split into columns
     share: float | None = None  # how much of the file has been read
 
@@ -64,8 +64,12 @@ class Table:
     named: bool = True
     text: bool = False  # every cell is a str
     keeps_dtype: bool = False
+    has_positions: bool = False  # its longitude and latitude are x and y where the store is not geo
     defaults: ReadOptions = field(default_factory=ReadOptions)
     notes: Sequence[str] = ()
+
+
+TEXT_OPTIONS = ("delimiter", "decimal", "header", "quotes", "skip_lines", "encoding")
 
 
 def numbered(width: int) -> list[str]:
