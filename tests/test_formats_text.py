@@ -157,6 +157,8 @@ def test_an_open_quote_is_never_skipped(read):
         ("Population\nlat,lon,2020,2021\n1,2,3,4\n", {}, [[1, 2]], "geo"),
         ("name;N;E\n", {"coords": "N,E"}, [], "euclidean"),
         ("N,E,NA\n1,2,3\n", {"coords": "N,E"}, [[1, 2]], "euclidean"),
+        ("n,x,y\na,1,2\nb,3,4\nTotal,5,6\n", {}, [[1, 2], [3, 4], [5, 6]], "euclidean"),
+        ("n,x,y\na,1,2\nb,3,4\nc,4,6\n", {}, [[1, 2], [3, 4], [4, 6]], "euclidean"),
         ("x,y\n", {}, [], "euclidean"),
     ],
 )
@@ -175,6 +177,7 @@ def test_chooses_coordinates(read, text, options, points, metric):
         ("x,y\n1,2\n", {"metric": "geo"}, "no columns are named latitude"),
         ("x,y\n1,2\n", {"coords": "x,y", "metric": "geo"}, "if 'y' is the latitude.*--coords 1,2"),
         ("# lon lat in degrees\n1 2\n", {}, "named above the table.*--coords"),
+        ("n,x,y\na,1,2\nb,3,4.5\nTotal,4,6.5\n", {}, "line 4, column 'x': it is the total"),
         ("ra,dec\n1,2\n", {"coords": "ra,dec"}, "on the sky.*--metric geo"),
         ("lat,lon,alt\n1,2,3\n", {"coords": "1-3"}, "only latitude and longitude.*--metric euclidean"),
         ("lat1,lat2\n1,2\n", {"coords": "1,2", "metric": "geo"}, "both latitudes"),

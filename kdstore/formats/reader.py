@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain, compress
@@ -29,6 +30,8 @@ READ_TYPES = {
 }
 _OTHER_SUFFIXES = {"pq": "parquet", "json": "geojson", "geojsonl": "geojson", "laz": "las"}
 _FAULTS_KEPT = 5
+_TOTAL = re.compile(r"total|\bsum|gesamt", re.IGNORECASE)
+_ROUNDING_OF_TOTALS = 1e-3
 
 
 def read(path: FilePath, **options: Any) -> "Reader":
@@ -61,6 +64,7 @@ class Reader:
         self.faults: list[str] = []
         self._options = options
         self._share: float | None = None
+        self._sums: Array | float = 0.0
         with ExitStack() as stack, self._naming_the_file():
             self._table = _open_table(path, options, stack)
             self._roles = choose_roles(self._table, options)
@@ -172,6 +176,8 @@ class Reader:
         column_of_axis = np.repeat(roles.coords, self._widths)
         for position, axis, problem in cells.unfit(points, self.dtype, self.metric == "geo"):
             complain(column_of_axis[axis])(position, problem + self._range_hint)
+        if text and len(points) and self._ends_in_total(chunk, points):
+            complain(roles.coords[0])(len(points) - 1, "it is the total of the rows above, not a point")
         ids = labels = None
         if roles.id is not None:
             ids = cells.to_ids(chunk.column(roles.id), complain(roles.id))
@@ -185,6 +191,15 @@ class Reader:
 
         batch = Batch(points, ids, labels, self._payloads(chunk))
         return _without(batch, list(bad)) if bad else batch
+
+    def _ends_in_total(self, chunk: Chunk, points: Array) -> bool:
+        """Tell whether the last row is a spreadsheet's total. The word alone may be a name, and the sum chance."""
+        with np.errstate(all="ignore"):
+            above = self._sums + points[:-1].sum(axis=0)
+            self._sums = above + points[-1]
+            if self.rows + len(points) < 3 or not np.allclose(points[-1], above, rtol=_ROUNDING_OF_TOTALS):
+                return False
+        return any(_TOTAL.search(chunk.column(column)[-1]) for column in range(len(self._table.names)))
 
     def _payloads(self, chunk: Chunk) -> list[Any] | None:
         if chunk.payloads is not None:
