@@ -5,9 +5,10 @@ import os
 import pickle
 import select
 import signal
+import subprocess
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 
@@ -38,7 +39,7 @@ class Child:
         if not self._pipe.closed:
             self.kill()
 
-    def result(self, seconds: float = 120, if_killed: Any = ChildError) -> Any:
+    def result(self, seconds: float | None = 120, if_killed: Any = ChildError) -> Any:
         """What the function returned. Unless `if_killed` is given, SIGKILL counts as a crash."""
         if not select.select([self._pipe], [], [], seconds)[0]:
             self.kill()
@@ -48,6 +49,8 @@ class Child:
         code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
         if code == -signal.SIGKILL and if_killed is not ChildError:
             return if_killed
+        if code == -signal.SIGALRM:
+            raise ChildError("the child hung: its threads' stacks are on stderr")
         if code or not report:
             raise ChildError(f"the child ended with status {code}")
         succeeded, value = pickle.loads(report)
@@ -59,6 +62,23 @@ class Child:
         """Raises if it had already failed."""
         os.kill(self.pid, signal.SIGKILL)
         self.result(if_killed=None)
+
+
+def expect_progress(seconds: int = 120) -> None:
+    """End this process, and print where its threads are, unless it calls this again or ends in that time."""
+    faulthandler.unregister(signal.SIGALRM)
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    faulthandler.register(signal.SIGALRM, sys.__stderr__, chain=True)
+    signal.alarm(seconds)
+
+
+def run_module(module: str, *args: object, under: Sequence[str] = ()) -> str:
+    """Run a module in a fresh interpreter that imports what this one would, and return what it prints."""
+    command = [*under, sys.executable, "-m", module, *map(str, args)]
+    done = subprocess.run(command, env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}, stdout=subprocess.PIPE)
+    if done.returncode:
+        raise ChildError(f"{' '.join(command)} ended with status {done.returncode}")
+    return done.stdout.decode()
 
 
 def _outcome(work: Callable[..., Any], args: tuple[Any, ...]) -> tuple[bool, Any]:
