@@ -53,8 +53,8 @@ def require_whole(events: list[Event]) -> None:
             assert replayed == event.files, f"the record has missed a change before event {place}"
 
 
-def images(disk: str, events: list[Event], random: np.random.Generator) -> Iterator[Image]:
-    """Yield the images of every prefix of the events, without repeats."""
+def images(disk: str, events: list[Event], random: np.random.Generator, share: float = 1) -> Iterator[Image]:
+    """Yield the images of every prefix of the events, or a random share of them, without repeats."""
     model, seen, call = Disk(), set(), ""
     outcomes = (event.state for event in events if isinstance(event, Observed))
     allowed, outcome = frozenset([None]), None
@@ -65,7 +65,7 @@ def images(disk: str, events: list[Event], random: np.random.Generator) -> Itera
             allowed |= {outcome}
         elif isinstance(event, Acknowledged):
             allowed = frozenset([outcome])
-        for survival in SURVIVALS:
+        for survival in [name for name in SURVIVALS if random.random() < share]:
             files = model.image(survival, random)
             if (key := (tree_digest(files), allowed)) not in seen:
                 seen.add(key)

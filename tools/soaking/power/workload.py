@@ -119,7 +119,7 @@ class _Workload:
         for table in self._path(disk).glob("gen-*/lock.mdb"):
             # Writing the table over itself puts into the trace what was stored through its map.
             with table.open("r+b", buffering=0) as file:
-                os.pwrite(file.fileno(), file.read(), 0)
+                os.pwrite(file.fileno(), file.read().rstrip(b"\0"), 0)
         self._note(disk, Observed(state, tree_digest(read_tree(self._root / disk), MAPPED_FILES)))
 
     def _note(self, disk: str, note: Called | Acknowledged | Observed) -> None:
