@@ -176,3 +176,14 @@ def test_an_export_is_not_opened_to_another_group(usual_umask, db, tmp_path):
     Path(db.path).chmod(0o750)
     formats.export(db, tmp_path / "a.csv")
     assert stat.S_IMODE((tmp_path / "a.csv").stat().st_mode) == 0o600
+
+
+@pytest.mark.parametrize("kind", ["csv", "json", "geojson", "parquet"])
+def test_a_deeply_nested_payload_exports(db, tmp_path, kind):
+    payload = [b"\xff", {}, []]
+    for _ in range(248):
+        payload = {"a": [payload, 1]}
+    db.update(7, payloads=payload)
+    formats.export(db, path := tmp_path / f"a.{kind}")
+    text = str(pq.read_table(path)["payload"].to_pylist()) if kind == "parquet" else path.read_text()
+    assert '{"a":[' * 248 + '["/w==",{},[]]' + ",1]}" * 248 in text.replace('""', '"')

@@ -14,6 +14,7 @@ from kdstore.formats.rows import Columns, Shape
 from kdstore.formats.streams import new_file, suffix
 from kdstore.formats.text import inert, printable, to_json
 from kdstore.formats.writers import WRITERS
+from kdstore.lazy import import_module
 from kdstore.results import OnProgress, Progress
 
 DAMAGED = 3
@@ -40,7 +41,7 @@ def progress_bar(shown: bool = True) -> Iterator[OnProgress]:
     if not (shown and sys.stderr.isatty()):
         yield lambda progress: None
         return
-    from tqdm import tqdm
+    tqdm = import_module("tqdm").tqdm
 
     bar: Any = None
 

@@ -14,6 +14,7 @@ from kdstore.formats.rows import Shape, record_columns
 from kdstore.formats.streams import FilePath, new_file, suffix
 from kdstore.formats.table import chunk_rows
 from kdstore.formats.writers import WRITERS
+from kdstore.lazy import import_module
 from kdstore.results import Batch, OnProgress, Progress
 
 if TYPE_CHECKING:
@@ -73,9 +74,7 @@ def _write(out: IO[bytes], kind: str, batches: Iterable[Batch], shape: Shape, to
         for batch in batches:
             out.write(batch.points.astype(shape.dtype, copy=False).tobytes())
     elif kind == "parquet":
-        from kdstore.formats.parquet import write_parquet
-
-        write_parquet(out, batches, shape)
+        import_module("kdstore.formats.parquet").write_parquet(out, batches, shape)
     elif kind == "geojson":
         write_geojson(out, batches)
     else:

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -69,6 +69,12 @@ def _text_chunks(lines: Iterator[str], dtype: np.dtype[Any]) -> Iterator[Chunk]:
 
 
 def _parsed(lines: Iterable[str], dtype: np.dtype[Any]) -> Array | None:
-    with suppress(ValueError):
-        return np.loadtxt(lines, dtype, comments=None, ndmin=1)
-    return None
+    # A float64 holds any PLY value. Read as integers, those out of range would wrap before NumPy 2.3.
+    names = dtype.names or ()
+    try:
+        numbers = np.loadtxt(lines, [(name, np.float64) for name in names], comments=None, ndmin=1)
+    except ValueError:
+        return None
+    with np.errstate(invalid="ignore", over="ignore"):
+        block = numbers.astype(dtype)
+    return block if all(dtype[name].kind == "f" or (block[name] == numbers[name]).all() for name in names) else None

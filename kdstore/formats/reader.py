@@ -1,6 +1,5 @@
 """A file of any format as a stream of `Batch`es."""
 
-import importlib
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -15,6 +14,7 @@ from kdstore.formats import cells
 from kdstore.formats.columns import ask_for_coords, choose_roles
 from kdstore.formats.streams import FilePath, suffix
 from kdstore.formats.table import TEXT_OPTIONS, Chunk, Fault, ReadOptions, Table
+from kdstore.lazy import import_module
 from kdstore.results import Array, Batch
 
 # A file type's module, which has `open_<type>`.
@@ -259,7 +259,7 @@ def _open_table(path: str, options: ReadOptions, stack: ExitStack) -> Table:
     kind = _file_type(path, options)
     if (path == "-" or path.lower().endswith(".gz")) and kind not in ("text", "geojson"):
         raise InvalidInputError(f"{kind} can be read only from a plain file")
-    module = importlib.import_module(f"kdstore.formats.{READ_TYPES[kind]}")
+    module = import_module(f"kdstore.formats.{READ_TYPES[kind]}")
     table: Table = getattr(module, f"open_{kind}")(path, options, stack)
     return table
 

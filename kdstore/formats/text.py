@@ -2,6 +2,7 @@
 
 import base64
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import msgpack
@@ -12,6 +13,7 @@ from kdstore.errors import InvalidInputError
 # Control codes, and the marks that reorder a line.
 _ACTIVE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
+_NOTHING = object()
 
 
 def printable(text: str) -> str:
@@ -29,25 +31,48 @@ def to_json(value: Any) -> str:
     try:
         encoded = orjson.dumps(value)
     except TypeError:
-        try:
-            encoded = orjson.dumps(_plain(value))
-        except (TypeError, RecursionError) as error:
-            raise InvalidInputError(f"a payload cannot be written as JSON: {error}") from error
+        encoded = b"".join(_pieces(value))
     return printable(encoded.decode())
 
 
+def _pieces(value: Any) -> Iterator[bytes]:
+    """Write what orjson refuses. There is no recursion, since a payload may be nested deeper than Python allows."""
+    # Each entry is some punctuation, and the value that follows it.
+    stack: list[tuple[bytes, Any]] = [(b"", value)]
+    while stack:
+        before, item = stack.pop()
+        yield before
+        item = _plain(item)
+        if isinstance(item, dict):
+            brackets, members = b"{}", [(orjson.dumps(_key(key)) + b":", each) for key, each in item.items()]
+        elif isinstance(item, list | tuple):
+            brackets, members = b"[]", [(b"", each) for each in item]
+        else:
+            yield b"" if item is _NOTHING else _scalar(item)
+            continue
+        yield brackets[:1]
+        stack.append((brackets[1:], _NOTHING))
+        stack += reversed([(b"," * (place > 0) + key, each) for place, (key, each) in enumerate(members)])
+
+
+def _scalar(value: Any) -> bytes:
+    try:
+        return orjson.dumps(value)
+    except TypeError as error:
+        raise InvalidInputError(f"{value!r:.60} cannot be written as JSON: {error}") from error
+
+
 def _plain(value: Any) -> Any:
+    """Replace a value of a type that only msgpack has."""
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
     if isinstance(value, msgpack.ExtType):
-        return {"ext": value.code, "data": _plain(value.data)}
+        return {"ext": value.code, "data": value.data}
     if isinstance(value, msgpack.Timestamp):
         return {"seconds": value.seconds, "nanoseconds": value.nanoseconds}
-    if isinstance(value, dict):
-        return {_key(key): _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+    return value
 
 
 def _key(key: Any) -> str:
     plain = _plain(key)
-    return plain if isinstance(plain, str) else orjson.dumps(plain).decode()
+    return plain if isinstance(plain, str) else b"".join(_pieces(plain)).decode()

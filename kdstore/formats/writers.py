@@ -9,6 +9,7 @@ import orjson
 
 from kdstore.formats.rows import Columns, Shape
 from kdstore.formats.text import inert, printable, to_json
+from kdstore.lazy import import_module
 from kdstore.results import Array
 
 _TEXT_COLUMNS = ("label", "payload")
@@ -16,8 +17,7 @@ _TEXT_COLUMNS = ("label", "payload")
 
 def to_arrow(columns: Columns, shape: Shape | None) -> Any:
     """An Arrow table with a column for each axis."""
-    import pyarrow as pa
-
+    pa = import_module("pyarrow")
     types = {"payload": pa.large_string()}
     if shape:
         types["label"] = pa.int64() if shape.label_type == "int" else pa.string()
@@ -25,9 +25,8 @@ def to_arrow(columns: Columns, shape: Shape | None) -> Any:
 
 
 def write_csv(out: IO[bytes], chunks: Iterable[Columns], shape: Shape | None) -> None:
-    import pyarrow.csv
-
-    options = pyarrow.csv.WriteOptions(include_header=False, batch_size=8192)
+    pa, csv = import_module("pyarrow"), import_module("pyarrow.csv")
+    options = csv.WriteOptions(include_header=False, batch_size=8192)
     for number, columns in enumerate(chunks):
         if shape and shape.label_type == "str" and "label" in columns:
             labels = columns["label"].tolist()
@@ -37,8 +36,8 @@ def write_csv(out: IO[bytes], chunks: Iterable[Columns], shape: Shape | None) ->
         if number == 0:
             out.write(",".join(table.column_names).encode() + b"\n")
         # Through a buffer, so that a closed pipe raises Python's own BrokenPipeError.
-        buffer = pyarrow.BufferOutputStream()
-        pyarrow.csv.write_csv(table, buffer, options)
+        buffer = pa.BufferOutputStream()
+        csv.write_csv(table, buffer, options)
         out.write(buffer.getvalue())
 
 
