@@ -53,6 +53,8 @@ def open_parquet(path: str, options: ReadOptions, stack: ExitStack) -> Table:
 
 
 def _chunks(file: Any, exact: int | None) -> Iterator[Chunk]:
+    if not file.num_row_groups:  # pyarrow 18 fails on such a file
+        return
     start = 1
     for batch in file.iter_batches(chunk_rows(len(file.schema_arrow))):
         yield _chunk(batch, exact, start)
