@@ -96,4 +96,5 @@ def kernel_with_gil(function: Callable[..., Result]) -> kernel[Result]:
         return call(arguments)
 
     entry.__name__ = entry.__qualname__ = function.__name__
+    entry.__module__ = function.__module__
     return kernel(entry, keeps_gil=True)

@@ -1,26 +1,23 @@
-"""How kernels are compiled, cached on disk, and called from Python."""
+"""How kernels are compiled and called from Python."""
 
-import fcntl
-import hashlib
-import logging
-import os
-from collections.abc import Callable
-from contextlib import suppress
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
-from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 from numba import types
-from numba.core.caching import FunctionCache
+from numba.core import config, serialize
 from numba.core.codegen import JITCodeLibrary
-from numba.core.compiler import Flags, compile_extra
-from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import CPUDispatcher, cpu_target
+from numba.core.compiler import CompileResult, Flags, compile_extra
+from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
+from kdstore.kernels.cache import CacheFile, digest_of_sources, say_once
 from kdstore.kernels.memory import pointer_type
+from kdstore.kernels.shield import shielded, stop_if_interrupted
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Result = TypeVar("Result")
@@ -57,11 +54,30 @@ def compile_calls(function: Function, body: Callable[..., Any], inline: bool) ->
 
 @cache
 def compile_fragment(function: Callable[..., Any], arguments: tuple[Any, ...], inline: bool) -> Any:
-    flags = cpu_target.options.parse_as_flags(Flags(), {**_OPTIONS, "forceinline": inline})
+    stop_if_interrupted()
+    flags = _flags(forceinline=inline)
     flags.no_compile = flags.no_cpython_wrapper = True
+    return _compile(function, arguments, flags, _Fragment(cpu_target.target_context.codegen(), function.__qualname__))
+
+
+def _flags(**options: bool) -> Any:
+    return cpu_target.options.parse_as_flags(Flags(), {**_OPTIONS, **options})
+
+
+def _compile(function: Callable[..., Any], arguments: tuple[Any, ...], flags: Any, library: Any = None) -> Any:
     contexts = cpu_target.typing_context, cpu_target.target_context
-    library = _Fragment(cpu_target.target_context.codegen(), function.__qualname__)
-    return compile_extra(*contexts, function, arguments, None, flags, {}, library)
+    with _jit_enabled():
+        return compile_extra(*contexts, function, arguments, None, flags, {}, library)
+
+
+@contextmanager
+def _jit_enabled() -> Iterator[None]:
+    """Override NUMBA_DISABLE_JIT. Kernels cannot run as Python, and need Numba to compile its own `min` and such."""
+    was_disabled, config.DISABLE_JIT = config.DISABLE_JIT, 0
+    try:
+        yield
+    finally:
+        config.DISABLE_JIT = was_disabled
 
 
 class _Fragment(JITCodeLibrary):  # type: ignore[misc]
@@ -84,7 +100,8 @@ class kernel(Generic[Result]):
         """With `keeps_gil`, the function takes all its arguments as one tuple: see `kernel_with_gil`."""
         self._function, self._keeps_gil = function, keeps_gil
         self._entries: dict[tuple[Any, ...], Callable[..., Result]] = {}
-        self._dispatcher: Any = None
+        self._compiled: dict[tuple[Any, ...], Any] = {}  # Numba's results, by signature
+        self._digest = digest_of_sources(function.__module__)
 
     def __call__(self, *args: Any) -> Result:
         entry, values = self._prepare(args)
@@ -102,7 +119,8 @@ class kernel(Generic[Result]):
         for arg in args:
             kind: Any = type(arg)
             if kind is np.ndarray:
-                assert arg.flags.c_contiguous
+                if not arg.flags.c_contiguous:
+                    raise ValueError(f"{self._function.__name__} was given an array that is not C-contiguous")
                 kind = arg.dtype
             elif kind not in _SCALARS:
                 kind, arg = arg.numba_type.name, arg.handle
@@ -110,73 +128,53 @@ class kernel(Generic[Result]):
             values.append(arg)
         entry = self._entries.get(key := tuple(kinds))
         if entry is None:
-            entry = self._entries[key] = self._compile(args)
+            entry = self._entries[key] = self._entry_for(args)
         return entry, [tuple(values)] if self._keeps_gil else values
 
-    def _compile(self, args: tuple[Any, ...]) -> Callable[..., Result]:
+    def _entry_for(self, args: tuple[Any, ...]) -> Callable[..., Result]:
         signature = tuple(
             pointer_type(arg.dtype) if type(arg) is np.ndarray else _SCALARS.get(type(arg)) or arg.numba_type
             for arg in args
         )
         signature = (types.Tuple(signature),) if self._keeps_gil else signature
-        with global_compiler_lock:
-            if self._dispatcher is None:
-                self._dispatcher = CPUDispatcher(
-                    self._function, targetoptions={**_OPTIONS, "nogil": not self._keeps_gil}
-                )
-                try:
-                    self._dispatcher._cache = _Cache(self._function)
-                except RuntimeError:
-                    _say_once("compiling kernels, as every process must: set NUMBA_CACHE_DIR to a writable folder")
-            return cast(Callable[..., Result], self._dispatcher.compile(signature))
+        file = self._cache_file(signature)
+        if file is None or not self._load(signature, file):
+            say_once("compiling kernels for this machine: this takes some seconds, and they are kept for next time")
+            content = shielded(partial(self._build, signature))
+            if file is not None and content is not None:
+                file.write(content)
+        return cast(Callable[..., Result], self._compiled[signature].entry_point)
 
+    def _cache_file(self, signature: tuple[Any, ...]) -> CacheFile | None:
+        if self._digest is None:
+            say_once("kernels cannot be kept: kdstore's files are unreadable, or have changed since it was imported")
+            return None
+        name = f"{self._function.__module__.rpartition('.')[2]}.{self._function.__name__}"
+        return CacheFile(name, str(signature), self._digest, _target())
 
-class _Cache(FunctionCache):  # type: ignore[misc]
-    """Numba's cache, but keyed on all kernel sources, locked against other processes, and never fatal."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(function)
-        self._cache_file._source_stamp = _digest_of_sources()
-
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        # The public method first loads all of Numba's library, which takes longer than the rest of start-up.
-        found = self._locked(self._load_overload, signature, context)
-        if found is None:
-            _say_once("compiling kernels for this machine: this takes some seconds, and they are kept for next time")
-        return found
-
-    def save_overload(self, signature: Any, result: Any) -> None:
-        self._locked(super().save_overload, signature, result)
-
-    def _index_key(self, signature: Any, codegen: Any) -> Any:
-        return signature, codegen.magic_tuple()  # the digest stands for the code
-
-    def _locked(self, action: Callable[..., Any], *args: Any) -> Any:
-        with suppress(OSError):
-            folder = os.open(self.cache_path, os.O_RDONLY)
+    def _load(self, signature: tuple[Any, ...], file: CacheFile) -> bool:
+        def link(content: bytes) -> Exception | None:
             try:
-                fcntl.flock(folder, fcntl.LOCK_EX)
-                return action(*args)
-            finally:
-                os.close(folder)
-        return None
+                if signature not in self._compiled:
+                    parts = pickle.loads(content)
+                    self._compiled[signature] = CompileResult._rebuild(cpu_target.target_context, *parts)
+            except Exception as error:
+                return error
+            return None
+
+        if (content := file.read()) is not None and (error := shielded(partial(link, content))):
+            say_once(f"ignoring compiled kernels that cannot be loaded: {error!r}")
+        return signature in self._compiled
+
+    def _build(self, signature: tuple[Any, ...]) -> bytes | None:
+        """Compile the kernel, and return it as bytes for the cache, unless another thread has just done so."""
+        if signature in self._compiled:
+            return None
+        result = self._compiled[signature] = _compile(self._function, signature, _flags(nogil=not self._keeps_gil))
+        # Such code holds addresses that mean nothing in another process.
+        return None if result.library.has_dynamic_globals else cast(bytes, serialize.dumps(result._reduce()))
 
 
 @cache
-def _say_once(message: str) -> None:
-    logging.getLogger("kdstore").info(message)
-
-
-@cache
-def _digest_of_sources() -> str:
-    here = Path(__file__).parent
-    sources = [*sorted(here.glob("*.py")), *(here.parent / "storage" / f"{n}.py" for n in ("btree", "keys", "layout"))]
-    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
-
-
-# A child forked in the middle of another thread's compilation would inherit Numba's lock, held.
-os.register_at_fork(
-    before=global_compiler_lock.acquire,
-    after_in_parent=global_compiler_lock.release,
-    after_in_child=global_compiler_lock.release,
-)
+def _target() -> tuple[str, ...]:
+    return tuple(shielded(lambda: cpu_target.target_context.codegen().magic_tuple()))

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from kdstore import sources  # noqa: F401  Kernels bake this module in, so the files must be noted as they are now.
+
 OS_PAGE = 4096
 LMDB_HEADER = 16
 BIN_HEADER = 5

@@ -1,0 +1,84 @@
+"""Runs Numba and LLVM where neither Ctrl-C nor a fork can split their work.
+
+An exception at an arbitrary line of theirs can leave a lock held or a table half filled, which breaks every later
+compilation. Python runs signal handlers on the main thread alone, so the work is done on another.
+"""
+
+import _thread
+import os
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from typing import TypeVar
+
+from llvmlite.binding import ffi
+from numba.core.compiler_lock import global_compiler_lock
+
+from kdstore import forking
+from kdstore.threads import Job, Stop, cancel_all
+
+Result = TypeVar("Result")
+
+
+class _Abandoned(BaseException):
+    """Unwinds the compiler. Numba would take an `Exception` for a fault in the kernel, and remember it."""
+
+
+class _ThreadState(threading.local):
+    stop = Stop()
+
+
+_this_thread = _ThreadState()
+
+
+def shielded(work: Callable[[], Result]) -> Result:
+    """Do the work under Numba's lock. Ctrl-C is raised once the work has ended, or reached `stop_if_interrupted`."""
+    results: list[Result] = []
+    failures: list[BaseException] = []
+    stop, has_begun = Stop(), _thread.allocate_lock()
+    # A fork that is waiting for the caller would keep the new thread from postponing it too.
+    is_postponed = forking.postponed()._is_owned()  # type: ignore[attr-defined]
+
+    def run() -> None:
+        has_begun.release()
+        try:
+            _this_thread.stop = stop
+            with nullcontext() if is_postponed else forking.postponed(), global_compiler_lock:
+                results.append(work())
+        except BaseException as failure:
+            failures.append(failure)
+
+    job = Job(run)
+    has_begun.acquire()
+    try:
+        # If no thread can be had, `finish` does the work on this one.
+        with suppress(RuntimeError):
+            if not sys.is_finalizing():
+                _thread.start_new_thread(job.finish, ())
+                has_begun.acquire()
+        job.finish()
+    except BaseException:
+        stop.set()
+        cancel_all([job])
+        raise
+    if failures:
+        raise failures.pop()
+    return results[0]
+
+
+def stop_if_interrupted() -> None:
+    """Call this from shielded work, wherever an exception does no harm."""
+    if _this_thread.stop.is_set():
+        raise _Abandoned
+
+
+def _before_fork() -> None:
+    """Wait for other users of Numba too, whose locks a child would inherit. `forking` releases them afterwards."""
+    # Threads postpone forks first and take Numba's lock second, so a fork must keep to that order.
+    forking._before_fork()
+    forking._take(global_compiler_lock._lock)
+    forking._take(ffi.lib._lock._lock)  # any thread takes this one when it collects LLVM's garbage
+
+
+os.register_at_fork(before=_before_fork)
