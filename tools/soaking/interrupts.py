@@ -242,6 +242,7 @@ class _Victim:
 
     def _prepare(self, extra: int) -> None:
         """Leave the store with this many extra records, and both handles on its current generation."""
+        self._db.upsert([9, 9], _BASE)  # a real commit, so that what a writer keeps open is always open
         self._db.delete(self._extra.ids)
         insert(self._db, self._first(extra))
         self._small.nearest([0, 0])

@@ -40,7 +40,11 @@ class Called(NamedTuple):
 
 
 class Acknowledged(NamedTuple):
-    """The call has returned. One that was killed has no such note."""
+    """The call has returned."""
+
+
+class Killed(NamedTuple):
+    """The call was made in a forked child, which was killed before it returned."""
 
 
 class Observed(NamedTuple):
@@ -50,4 +54,4 @@ class Observed(NamedTuple):
     files: str
 
 
-Event = Write | Resize | Link | Sync | Called | Acknowledged | Observed
+Event = Write | Resize | Link | Sync | Called | Acknowledged | Killed | Observed

@@ -11,7 +11,7 @@ from pathlib import Path
 from soaking.children import run_module
 from soaking.power import workload
 from soaking.power.disk import ROOT
-from soaking.power.events import Event, Link, Resize, Sync, Write
+from soaking.power.events import Called, Event, Killed, Link, Resize, Sync, Write
 
 # A change made by any other call is missed, and then the replayed files differ from the real ones.
 _CALLS = (
@@ -73,7 +73,7 @@ class _OpenFile:
 
 
 class _Interpreter:
-    """Follows names and descriptors as the kernel does. One table of descriptors serves, as processes take turns."""
+    """Follows names and descriptors as the kernel does. Processes take turns, so they need no telling apart."""
 
     def __init__(self, root: Path) -> None:
         self.events: dict[str, list[Event]] = {disk: [] for disk in workload.DISKS}
@@ -81,6 +81,7 @@ class _Interpreter:
         self._nodes = {root / disk: ROOT for disk in workload.DISKS}
         self._numbers = itertools.count(ROOT + 1)
         self._open: dict[int, _OpenFile | None] = {}
+        self._open_before_call = self._open
 
     def take(self, call: str, arguments: str, result: int, opened: str) -> None:
         if call.startswith("open"):
@@ -93,10 +94,16 @@ class _Interpreter:
             if opened:  # the descriptor was duplicated
                 self._open[result] = file
             elif path == self._root / workload.NOTES:
-                disk, note = pickle.loads(_bytes(_STRING.search(arguments)[1]))
-                self.events[disk].append(note)
+                self._note(*pickle.loads(_bytes(_STRING.search(arguments)[1])))
             elif file is not None:
                 self._use(file, path.name, call, arguments, result)
+
+    def _note(self, disk: str, note: Event) -> None:
+        self.events[disk].append(note)
+        if isinstance(note, Called):
+            self._open_before_call = self._open.copy()
+        elif isinstance(note, Killed):  # back to the parent's descriptors
+            self._open = self._open_before_call
 
     def _opened(self, path: Path, arguments: str) -> _OpenFile | None:
         # A spill file has no name, so nothing of it outlives a power loss.

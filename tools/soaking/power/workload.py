@@ -17,7 +17,7 @@ import numpy as np
 import kdstore
 from soaking.children import Child
 from soaking.power.disk import MAPPED_FILES, read_tree, tree_digest
-from soaking.power.events import Acknowledged, Called, Observed
+from soaking.power.events import Acknowledged, Called, Event, Killed, Observed
 from soaking.states import insert, random_records, state_of
 
 NOTES = "notes"
@@ -45,20 +45,31 @@ class _Workload:
         path, backup = self._path("writes"), self._path("backup")
         self._call("writes", "creation", lambda: kdstore.open(path, dim=2).close())
         self._write_in_every_way()
-        records = self._records(400)
-        # The stores are closed here, so a killed writer inherits no descriptor.
-        for name, write in {
-            "compaction": lambda db: db.compact(),
-            "rewriting load": lambda db: db.load(records),
-            "restore": lambda db: db.restore(backup),
-        }.items():
-            self._kill("writes", name, lambda write=write: write(kdstore.open(path, memory=_SMALL_MEMORY)))
         self._call("restored", "restore to a new path", lambda: kdstore.restore(self._path("restored"), backup))
         self._insert_anew("restored")
+        self._kill_switches()
         self._kill("killed-creation", "creation", lambda: kdstore.open(self._path("killed-creation"), dim=2))
+        self._kill("killed-mkdir", "creation", lambda: kdstore.open(self._path("killed-mkdir"), dim=2), 2, ("mkdir",))
+        # The first rename of a copy is that of its pointer, and the second gives the copy its name.
         self._kill("killed-backup", "backup", lambda: kdstore.open(path).backup(self._path("killed-backup")), 2)
         self._kill("killed-restore", "restore", lambda: kdstore.restore(self._path("killed-restore"), backup), 2)
-        self._kill("killed-mkdir", "creation", lambda: kdstore.open(self._path("killed-mkdir"), dim=2), 2, ("mkdir",))
+        for disk in ("killed-creation", "killed-mkdir", "killed-backup", "killed-restore"):
+            self._insert_anew(disk)
+
+    def _kill_switches(self) -> None:
+        """The next writer is a new handle the first time, and after that one that has written before."""
+        path, records = self._path("writes"), self._records(400)
+        self._kill("writes", "compaction", lambda: kdstore.open(path).compact())
+        with kdstore.open(path, memory=_SMALL_MEMORY) as db:
+
+            def write() -> None:
+                self._call("writes", "insert by another writer", lambda: insert(db, self._records(2)))
+
+            write()
+            self._kill("writes", "rewriting load", lambda: db.load(records))
+            write()
+            self._kill("writes", "restore", lambda: db.restore(self._path("backup")))
+            write()
 
     def _write_in_every_way(self) -> None:
         path, backup = self._path("writes"), self._path("backup")
@@ -99,11 +110,11 @@ class _Workload:
     def _kill(
         self, disk: str, name: str, action: Callable[[], object], count: int = 1, steps: tuple[str, ...] = _RENAMES
     ) -> None:
-        """Kill a writer just after the `count`-th of these steps, before any sync, and let another write."""
+        """Kill a writer just after the `count`-th of these steps, before it can sync."""
         self._note(disk, Called(f"killed {name}"))
         assert Child(_die_after, steps, count, action).result(if_killed=True), f"the {name} was not killed"
+        self._note(disk, Killed())
         self._observe(disk)
-        self._insert_anew(disk)
 
     def _insert_anew(self, disk: str) -> None:
         # This open may be the creation, whose empty store is a committed state too. It promises nothing by itself.
@@ -122,7 +133,7 @@ class _Workload:
                 os.pwrite(file.fileno(), file.read().rstrip(b"\0"), 0)
         self._note(disk, Observed(state, tree_digest(read_tree(self._root / disk), MAPPED_FILES)))
 
-    def _note(self, disk: str, note: Called | Acknowledged | Observed) -> None:
+    def _note(self, disk: str, note: Event) -> None:
         os.write(self._notes, pickle.dumps((disk, note)))
 
     def _path(self, disk: str) -> Path:
