@@ -42,7 +42,9 @@ class Child:
     def result(self, seconds: float | None = 120, if_killed: Any = ChildError) -> Any:
         """What the function returned. Unless `if_killed` is given, SIGKILL counts as a crash."""
         if not select.select([self._pipe], [], [], seconds)[0]:
-            self.kill()
+            os.kill(self.pid, signal.SIGABRT)  # so that faulthandler prints where its threads are
+            os.waitpid(self.pid, 0)
+            self._pipe.close()
             raise ChildError(f"the child hung for {seconds} s")
         with self._pipe:
             report = self._pipe.read()
@@ -65,7 +67,7 @@ class Child:
 
 
 def expect_progress(seconds: int = 120) -> None:
-    """End this process, and print where its threads are, unless it calls this again or ends in that time."""
+    """End this process, and print where its threads are, unless it calls this again in that time. 0 is for ever."""
     faulthandler.unregister(signal.SIGALRM)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     faulthandler.register(signal.SIGALRM, sys.__stderr__, chain=True)

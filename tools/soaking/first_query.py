@@ -23,7 +23,6 @@ _LONGEST_PAUSE_SECONDS = 0.25
 
 
 def read_and_write(db: kdstore.Store) -> None:
-    expect_progress()
     for query in _QUERIES:
         query(db)
     _write(db)
@@ -48,8 +47,8 @@ def main(path: str, most_forks: int, seed: int) -> int:
             children.append(stack.enter_context(Child(read_and_write, db)))
         query.result(), write.result()
         for child in children:
-            expect_progress(240)  # longer than the child's own limit, so that it is the one to report
-            child.result(None)
+            expect_progress(240)  # longer than the wait for a child, so that a hung child is reported
+            child.result()
     return len(children)
 
 

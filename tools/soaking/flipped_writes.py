@@ -13,7 +13,7 @@ import numpy as np
 import kdstore
 from kdstore.storage import btree, survey
 from kdstore.storage.layout import LMDB_HEADER
-from soaking.children import Child, expect_progress
+from soaking.children import Child
 from soaking.flips import META_BYTES, data_file
 
 KINDS = ("meta pages", "index branches", "index leaves", "overflow headers", "free list")
@@ -33,7 +33,7 @@ def run(folder: Path, count: int, seed: int) -> dict[str, Any]:
     for turn, own in enumerate(random.spawn(count)):
         kind, moment = KINDS[turn % len(KINDS)], MOMENTS[turn % len(MOMENTS)]
         try:
-            outcomes[kind][Child(_trial, folder, records, kind, moment, own).result(None)] += 1
+            outcomes[kind][Child(_trial, folder, records, kind, moment, own).result()] += 1
         except AssertionError as error:
             error.add_note(f"at flip {turn}, in {kind}, {moment}")
             raise
@@ -59,7 +59,6 @@ def _build(path: Path, random: np.random.Generator) -> Records:
 
 
 def _trial(folder: Path, records: Records, kind: str, moment: str, random: np.random.Generator) -> str:
-    expect_progress()
     path = _copy(folder / "original", folder / "store")
     writer = _Writer(None, records, random)
     if moment == "while open, after a write":

@@ -85,13 +85,12 @@ class _Parent:
         with self._db.snapshot() as view:
             state = state_of(view)
             for own in random.spawn(count):
-                expect_progress(240)  # longer than the child's own limit, so that it is the one to report
+                expect_progress(240)  # longer than the wait for a child, so that a hung child is reported
                 time.sleep(random.uniform(0, _LONGEST_PAUSE_SECONDS))
-                Child(self._be_a_child, view, own).result(None)
+                Child(self._be_a_child, view, own).result()
             assert state_of(view) == state, "the parent's snapshot has changed"
 
     def _be_a_child(self, inherited: kdstore.Snapshot, random: np.random.Generator) -> None:
-        expect_progress()
         if random.random() < 0.5:
             inherited.close()
         db = self._db if random.random() < 0.7 else kdstore.open(self._db.path)

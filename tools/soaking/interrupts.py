@@ -56,7 +56,7 @@ def _run(folder: Path, count: int, seed: int) -> dict[str, Any]:
             try:
                 figures.update(victim.interrupt(name))
             except Exception as error:
-                error.add_note(f"at interrupt {turn}, in {name}")
+                error.add_note(f"at interrupt {turn}, in {name}. Its signals came at {victim.hits}")
                 raise
         return {"interrupts": count, "kinds of call": min(count, len(names)), **figures}
 
@@ -67,10 +67,12 @@ def _serve(requests: Connection, other_end: Connection) -> None:
     with suppress(EOFError):
         while True:
             function, *args = requests.recv()
+            expect_progress(100)  # sooner than the victim, which is waiting for this
             try:
                 requests.send(function(*args))
             except kdstore.Error as error:
                 requests.send(f"in another process: {error!r}")
+            expect_progress(0)
 
 
 def _send_signals(pid: int, moments: list[float]) -> None:
@@ -122,7 +124,7 @@ class _Victim:
             assert state_of(self._db) == self._states[call.after]
         self._prepare(0)
         self._threads, self._descriptors = _listed("task"), len(_listed("fd"))
-        self._raised = 0
+        self.hits: list[list[str]] = []  # the stack at each signal that raised
         signal.signal(signal.SIGINT, self._on_signal)
         sys.unraisablehook = self._on_unraisable
         gc.disable()  # what only the collector would free counts as held
@@ -179,8 +181,8 @@ class _Victim:
 
     def interrupt(self, name: str) -> list[str]:
         """Repeat the call until a signal lands inside it, check the aftermath, and say what happened."""
-        call, self._raised = self.calls[name], 0
-        while not self._raised:
+        call, self.hits = self.calls[name], []
+        while not self.hits:
             expect_progress()
             self._prepare(call.before)
             moments = [self._random.uniform(0, self._seconds[name])]
@@ -189,7 +191,7 @@ class _Victim:
             interruption = self._call_under_fire(name, moments)
         # Python drops an exception that is raised in a finalizer, and the call then goes on.
         happened = ["raised" if interruption else "dropped by Python in a finalizer"]
-        happened += ["hit twice"] * (self._raised > 1)
+        happened += ["hit twice"] * (len(self.hits) > 1)
         is_done = self._require_usable(call, may_be_undone=interruption is not None)
         if call.before != call.after:
             happened.append("writes that were whole" if is_done else "writes that were absent")
@@ -253,10 +255,12 @@ class _Victim:
         return kdstore.Batch(extra.points[:count], extra.ids[:count], extra.labels[:count], extra.payloads[:count])
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        places = []
         while frame is not None and frame.f_code is not _exposed.__code__:
+            places.append(f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno} {frame.f_code.co_name}")
             frame = frame.f_back
         if frame is not None:
-            self._raised += 1
+            self.hits.append(places)
             raise KeyboardInterrupt
 
     def _on_unraisable(self, report: Any) -> None:
