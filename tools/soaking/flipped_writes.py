@@ -71,7 +71,8 @@ def _trial(folder: Path, records: Records, kind: str, moment: str, random: np.ra
     flip = _flip(data_file(path), kind, random)
     # Copies show what a new process would read, and leave the writer's handle unwarned.
     writer.required = _Readable(_open(_copy(path, folder / "before")), records)
-    writer.db = writer.db or _open(path)
+    if writer.db is None:
+        writer.db = _open(path)
     if writer.db is None:
         return "refused at open"
     writer.write_a_mix()

@@ -269,4 +269,5 @@ class _Victim:
 
 
 def _open_files() -> list[str]:
-    return sorted(os.path.realpath(f"/proc/self/fd/{number}") for number in _listed("fd"))
+    paths = (os.path.realpath(f"/proc/self/fd/{number}") for number in _listed("fd"))
+    return sorted(path for path in paths if not path.startswith("/proc/"))
