@@ -1,6 +1,7 @@
 """What a store must answer, worked out with a dict and a scan."""
 
 import math
+from fractions import Fraction
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ def distances(points, x, metric="euclidean"):
     """In float64, summed in axis order."""
     points, x = np.asarray(points, np.float64), np.asarray(x, np.float64)
     if metric == "geo":
-        return _great_circle(np.radians(points), np.radians(x))
+        return _great_circle(np.radians(_by_one_name(points)), np.radians(_by_one_name(x[None])[0]))
     total = np.zeros(len(points))
     for delta in np.abs(points - x).T:
         if metric == "chebyshev":
@@ -66,6 +67,20 @@ def filled(db, points, ids=None, **columns):
     model.insert(points, ids, **columns)
     assert db.load(Batch(points, ids, **columns)) == len(points)
     return model
+
+
+def _by_one_name(places):
+    """Places with one longitude for a pole and one for the date line, so that their distances tie exactly."""
+    latitudes, longitudes = places.T
+    longitudes = np.where(longitudes > 180, longitudes - 360, np.where(longitudes == -180, 180, longitudes))
+    return np.column_stack((latitudes, np.where(abs(latitudes) == 90, 0, longitudes)))
+
+
+def _on_arc(longitudes, west, east):
+    """Whether each is met on the way east from one edge to the other. It is worked out in exact fractions."""
+    west, east = (math.copysign(180, edge) if math.isinf(edge) else float(edge) for edge in (west, east))
+    start, span = Fraction(west), 360 if east - west >= 360 else (Fraction(east) - Fraction(west)) % 360
+    return np.array([(Fraction(longitude) - start) % 360 <= span for longitude in longitudes], bool)
 
 
 def _great_circle(points, x):
@@ -117,7 +132,7 @@ class Model:
         return ids
 
     def upsert(self, points, ids, *, labels=None, payloads=None):
-        points = np.asarray(points, self.dtype).reshape(-1, self.dim).tolist()
+        points = self._wrapped(points).astype(self.dtype).tolist()
         for row, (record_id, point) in enumerate(zip(map(int, ids), points, strict=True)):
             old = self.records.get(record_id, Record(()))
             label = old.label if labels is None else labels[row]
@@ -133,7 +148,8 @@ class Model:
         return sum(self.records.pop(int(i), None) is not None for i in ids)
 
     def delete_box(self, lo, hi):
-        return self.delete(self.box(lo, hi))
+        boxes = zip(np.reshape(lo, (-1, self.dim)), np.reshape(hi, (-1, self.dim)), strict=True)
+        return self.delete({i for corners in boxes for i in self.box(*corners)})
 
     def nearest(self, x, k=1, *, max_distance=math.inf, **filters):
         """`(distances, ids)`, by distance and then by id."""
@@ -150,12 +166,13 @@ class Model:
         points, ids = self._matching(**filters)
         above, below = points >= np.asarray(lo, np.float64), points <= np.asarray(hi, np.float64)
         inside = above & below
-        if self.metric == "geo" and lo[1] > hi[1]:
-            inside[:, 1] = above[:, 1] | below[:, 1]
+        if self.metric == "geo":
+            near = points[inside[:, 0]]
+            inside[inside[:, 0], 1] = (abs(near[:, 0]) == 90) | _on_arc(near[:, 1], lo[1], hi[1])
         return np.sort(ids[inside.all(axis=1)])
 
     def find(self, point, **filters):
-        point = np.asarray(point, np.float32 if self.dtype == np.float32 else np.float64)
+        point = self._wrapped(point)[0].astype(np.float32 if self.dtype == np.float32 else np.float64)
         return self.box(point, point, **filters)
 
     def classify(self, x, k=5, *, weights="uniform", **filters):
@@ -211,6 +228,27 @@ class Model:
         assert [i for _, i in islice(view.iter_nearest(x, **filters), k)] == expected[0][1].tolist()
         inside = {i: self.records[i] for i in self.box(lo, hi, **filters).tolist()}
         assert records_in(view.iter_box(lo, hi, **filters)) == inside
+
+    def assert_boxes(self, view, los, his, **filters):
+        """Every read of boxes agrees, singly and as a batch."""
+        expected = [self.box(lo, hi, **filters).tolist() for lo, hi in zip(los, his, strict=True)]
+        assert list(map(sorted, view.box(los, his, **filters))) == expected
+        assert view.count_box(los, his, **filters).tolist() == list(map(len, expected))
+        for lo, hi, ids in zip(los, his, expected, strict=True):
+            assert sorted(view.box(lo, hi, **filters)) == sorted(records_in(view.iter_box(lo, hi, **filters))) == ids
+            assert view.count_box(lo, hi, **filters) == len(ids)
+
+    def assert_nearest(self, view, queries, k, **options):
+        """One batch of nearest neighbours agrees."""
+        found = view.nearest(queries, k, **options)
+        for row, x in enumerate(queries):
+            assert_neighbors(unpadded(found, row), self.nearest(x, k, **options), self.metric)
+
+    def _wrapped(self, points):
+        points = np.array(points, np.float64).reshape(-1, self.dim)
+        if self.metric == "geo":
+            points[points[:, 1] > 180, 1] -= 360
+        return points
 
     def _matching(self, labels=None, among=None, exclude=None):
         if self._columns is None:

@@ -1,12 +1,16 @@
 """Bad input is refused with its row and value, and changes nothing. Odd but good input is accepted."""
 
+import collections
 import contextlib
 import decimal
 import fractions
+import itertools
 import math
+import tracemalloc
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from model import Model, filled
 from scipy import sparse
@@ -126,7 +130,7 @@ def test_uint8_refuses_what_it_cannot_hold(new_store, value):
     assert len(db) == 0
 
 
-@pytest.mark.parametrize("value", [1.5, -2, 2**63, 2**64, 2.0**53, math.nan, None, "1"])
+@pytest.mark.parametrize("value", [1.5, -2, 2**63, 2**64, 2.0**53, math.nan, None, "1", True])
 def test_a_bad_id(db, value):
     ids = [0, value, 2]
     others = db.get, db.delete, db.update, lambda x: db.nearest([0, 0], among=x), lambda x: db.iter_box(exclude=x)
@@ -196,7 +200,8 @@ def cyclic():
         lambda: [np.zeros(2)],
         lambda: np.datetime64("2020"),
         lambda: bytes((16 << 20) + 100),
-        lambda: nested(2000),
+        lambda: nested(500),
+        lambda: nested(100_000),
     ],
 )
 def test_a_payload_that_could_not_be_read_back(db, make):
@@ -218,13 +223,14 @@ def test_a_column_that_does_not_fit(db, name, column):
             call()
 
 
-@pytest.mark.parametrize("radius", [-1, math.nan, math.inf, "1", None, 1j, [1]])
+@pytest.mark.parametrize("radius", [-1, math.nan, math.inf, "1", None, 1j, [1], True])
 def test_a_bad_radius(db, radius):
     for call in db.within, db.count_within:
         with refused("radius in row 1"):
             call(POINTS, [1, radius, 1])
-        with refused("radius"):
-            call(POINTS, radius)
+        for x in POINTS, [0.0, 0.0]:
+            with refused("radius"):
+                call(x, [[1]] if radius == [1] else radius)
 
 
 def test_a_bad_box(db):
@@ -243,9 +249,9 @@ def test_a_bad_box(db):
 @pytest.mark.parametrize(
     ("name", "values"),
     [
-        ("k", [0, -1, 1.5, "1", None, True]),
+        ("k", [0, -1, 1.5, "1", None, True, np.True_]),
         ("max_checks", [0, -1, 0.5]),
-        ("max_distance", [-1, math.nan, "1", None, np.complex64(1)]),
+        ("max_distance", [-1, math.nan, "1", None, np.complex64(1), True]),
         ("workers", [0, -2, 1.5, None]),
     ],
 )
@@ -302,19 +308,26 @@ JUNK = [
 JUNK += [[None], [[1], [2, 3]], [[[1], 2], [3, 4]], ["a", 1], [10**5000] * 2, [{}, {}], [np.array(1), np.ones((2, 2))]]
 JUNK += [np.array(1), np.array("a"), np.ones(1), np.ones((2, 2, 2)), np.zeros(2, "i4,i4"), np.zeros((2, 2), "m8[s]")]
 JUNK += [np.ma.masked, np.ma.masked_all(2, int), np.full(2, np.longdouble("1e4000")), sparse.eye(2), pd.NA, Batch(None)]
+JUNK += [
+    range(2**70),
+    range(2**63, 2**63 + 2),
+    np.zeros(2, "f8,M8[s]"),
+    np.zeros(2, "f8,(2,)f8"),
+    np.zeros((), "f8,f8"),
+]
 JUNK += [pd.Series([1, None]), pd.DataFrame(np.eye(2)), memoryview(b"abcd")[::2], decimal.Decimal("sNaN")]
 FILTERS = {"labels": None, "among": None, "exclude": None}
 COLUMNS = {"ids": [0, 1], "labels": None, "payloads": None}
 BOX = {"lo": [0, 0], "hi": [1, 1]}
 CALLS = {
     "nearest": {"x": POINTS, "k": 1, "max_distance": 1, "max_checks": None, "workers": 1, **FILTERS},
-    "within": {"x": POINTS[:2], "radius": 1, "workers": 1},
+    "within": {"x": POINTS[:2], "radius": 1, "sort": True, "workers": 1},
     "count_box": BOX,
     "find": {"point": [0, 0]},
     "classify": {"x": [], "k": 1, "weights": "uniform"},
     "iter_nearest": {"x": [0, 0], **FILTERS},
     "iter_box": BOX,
-    "get": {"ids": 0, "missing": "skip"},
+    "get": {"ids": 0, "payloads": True, "missing": "skip"},
     "insert": {"points": POINTS[:2], **COLUMNS, "ids": None},
     "upsert": {"points": [0, 0], **COLUMNS, "ids": 0},
     "update": COLUMNS,
@@ -388,3 +401,181 @@ def test_other_kinds_of_real_number_are_coordinates(new_store):
     db = new_store()
     db.insert([[decimal.Decimal("0.5"), fractions.Fraction(1, 4)], [True, 2**70]])
     assert db.get([0, 1]).points.tolist() == [[0.5, 0.25], [1, 2.0**70]]
+
+
+def test_a_flag_or_a_callback_of_the_wrong_kind(db):
+    for value in "no", None, 2, [False]:
+        for x in POINTS, [0.0, 0.0]:
+            with refused("sort must be True or False"):
+                db.within(x, 1, sort=value)
+        for call in db.get, db.iter_box:
+            with refused("payloads must be True or False"):
+                call([0, 0], payloads=value)
+    assert db.get(0, payloads=np.False_).payloads == db.get(0, payloads=0).payloads == [None]
+    with refused("progress must be a function"):
+        db.load(POINTS, progress=True)
+
+
+@pytest.mark.parametrize("name", ["among", "exclude"])
+def test_a_filter_with_a_row_for_each_query(db, name):
+    for call in searches_of(db):
+        for x in POINTS[:2], [0.0, 0.0]:
+            with refused(rf"{name} has shape \(2, 1\), but one set of ids serves every query"):
+                call(x, **{name: [[0], [1]]})
+    assert db.nearest([0, 0], **{name: [[0, 1]]}).ids == db.nearest([0, 0], **{name: [0, 1]}).ids
+
+
+def test_a_whole_result_is_not_ids(db):
+    for result in db.nearest([2, 2]), db.within(POINTS[1:], 0):
+        for call in db.delete, db.get, lambda ids: db.nearest([0, 0], exclude=ids):
+            with refused(r"give its \.ids"):
+                call(result)
+
+
+class Quantity(np.ndarray):
+    """Like astropy's, it turns into bare numbers without a word."""
+
+    unit = "rad"
+
+
+class Measure:
+    """Like Pint's quantities, which are not arrays."""
+
+    units = "rad"
+
+    def __init__(self, values):
+        self.values = values
+
+    def __array__(self, dtype=None, copy=None):
+        return np.array(self.values, dtype)
+
+    def __float__(self):
+        return float(self.values)
+
+
+@pytest.mark.parametrize("in_radians", [lambda values: np.array(values, float).view(Quantity), Measure])
+def test_numbers_with_a_unit(db, in_radians):
+    rows, one = [in_radians(point) for point in POINTS], in_radians(1)
+    for points in in_radians(POINTS), rows, [[one, one]] * 3:
+        searches = *searches_of(db), lambda x: db.delete_box(x, [9, 9])
+        for call in *writes_of(db, points), *(lambda f=f, x=points: f(x) for f in searches):
+            with refused("has the unit rad"):
+                call()
+    for call in (
+        lambda: db.nearest(rows[0]),
+        lambda: db.nearest([one, one]),
+        lambda: db.nearest([0.0, 0.0], max_distance=one),
+        lambda: db.within([0.0, 0.0], one),
+        lambda: db.count_within(POINTS, in_radians([1, 1, 1])),
+    ):
+        with refused("has the unit rad"):
+            call()
+
+
+def test_a_masked_value_in_a_list_of_rows(db):
+    with refused("row 1, column 1 is 'masked'"):
+        db.insert(list(np.ma.array(POINTS, mask=[[0, 0], [0, 1], [0, 0]])))
+
+
+def named_rows(frame):
+    return list(frame.itertuples(index=False))
+
+
+TABLES = {
+    "pandas": lambda frame: frame,
+    "pandas index": pd.MultiIndex.from_frame,
+    "arrow table": lambda frame: pa.Table.from_pandas(frame, preserve_index=False),
+    "arrow batch": lambda frame: pa.RecordBatch.from_pandas(frame, preserve_index=False),
+    "structured": lambda frame: frame.to_records(index=False),
+    "named tuples": named_rows,
+    "series": lambda frame: [row for _, row in frame.iterrows()],
+}
+ROWS = {
+    "series": lambda frame: frame.iloc[0],
+    "record": lambda frame: frame.to_records(index=False)[0],
+    "named tuple": lambda frame: named_rows(frame)[0],
+}
+
+
+@pytest.mark.parametrize("names", [["lon", "lat"], ["lat", "lon"]])
+@pytest.mark.parametrize("kind", TABLES)
+def test_named_columns_go_to_their_axes(new_store, kind, names):
+    points = np.random.default_rng(2).uniform(0, 80, (400, 2))
+    given = TABLES[kind](pd.DataFrame(points, np.arange(400.0)[::-1], ["lat", "lon"])[names])
+    db, ids = new_store(metric="geo", page_entries=None, memory="64KiB"), list(range(400))
+    assert db.load(given) == 400
+    assert (
+        db.nearest(given).ids[:, 0].tolist() == db.find(given).ids.tolist() == db.box(given, given).ids.tolist() == ids
+    )
+    db.insert(given)
+    assert np.array_equal(db.get(range(800)).points, np.tile(points, (2, 1)))
+    assert db.delete_box(given, given) == 800
+
+
+@pytest.mark.parametrize("kind", ROWS)
+def test_the_names_in_one_row_go_to_their_axes(new_store, kind):
+    db, given = new_store(metric="geo"), ROWS[kind](pd.DataFrame({"lon": [13.4], "lat": [52.5]}))
+    assert db.get(db.insert(given)).points.tolist() == [[52.5, 13.4]]
+    assert db.nearest(given).distances.tolist() == [0]
+    assert db.count_box(given, given) == len(next(db.iter_box(given, given))) == 1
+
+
+@pytest.mark.parametrize("kind", TABLES)
+def test_names_that_leave_the_order_in_doubt(db, kind):
+    given = TABLES[kind](pd.DataFrame(POINTS, columns=["y", "x"]))
+    for call in *writes_of(db, given), lambda: db.nearest(given), lambda: db.delete_box(given, given):
+        with refused("'y', 'x'"):
+            call()
+
+
+def test_a_column_is_not_mistaken_for_an_attribute(new_store):
+    db, frame = new_store(4), pd.DataFrame(np.eye(4), columns=["unit", "dtype", "index", "column_names"])
+    for given in frame, frame.to_records(index=False), frame.iloc[0]:
+        db.load(given)
+    assert np.array_equal(db.get(range(9)).points, np.tile(np.eye(4), (3, 1))[:9])
+
+
+def doubled(times):
+    value = ["x" * 100_000]
+    for _ in range(times):
+        value = collections.OrderedDict(a=value, b=value)
+    return value
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda db, big: db.insert([0, 0], payloads=big), "limit of 16,777,216 bytes"),
+        (lambda db, big: db.insert([0, 0], payloads=memoryview(big).cast("B", (2, len(big) // 2))), "limit of 16,777"),
+        (lambda db, big: db.insert([0, 0], payloads=[[big[:10_000]] * 200] * 200), "limit of 16,777,216 bytes"),
+        (lambda db, big: db.insert([0, 0], payloads=[{big[:100_000]: 1}] * 1000), "limit of 16,777,216 bytes"),
+        (lambda db, big: db.load(Batch(POINTS, payloads=[1, doubled(10), 2])), "row 1.*limit of 16,777,216 bytes"),
+        (lambda db, big: db.insert([0, 0], labels=big), "up to 255 bytes"),
+        (lambda db, big: db.insert([[[0.0] * 10**4] * 10**4] * 10**4), "too long"),
+        (lambda db, big: db.nearest(cyclic()), "nested"),
+        (lambda db, big: db.delete(range(10**13)), "too long"),
+        (lambda db, big: db.nearest([0, 0], exclude=range(10**13)), "too long"),
+        (lambda db, big: db.nearest([0, 0], labels=range(10**13)), "too long"),
+    ],
+)
+def test_what_is_too_large_is_refused_before_it_is_copied(db, call, message):
+    big = bytes(100 << 20)
+    tracemalloc.start()
+    try:
+        with refused(message):
+            call(db, big)
+        assert tracemalloc.get_traced_memory()[1] < 16 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_ids_without_end_are_refused(db, monkeypatch):
+    monkeypatch.setattr(kdstore.machine, "memory_bytes", lambda: 100 << 20)
+    with refused("ids is too long"):
+        db.delete(itertools.repeat(1))
+
+
+def test_payloads_at_the_limits_are_stored(new_store):
+    db, payloads = new_store(), [nested(499), [bytes(9 << 20)], [bytes(9 << 20)]]
+    db.insert(POINTS, payloads=payloads)
+    assert db.get([0, 1, 2]).payloads == payloads

@@ -1,12 +1,15 @@
 """Work and memory follow the size of the job, and not of the store."""
 
+import contextlib
 import os
 import tracemalloc
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import kdstore
+from kdstore.tree.box_set import BoxSet
 
 
 @pytest.fixture
@@ -81,3 +84,50 @@ def test_new_labels_are_read_back_before_and_after_their_commit(new_store):
             for ids in [start], [stop - 1, 0], range(stop * 2 // 3, stop - 2), range(stop):
                 assert tx.get(ids).labels == [labels[i] for i in ids]
         assert db.get(range(stop)).labels == labels[:stop]
+
+
+@pytest.mark.parametrize("way", ["in place", "by a rewrite"])
+def test_boxes_that_overlap_cost_no_more_than_their_union(new_store, way):
+    random = np.random.default_rng(4)
+    db = new_store(3, page_entries=None, memory="256KiB" if way == "by a rewrite" else "512MiB")
+    points, los = random.random((20_000, 3)), random.random((3000, 3)) * 0.4
+    los[::50, 0], survives = -np.inf, np.ones(len(points), bool)
+    his = np.maximum(los, 0) + 0.5
+    for lo, hi in zip(los, his, strict=True):
+        survives[survives] = ((points[survives] < lo) | (points[survives] > hi)).any(axis=1)
+    db.load(points)
+    list(db.iter_box(los[0], his[0])), db.delete_box([2, 2, 2], [3, 3, 3])  # so that nothing compiles below
+    before = os.listdir(db.path)
+    with db.transaction() if way == "in a transaction" else contextlib.nullcontext(db) as target:
+        tracemalloc.start()
+        try:
+            assert target.delete_box(los, his) == len(points) - survives.sum()
+            assert tracemalloc.get_traced_memory()[1] < 30 << 20, "the boxes have 7 million hits between them"
+        finally:
+            tracemalloc.stop()
+    assert (os.listdir(db.path) != before) == (way == "by a rewrite")
+    assert np.array_equal(db.get(range(20_000), missing="skip").ids, np.flatnonzero(survives))
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "uint8"])
+@pytest.mark.parametrize("count", [1, 2, 3, 17, 500])
+def test_a_set_of_boxes_holds_what_any_of_them_holds(dtype, count):
+    random = np.random.default_rng(count)
+    points, los = random.integers(0, 30, (2000, 3)).astype(dtype), random.integers(0, 25, (count, 3)).astype(float)
+    his = los + random.integers(0, 6, (count, 3))
+    expected = ((los[:, None] <= points) & (points <= his[:, None])).all(axis=2).any(axis=0)
+    assert np.array_equal(BoxSet(los, his).holds_points(points), expected)
+
+
+def test_a_frame_is_loaded_a_part_at_a_time(new_store):
+    frame = pd.DataFrame({"x": np.arange(400_000), "y": np.random.default_rng(5).random(400_000)})
+    array, peaks = np.ascontiguousarray(frame), []
+    for source in array[:100_000], array, frame:  # the first load compiles
+        db = new_store(page_entries=None, memory="2MiB")
+        tracemalloc.start()
+        try:
+            assert db.load(source) == len(source)
+            peaks.append(tracemalloc.get_traced_memory()[1])
+        finally:
+            tracemalloc.stop()
+    assert peaks[2] < peaks[1] + array.nbytes / 2

@@ -8,15 +8,25 @@ import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
-from model import Model, records_in
+from model import Model, filled, on_globe, records_in
 
 import kdstore
 from kdstore.storage.directory import Directory
 from kdstore.storage.layout import Layout
+from kdstore.tree import sweep
 
 IDS = np.array([*range(150), *range(2**40, 2**40 + 150 * 7, 7)])
 LABELS = [None, None, "a", "b", "c", "d", "e"]
 PAYLOADS = [None, 0, "text", {"k": [1, 2.5]}, b"s" * 300, b"m" * 509, b"l" * 600, "x" * 9000]
+# Each pole and two places on the date line under several names, and others in both conventions.
+PLACES = np.array(
+    [
+        *[(90, 0), (90, -77.7), (90, 360), (-90, 180), (-90, 12.3), (10.3, 180), (10.3, -180), (-41.7, -180)],
+        *[(89.9, 100.1), (-89.6, 200.2), (3.1, 179.9), (7.9, -179.3), (21.4, 180.2), (-15.2, 350.1), (33.3, 0)],
+        *[(33.3, 360), (52.5, 13.4), (-63.8, -100.6), (71.1, 270.9), (-27.6, 151.2)],
+    ]
+)
+LONGITUDES = [*PLACES[:, 1], -540, -360, -190, 540, 710.1]
 
 seeds = st.integers(0, 2**16).map(np.random.default_rng)
 sizes = st.sampled_from([1, 2, 5, 20, 70, 200])
@@ -25,27 +35,42 @@ outside_transaction = precondition(lambda self: self.block is None)
 
 
 class Machine(RuleBasedStateMachine):
-    def __init__(self):
+    def __init__(self, spaces):
         super().__init__()
+        self.spaces = spaces
         self.folder = tempfile.TemporaryDirectory()
         self.db = self.block = None
         self.held = []
 
     @initialize(
-        space=st.sampled_from([(1, "float64", "manhattan"), (2, "float32", "euclidean"), (3, "uint8", "chebyshev")]),
+        data=st.data(),
         page_entries=st.sampled_from([4, 4, 7, 2**15]),
         memory=st.sampled_from(["64KiB", "64MiB"]),
         values=st.sampled_from([2, 5, 12]),
     )
-    def create(self, space, page_entries, memory, values):
-        dim, dtype, metric = space
+    def create(self, data, page_entries, memory, values):
+        dim, dtype, metric = data.draw(st.sampled_from(self.spaces))
         self.path, self.memory, self.values = os.path.join(self.folder.name, "store"), memory, values
         Directory(self.path).create(Layout(dim, np.dtype(dtype), metric, page_entries), None)
         self.target = self.db = kdstore.open(self.path, memory=memory)
         self.model = Model.like(self.db)
 
     def points(self, random, count):
+        if self.model.metric == "geo":
+            return random.choice(PLACES, count)
         return random.integers(0, self.values, (count, self.model.dim))
+
+    def queries(self, random, count):
+        if self.model.metric == "geo":
+            # Not at the antipode of a place, where a distance has only half its digits.
+            return np.where(random.random((count, 1)) < 0.5, random.choice(PLACES[5:], count), on_globe(random, count))
+        return (self.points(random, count) + self.points(random, count)) / 2
+
+    def boxes(self, random, count):
+        los, his = np.sort([self.points(random, count), self.points(random, count)], axis=0)
+        if self.model.metric == "geo":
+            los[:, 1], his[:, 1] = random.choice(LONGITUDES, (2, count))
+        return los, his
 
     def columns(self, random, count):
         choices = {"labels": LABELS[: random.integers(1, 8)], "payloads": PAYLOADS[: random.integers(1, 9)]}
@@ -93,10 +118,11 @@ class Machine(RuleBasedStateMachine):
         ids = self.present_ids(random, count) + random.choice(IDS, 2).tolist()
         assert self.target.delete(ids) == self.model.delete(ids)
 
-    @rule(random=seeds)
-    def delete_box(self, random):
-        lo, hi = np.sort(self.points(random, 2), axis=0)
-        assert self.target.delete_box(lo, hi) == self.model.delete_box(lo, hi)
+    @rule(random=seeds, chosen=st.sampled_from([0, 0, slice(None)]))
+    def delete_box(self, random, chosen):
+        los, his = self.boxes(random, 5)
+        self.model.assert_boxes(self.target, los, his)
+        assert self.target.delete_box(los[chosen], his[chosen]) == self.model.delete_box(los[chosen], his[chosen])
 
     @rule(random=seeds)
     def refused_writes(self, random):
@@ -159,8 +185,8 @@ class Machine(RuleBasedStateMachine):
     @rule(random=seeds, k=st.sampled_from([1, 4, 25]), names=st.sets(st.sampled_from(["labels", "among", "exclude"])))
     def query(self, random, k, names):
         filters = {"labels": ["a", "d"], "among": self.present_ids(random, 30), "exclude": self.present_ids(random, 30)}
-        queries = (self.points(random, 2) + self.points(random, 2)) / 2
-        self.model.assert_answers(self.target, queries, k, **{name: filters[name] for name in names})
+        self.model.assert_answers(self.target, self.queries(random, 2), k, **{name: filters[name] for name in names})
+        self.model.assert_nearest(self.target, self.queries(random, 20), k)
         self.model.assert_matches(self.target)
 
     def teardown(self):
@@ -175,6 +201,54 @@ class Machine(RuleBasedStateMachine):
                     assert self.db.check() == []
 
 
-def test_any_history_agrees_with_the_model():
+@pytest.fixture
+def sweeps(monkeypatch):
+    """Grows by one for each batch that is answered by the float32 sweep, and not by the tree."""
+    done, finish = [], sweep.finish_sweep
+    monkeypatch.setattr(sweep, "finish_sweep", lambda *arguments: done.append(finish(*arguments)))
+    return done
+
+
+def run_histories(count, *spaces):
     options = {"derandomize": True, "database": None, "deadline": None, "suppress_health_check": list(HealthCheck)}
-    run_state_machine_as_test(Machine, settings=settings(max_examples=30, stateful_step_count=40, **options))
+    limits = settings(max_examples=count, stateful_step_count=40, **options)
+    run_state_machine_as_test(lambda: Machine(spaces), settings=limits)
+
+
+def test_any_history_agrees_with_the_model():
+    run_histories(30, (1, "float64", "manhattan"), (2, "float32", "euclidean"), (3, "uint8", "chebyshev"))
+
+
+def test_any_history_on_the_globe_agrees_with_the_model():
+    run_histories(15, (2, "float64", "geo"), (2, "float32", "geo"))
+
+
+def test_any_history_in_many_dimensions_agrees_with_the_model(sweeps):
+    run_histories(12, (12, "float32", "euclidean"))
+    assert sweeps
+
+
+@pytest.mark.parametrize(
+    ("dtype", "metric", "offset", "step"),
+    [
+        ("float64", "euclidean", 0, 1),
+        ("float64", "euclidean", 1e6, 2**-7),  # float32 cannot tell these points apart
+        ("float64", "euclidean", 0, 1e-30),  # squares underflow in float32
+        ("float64", "euclidean", 0, 1e14),
+        ("float64", "manhattan", 1000, 1e-4),
+        ("float32", "euclidean", 100, 1e-4),
+        ("uint8", "chebyshev", 0, 36),
+    ],
+)
+def test_the_float32_sweep_agrees_with_the_model(new_store, sweeps, dtype, metric, offset, step):
+    random, db = np.random.default_rng(0), new_store(24, dtype, metric, page_entries=40)
+    model = filled(db, offset + step * random.integers(0, 8, (900, 24)))
+    queries = offset + step * random.integers(0, 16, (23, 24)) / 2
+    with db.transaction() as tx:
+        for store in tx, model:
+            store.delete(range(0, 900, 7))
+        model.assert_nearest(tx, queries, 1)
+    reach = np.median(db.nearest(queries[:3], 3).distances)
+    for k, options in (5, {}), (20, {}), (5, {"max_distance": reach}), (3, {"among": range(0, 900, 2)}):
+        model.assert_nearest(db, queries, k, **options)
+    assert len(sweeps) == 5

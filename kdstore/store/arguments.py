@@ -1,23 +1,54 @@
-"""Checks on the numbers that callers pass: points, ids, bounds and options. Errors name the row and the value."""
+"""Checks on the numbers that callers pass: points, ids, bounds and options. Errors name the row and the value.
+
+Another thread may refill a caller's array at any time, so what is checked here and used afterwards is a copy.
+"""
 
 import math
 import operator
 import reprlib
 from collections.abc import Iterable, Mapping, Set
-from typing import Any
+from itertools import cycle, repeat
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from kdstore import axes, globe
 from kdstore.errors import InvalidInputError
-from kdstore.results import Array, Floats, Ints
+from kdstore.results import Array, Floats, Groups, Ints, Neighbors, OnProgress, ignore_progress
 from kdstore.storage.keys import MAX_ID
 from kdstore.storage.layout import Layout
+from kdstore.store import arrays
+from kdstore.store.arrays import as_array
 
-_GEO_LIMITS = np.array([90.0, 180.0])
+FLOAT64 = np.dtype(np.float64)
+_FEW_NUMBERS = 32
+_USUAL_GEO_LIMITS = 90, 180
+_BOOLS = bool, np.bool_
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
+class Boxes(NamedTuple):
+    """Boxes that stored points can be compared with axis by axis."""
+
+    lower: Floats
+    upper: Floats
+    offsets: Ints | None  # if the caller's boxes were cut into pieces, where those of each begin and end
+    is_single: bool
+
+
 class _Brief(reprlib.Repr):
+    """Shows the start of a value, at a cost that does not grow with it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxlevel = 2
+
+    def repr_instance(self, x: Any, level: int) -> str:
+        for base, shown in (dict, self.repr_dict), (list, self.repr_list), (tuple, self.repr_tuple):
+            if isinstance(x, base):
+                return shown(x, level)  # type: ignore[arg-type]
+        return super().repr_instance(x[: self.maxother] if isinstance(x, (str, bytes, bytearray)) else x, level)
+
     def repr_int(self, x: int, level: int) -> str:
         # Python refuses to print an int of some thousand digits.
         return super().repr_int(x, level) if x.bit_length() < 2000 else f"<an int of {x.bit_length()} bits>"
@@ -45,6 +76,8 @@ def as_real(value: Any) -> float:
     """NaN for anything but one real number that a float can hold."""
     if type(value) is float:
         return value
+    if type(value) is not int and arrays.unit_of(value):
+        return math.nan
     if isinstance(value, (np.ndarray, np.generic)):
         is_real = value.ndim == 0 and value.dtype.kind in "fiub" and not getattr(value, "mask", False)
     else:
@@ -55,13 +88,21 @@ def as_real(value: Any) -> float:
         return math.nan
 
 
-def as_matrix(values: Any, dim: int, what: str, first_row: int = 0) -> tuple[Array, bool]:
-    """Real numbers of shape (n, dim), and whether they were given as one row."""
-    array = values if type(values) is np.ndarray else _as_array(values, what, "fiub")
+def as_matrix(values: Any, layout: Layout, what: str, first_row: int = 0) -> tuple[Array, bool]:
+    """Return real numbers with a column for each of the store's axes, and whether they were given as one row.
+
+    The array may still be the caller's memory.
+    """
+    dim = layout.dim
+    if type(values) is np.ndarray and values.dtype is FLOAT64 and values.ndim <= 2 and values.shape[-1:] == (dim,):
+        return (values[None], True) if values.ndim == 1 else (values, False)
+    has_fields = type(values) is not list and arrays.field_names(values)
+    array = arrays.from_fields(values, what) if has_fields else as_array(values, what, "fiub")
+    rows = values if isinstance(values, (list, tuple)) and array.ndim > 1 else ()
     if array.ndim == 1 and array.dtype.kind == "O" and len(array) and not is_bare(array[0]):
         fits = [getattr(row, "ndim", 1) == 1 and not is_bare(row) and len(row) == dim for row in array]
         refuse_unless(np.array(fits), array, what, f"it needs {dim} coordinates", first_row)
-        array = _as_array(list(array), what, "fiub")
+        array = as_array(rows := list(array), what, "fiub")
     is_single = array.shape == (dim,)
     if is_single:
         array = array[None]
@@ -69,46 +110,68 @@ def as_matrix(values: Any, dim: int, what: str, first_row: int = 0) -> tuple[Arr
         array = array.reshape(0, dim)
     elif array.ndim != 2 or array.shape[1] != dim:
         raise InvalidInputError(f"{what} must have shape ({dim},) or (n, {dim}), not {array.shape}")
-    return _as_numbers(array, what, first_row), is_single
+    array = _as_numbers(array, what, first_row)
+    if rows and type(rows[0]) not in arrays.PLAIN_TYPES:
+        array = np.take_along_axis(array, _order_in_each(rows, layout), axis=1)
+    elif (has_fields or type(values) not in arrays.PLAIN_TYPES) and (names := arrays.column_names(values, is_single)):
+        array = array.take(axes.store_order(names, dim, layout.is_geo), axis=1)
+    return array, is_single
 
 
 def as_queries(values: Any, layout: Layout, what: str = "query") -> tuple[Floats, bool]:
     """Kernels check the range of queries as they go; `require_in_range` then names the culprit."""
-    array, is_single = as_matrix(values, layout.dim, what)
-    return np.ascontiguousarray(array, np.float64), is_single
+    queries, is_single = _as_floats(values, layout, what)
+    if layout.is_geo:
+        globe.wrap_points(queries)
+    return queries, is_single
 
 
 def as_points(values: Any, layout: Layout, first_row: int = 0) -> tuple[Array, bool]:
     """Points to store, as the store's dtype."""
-    array, is_single = as_matrix(values, layout.dim, "point", first_row)
+    array, is_single = as_matrix(values, layout, "point", first_row)
+    array = np.array(array, np.float64 if layout.is_geo else None, order="C")
     limit = min(layout.magnitude_limit, _FLOAT32_MAX if layout.dtype == np.float32 else math.inf)
     require_in_range(array, layout, "point", first_row, limit)
     if layout.dtype == np.uint8 and array.dtype != np.uint8:
         is_byte = (array >= 0) & (array <= 255) & (array % 1 == 0)
         refuse_unless(is_byte, array, "point", "a uint8 store holds whole numbers from 0 to 255", first_row)
+    if layout.is_geo:
+        globe.wrap_points(array)
     return np.ascontiguousarray(array, layout.dtype), is_single
 
 
 def require_in_range(array: Array, layout: Layout, what: str, first_row: int = 0, limit: float | None = None) -> None:
     limit = layout.magnitude_limit if limit is None else limit
-    if array.size == 0 or (not layout.is_geo and -limit <= float(array.min()) and float(array.max()) <= limit):
+    if array.size <= _FEW_NUMBERS:
+        # In Python this takes less time than one call of NumPy's. What fails here gets a closer look below.
+        limits = cycle(_USUAL_GEO_LIMITS) if layout.is_geo else repeat(limit)
+        if all(map(operator.le, map(abs, array.ravel().tolist()), limits)):
+            return
+    if not layout.is_geo and -limit <= float(array.min()) and float(array.max()) <= limit:
         return
-    if not layout.is_geo or not (np.abs(array, dtype=np.float64) <= _GEO_LIMITS).all():
+    least, greatest = (globe.LEAST, globe.GREATEST) if layout.is_geo else (np.float64(-limit), np.float64(limit))
+    if not (is_in_range := (least <= array) & (array <= greatest)).all():
         refuse_unless(np.isfinite(array), array, what, "coordinates must be finite", first_row)
         rule = f"coordinates must be within ±{limit:.3g}, or distances could overflow"
         if layout.is_geo:
-            rule = "latitude, which comes first, must be within ±90, and longitude within ±180"
-        limits = _GEO_LIMITS if layout.is_geo else np.float64(limit)
-        refuse_unless((-limits <= array) & (array <= limits), array, what, rule, first_row)
+            rule = "latitude, which comes first, must be within ±90, and longitude from -180 to 360"
+        refuse_unless(is_in_range, array, what, rule, first_row)
 
 
-def as_boxes(lo: Any, hi: Any, layout: Layout) -> tuple[Floats, Floats, bool]:
-    (lower, one_lower), (upper, one_upper) = as_queries(lo, layout, "lo"), as_queries(hi, layout, "hi")
+def as_boxes(lo: Any, hi: Any, layout: Layout) -> Boxes:
+    """Kernels check the order of corners as they go; `require_ordered` then names the culprit."""
+    (lower, one_lower), (upper, one_upper) = _as_floats(lo, layout, "lo"), _as_floats(hi, layout, "hi")
     if len(lower) != len(upper):
         if not (one_lower or one_upper):
             raise InvalidInputError(f"lo has {len(lower)} rows, but hi has {len(upper)}")
         lower, upper = (corner.copy() for corner in np.broadcast_arrays(lower, upper))
-    return lower, upper, one_lower and one_upper
+    is_single = one_lower and one_upper
+    if not layout.is_geo:
+        return Boxes(lower, upper, None, is_single)
+    if (pieces := globe.split_boxes(lower, upper)) is None:
+        require_ordered(lower, upper, layout)
+    assert pieces is not None
+    return Boxes(*pieces, is_single)
 
 
 def require_ordered(lower: Floats, upper: Floats, layout: Layout) -> None:
@@ -117,24 +180,46 @@ def require_ordered(lower: Floats, upper: Floats, layout: Layout) -> None:
     is_ordered = lower <= upper
     is_ordered[:, 1:] |= layout.is_geo
     refuse_unless(is_ordered, lower, "lo", "it is above hi")
+    if layout.is_geo:
+        (south, west), (north, east) = lower.T, upper.T
+        rule = "latitude comes first, and the box lies wholly outside ±90"
+        refuse_unless(globe.is_on_globe(south, north), south, "the latitude of lo", rule)
+        rule = "an infinite longitude stands for the date line, and the box's other one lies beyond that"
+        refuse_unless(globe.is_arc(west, east), west, "the longitude of lo", rule)
 
 
 def as_radii(radius: Any, count: int) -> Floats:
-    if type(radius) in (float, int) or (radii := _as_array(radius, "radius", "fiub")).ndim == 0:
+    if type(radius) in (float, int) or (radii := as_array(radius, "radius", "fiu")).ndim == 0:
         return np.full(count, as_distance(radius, "radius"))
     if radii.shape != (count,):
         raise InvalidInputError(f"radius must be one number, or one for each of {count} queries, not {radii.shape}")
-    radii = _as_numbers(radii, "radius")
+    if radii.dtype.kind in "bO":
+        refuse_unless(np.array([type(each) not in _BOOLS for each in radii]), radii, "radius", "it is not a number")
+    radii = np.array(_as_numbers(radii, "radius"), np.float64)
     refuse_unless(np.isfinite(radii) & (radii >= 0), radii, "radius", "it must be finite and not negative")
-    return np.ascontiguousarray(radii, np.float64)
+    return radii
 
 
 def as_distance(value: Any, what: str, may_be_infinite: bool = False) -> float:
     distance = as_real(value)
-    if not distance >= 0 or (distance == math.inf and not may_be_infinite):
+    if not distance >= 0 or (distance == math.inf and not may_be_infinite) or type(value) in _BOOLS:
+        arrays.require_no_unit(value, what)
         kind = "a number" if may_be_infinite else "a finite number"
         raise InvalidInputError(f"{what} must be {kind} that is not negative, not {show(value)}")
     return distance
+
+
+def as_flag(value: Any, what: str) -> bool:
+    """Any text is true to Python, even "no", so only bools, 0 and 1 are taken."""
+    if not (type(value) in _BOOLS or (is_integer(value) and value in (0, 1))):
+        raise InvalidInputError(f"{what} must be True or False, not {show(value)}")
+    return bool(value)
+
+
+def as_progress(value: OnProgress | None) -> OnProgress:
+    if value is not None and not callable(value):
+        raise InvalidInputError(f"progress must be a function that takes a Progress, or None, not {show(value)}")
+    return ignore_progress if value is None else value
 
 
 def as_choice(value: Any, what: str, *choices: str) -> str:
@@ -145,10 +230,10 @@ def as_choice(value: Any, what: str, *choices: str) -> str:
 
 def as_count(value: Any, what: str) -> int:
     try:
-        count = operator.index(value)
+        count = 0 if type(value) in _BOOLS else operator.index(value)
     except TypeError:
         count = 0
-    if count < 1 or value is True:
+    if count < 1:
         raise InvalidInputError(f"{what} must be a whole number of at least 1, not {show(value)}")
     return min(count, MAX_ID)
 
@@ -161,15 +246,24 @@ def as_ids(values: Any, first_row: int = 0, *, least: int = 0) -> tuple[Ints, tu
     """Flat ids, and the shape that they had."""
     if type(values) is int and least <= values <= MAX_ID:
         return np.array([values]), ()
-    if isinstance(values, Iterable) and not isinstance(values, (list, tuple, str, bytes)) and not is_array(values):
-        values = list(values)
-    array = _as_array(values, "ids", "iu")
-    flat, kind, rule = array.ravel(), array.dtype.kind, "ids are whole numbers from 0 to 2**63 - 1"
+    array = as_array(values if type(values) in arrays.PLAIN_TYPES else _as_id_container(values), "ids", "iu")
+    flat, kind, rule = array.flatten(), array.dtype.kind, "ids are whole numbers from 0 to 2**63 - 1"
     if kind not in "iu":
         refuse_unless(_are_ids(flat, least), flat, "id", rule, first_row)
-    elif flat.size and not (least <= int(flat.min()) and int(flat.max()) <= MAX_ID):
+    elif flat.size and not (least <= int(flat.min()) and (kind == "i" or int(flat.max()) <= MAX_ID)):
         refuse_unless((least <= flat) & (flat <= MAX_ID), flat, "id", rule, first_row)
     return np.ascontiguousarray(flat, np.int64), array.shape
+
+
+def as_id_filter(values: Any, what: str) -> Ints:
+    """Return the ids of `among` or `exclude`. Several rows of them would look like a filter for each query."""
+    ids, shape = as_ids(values, least=-1)
+    if len(shape) > 1 and shape[0] > 1:
+        raise InvalidInputError(
+            f"{what} has shape {shape}, but one set of ids serves every query: "
+            "flatten it if that is meant, or make a call for each query"
+        )
+    return ids
 
 
 def refuse_unless(is_good: Array, values: Array, what: str, rule: str, first_row: int = 0) -> None:
@@ -178,6 +272,17 @@ def refuse_unless(is_good: Array, values: Array, what: str, rule: str, first_row
         shown = show(values.item(place) if values.dtype.kind not in "mM" else values[place])
         column = f", column {place[1]}" if len(place) > 1 and values.shape[1] > 1 else ""
         raise InvalidInputError(f"{what} in row {first_row + place[0]}{column} is {shown}: {rule}")
+
+
+def _as_id_container(values: Any) -> Any:
+    if isinstance(values, (Neighbors, Groups)):
+        # A distance of 0.0 would pass for an id.
+        raise InvalidInputError(f"ids cannot be a whole {type(values).__name__}: give its .ids")
+    if isinstance(values, bytearray):
+        return bytes(values)  # which is refused, and not read as a list of small ids
+    if isinstance(values, Iterable) and not (isinstance(values, (range, str, bytes)) or is_array(values)):
+        return arrays.as_list(values, "ids")
+    return values
 
 
 def _are_ids(values: Array, least: int) -> Array:
@@ -199,25 +304,18 @@ def _are_exact_ids(floats: Array, least: int) -> Array:
     return are_exact
 
 
-def _as_array(values: Any, what: str, kinds: str) -> Array:
-    """NumPy converts all items of a list to suit the oddest. Unless that gives one of `kinds`, they stay objects."""
-    if isinstance(values, (list, tuple)):
-        for dtype in None, object:
-            try:
-                array = np.asarray(values, dtype)
-            except (ValueError, TypeError):
-                continue
-            if dtype or array.dtype.kind in kinds:
-                return array
-        return np.fromiter(values, object)
-    try:
-        array = np.asarray(values)
-    except (ValueError, TypeError) as error:
-        raise InvalidInputError(f"{what} must be an array of numbers: {error}") from None
-    mask = getattr(values, "mask", np.False_) if isinstance(values, np.ndarray) else np.False_
-    if mask is not np.False_ and array.dtype.kind in "fiubO" and mask.any():
-        return np.where(mask, "masked", array.astype(object))
-    return array
+def _as_floats(values: Any, layout: Layout, what: str) -> tuple[Floats, bool]:
+    array, is_single = as_matrix(values, layout, what)
+    return np.array(array, np.float64, order="C"), is_single
+
+
+def _order_in_each(rows: Any, layout: Layout) -> Ints:
+    """Return the order of the axes in each of a list's rows, or once for all if they are named tuples of one type."""
+    if isinstance(rows[0], tuple) and len({*map(type, rows)}) == 1:
+        rows = rows[:1]
+    names = [tuple(arrays.column_names(row, True) or range(layout.dim)) for row in rows]
+    orders = {each: axes.store_order(each, layout.dim, layout.is_geo) for each in set(names)}
+    return np.array([orders[each] for each in names])
 
 
 def _as_numbers(array: Array, what: str, first_row: int = 0) -> Array:

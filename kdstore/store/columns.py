@@ -1,22 +1,19 @@
 """Checks the columns of a write, and serialises its payloads, before anything is changed."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import msgpack
 import numpy as np
 
 from kdstore.errors import InvalidInputError
 from kdstore.results import Array, Ints, Label
 from kdstore.storage.layout import Layout
 from kdstore.store.arguments import as_ids, as_points, is_bare, is_integer, show
+from kdstore.store.arrays import as_list, length_of, require_no_unit
+from kdstore.store.packing import PYTHON_BYTES_A_PAYLOAD, pack_payloads
 
 MAX_LABEL_BYTES = 255
-MAX_PAYLOAD_BYTES = 16 << 20
-_MSGPACK_HEADER_BYTES = 6
-_PYTHON_BYTES_A_PAYLOAD = 48
 
 
 @dataclass(slots=True)
@@ -36,7 +33,7 @@ class Columns:
     @property
     def nbytes(self) -> int:
         payload_bytes = (
-            0 if self.payloads is None else sum(map(len, self.payloads)) + _PYTHON_BYTES_A_PAYLOAD * self.count
+            0 if self.payloads is None else sum(map(len, self.payloads)) + PYTHON_BYTES_A_PAYLOAD * self.count
         )
         return (0 if self.points is None else self.points.nbytes) + 12 * self.count + payload_bytes + 500
 
@@ -59,13 +56,14 @@ def without_points(ids: Any, labels: Any, payloads: Any) -> Columns:
 
 
 def as_column(values: Any, count: int, what: str) -> Any:
-    """A flat sequence, which slices by position."""
+    """A flat sequence, which slices by position. It may still be the caller's."""
+    require_no_unit(values, what)
     if is_bare(values) or not hasattr(values, "__iter__"):
         raise InvalidInputError(f"{what} must be a sequence with one for each of {count} rows, not {show(values)}")
     if len(shape := getattr(values, "shape", (count,))) != 1:
         raise InvalidInputError(f"{what} must be a flat sequence, not of shape {shape}")
-    if len(values) != count:
-        raise InvalidInputError(f"there are {count} rows, but {len(values)} {what}")
+    if (length := length_of(values)) != count:
+        raise InvalidInputError(f"there are {count} rows, but {length} {what}")
     if isinstance(values, (list, tuple, range, np.ndarray)):
         return values
     if isinstance(dtype := getattr(values, "dtype", None), np.dtype) and dtype.kind in "iu":
@@ -73,10 +71,20 @@ def as_column(values: Any, count: int, what: str) -> Any:
     return values.tolist() if hasattr(values, "tolist") else list(values)
 
 
+def copy_column(values: Any, count: int, what: str) -> Any:
+    """Return a column that no other thread can change. Its length is checked again, as a list's can change too."""
+    column = as_column(values, count, what)
+    return as_column(column.copy() if isinstance(column, (list, np.ndarray)) else column, count, what)
+
+
+def as_payloads(values: Any, count: int) -> Any:
+    return _as_items(copy_column(values, count, "payloads"))
+
+
 def as_label(value: Any, row: int = 0) -> Label:
     if is_integer(value) and -(2**63) <= int(value) < 2**63:
         return int(value)
-    if isinstance(value, str):
+    if isinstance(value, str) and len(value) <= MAX_LABEL_BYTES:
         try:
             if len(encoded := value.encode()) <= MAX_LABEL_BYTES:
                 return encoded.decode()
@@ -89,27 +97,9 @@ def as_label(value: Any, row: int = 0) -> Label:
 
 def as_labels(values: Any) -> list[Label]:
     """One label, or any collection of them."""
-    is_one = isinstance(values, (str, bytes)) or not isinstance(values, Iterable) or getattr(values, "ndim", 1) != 1
-    return [as_label(value, row) for row, value in enumerate([values] if is_one else values)]
-
-
-def pack_payloads(values: Any, first_row: int, room: float = math.inf) -> list[bytes]:
-    """As msgpack, and empty for None. It stops early, after the value that fills `room` bytes."""
-    pack, packed = msgpack.Packer(default=_as_python, buf_size=1024).pack, []
-    for row, value in enumerate(_as_items(values), first_row):
-        try:
-            data = b"" if value is None else pack(value)
-            if len(data) > MAX_PAYLOAD_BYTES + _MSGPACK_HEADER_BYTES:
-                raise ValueError(f"it takes {len(data):,} bytes, and the limit is {MAX_PAYLOAD_BYTES:,}")
-            if isinstance(value, (dict, list, tuple)):
-                msgpack.unpackb(data, strict_map_key=False)
-        except (TypeError, ValueError, OverflowError, RecursionError, BufferError) as error:
-            cause = str(error) or "it is nested too deeply"
-            raise InvalidInputError(f"payload in row {row}, {show(value)}, could not be read back: {cause}") from None
-        packed.append(data)
-        if (room := room - len(data) - _PYTHON_BYTES_A_PAYLOAD) <= 0:
-            break
-    return packed
+    is_text = isinstance(values, (str, bytes, bytearray))
+    is_one = is_text or not isinstance(values, Iterable) or getattr(values, "ndim", 1) != 1
+    return [as_label(value, row) for row, value in enumerate([values] if is_one else as_list(values, "labels"))]
 
 
 def _as_id_column(ids: Any, first_row: int) -> tuple[Ints, bool]:
@@ -128,10 +118,10 @@ def _complete(columns: Columns, labels: Any, payloads: Any) -> Columns:
         columns.labels, columns.label_places = [as_label(labels, first_row)][:count], np.ones(count, np.int32)
         columns.label_row = first_row
     elif labels is not None:
-        columns.labels, columns.label_places = _distinct_labels(as_column(labels, count, "labels"), first_row)
+        columns.labels, columns.label_places = _distinct_labels(copy_column(labels, count, "labels"), first_row)
         columns.label_row = first_row + int((columns.label_places == 1).argmax()) if count else 0
     if payloads is not None:
-        values = [payloads] if columns.is_single else as_column(payloads, count, "payloads")
+        values = [payloads] if columns.is_single else as_payloads(payloads, count)
         columns.payloads = pack_payloads(values, first_row)
     return columns
 
@@ -162,10 +152,3 @@ def _distinct_labels(values: Any, first_row: int) -> tuple[list[Label], Array]:
             as_label(label, row)
             raise InvalidInputError(f"label in row {row} is {show(label)}: labels must be all int or all str")
     return labels, found
-
-
-def _as_python(value: Any) -> Any:
-    if isinstance(value, np.generic) and value.dtype.kind in "biuf":
-        return float(value) if isinstance(value, np.floating) else value.item()
-    reason = "is outside 64 bits" if isinstance(value, int) else "has no msgpack form"
-    raise TypeError(f"this {type(value).__name__} {reason}")

@@ -34,7 +34,6 @@ class Editor:
         if columns.count > _FEW_ROWS:
             self._add(rows.sorted())
         elif columns.count:
-            rows.points, rows.ids = rows.points.copy(), rows.ids.copy()
             self._held.append(rows)
             self._held_ids.update(rows.ids.tolist())
             if len(self._held) >= _MOST_HELD_INSERTS:

@@ -1,7 +1,6 @@
 """Writes of any size. One that fits the memory budget is made in place; a larger one rewrites the store."""
 
 from collections.abc import Iterable, Iterator, Sized
-from copy import copy
 from itertools import chain
 from typing import Any
 
@@ -10,27 +9,28 @@ import numpy as np
 from kdstore.admin import rewrite
 from kdstore.errors import InvalidInputError
 from kdstore.paging.reader import Reader
-from kdstore.paging.rows import Rows, absent_from
+from kdstore.paging.rows import Rows
 from kdstore.paging.writer import Stream
 from kdstore.records import table
 from kdstore.results import Array, Batch, Floats, Ints, OnProgress, Progress
 from kdstore.storage.directory import Directory
 from kdstore.storage.layout import Layout
-from kdstore.store import columns
-from kdstore.store.arguments import as_matrix, is_array, is_bare, show
+from kdstore.store import arrays, columns
+from kdstore.store.arguments import as_matrix, as_progress, is_array, is_bare, show
 from kdstore.store.columns import Columns
-from kdstore.store.editor import Editor, encode, sorted_once
-from kdstore.store.retrieval import boxes_as_regions
-from kdstore.tree import search
+from kdstore.store.editor import Editor, encode
+from kdstore.store.packing import pack_payloads
+from kdstore.store.retrieval import ids_in_boxes
+from kdstore.tree.box_set import BoxSet
 from kdstore.tree.routes import route
-from kdstore.tree.walk import meets_box
 
 _SMALL_LOAD = 2**14
 _MOST_PAYLOADS_A_PIECE = 2**14
+_BYTES_TO_LIST_AN_ID = 32  # as it is found, gathered, sorted, and kept once
 
 
 def load(directory: Directory, editor: Editor, source: Any, progress: OnProgress) -> int:
-    reader, memory = editor.reader, editor.draft.memory
+    reader, memory, progress = editor.reader, editor.draft.memory, as_progress(progress)
     before = reader.header.count
     pieces = _pieces(source, reader.layout, memory // 16)
     first: list[Columns] = []
@@ -61,33 +61,22 @@ def load(directory: Directory, editor: Editor, source: Any, progress: OnProgress
     return rewrite.rewrite(directory, reader.header, memory, records, total, progress) - before
 
 
-def delete_box(directory: Directory, editor: Editor, lo: Floats, hi: Floats) -> int:
-    reader = editor.reader
-    regions = boxes_as_regions(reader.layout, lo, hi)
-    ids = None
-    if 4 * 8 * int(search.count_in(reader, regions, search.EVERYTHING, 1).sum()) <= editor.draft.memory // 2:
-        ids = sorted_once(search.list_in(reader, regions, search.EVERYTHING, 1).ids)
-        if _can_delete_in_place(editor, ids):
-            count = editor.delete(ids)
-            editor.commit()
-            return count
+def delete_box(directory: Directory, editor: Editor, lower: Floats, upper: Floats) -> int:
+    reader, most = editor.reader, editor.draft.memory // 2 // _BYTES_TO_LIST_AN_ID
+    ids = ids_in_boxes(reader, lower, upper, most)
+    if len(ids) <= most and _can_delete_in_place(editor, ids):
+        count = editor.delete(ids)
+        editor.commit()
+        return count
+    boxes = BoxSet(lower, upper)
 
     def survivors(rows: Rows) -> Rows:
-        if ids is None:
-            return _outside(rows, lo, hi)
-        return rows.take(absent_from(ids, rows.ids))
+        return rows.take(np.flatnonzero(~boxes.holds_points(rows.points)))
 
     def records(new: Reader, stream: Stream) -> Iterator[Rows]:
         return rewrite.carried_over(reader, new, stream, survivors)
 
     return reader.header.count - rewrite.rewrite(directory, reader.header, editor.draft.memory, records)
-
-
-def _outside(rows: Rows, lo: Floats, hi: Floats) -> Rows:
-    inside = np.zeros(len(rows), bool)
-    for corners in zip(lo, hi, strict=True):
-        inside |= meets_box(rows.points, rows.points, *corners)
-    return rows.take(np.flatnonzero(~inside))
 
 
 def _can_delete_in_place(editor: Editor, ids: Ints) -> bool:
@@ -130,40 +119,45 @@ def _batches(source: Any) -> Iterator[Batch]:
 
 
 def _is_row(item: Any) -> bool:
+    if arrays.field_names(item):
+        return not arrays.is_sliceable(item, 0)
     return is_bare(item) or (getattr(item, "ndim", 1) == 1 and len(item) > 0 and is_bare(next(iter(item))))
 
 
 def _pieces(source: Any, layout: Layout, size: int) -> Iterator[Columns]:
     """The source, checked, in pieces of about `size` bytes."""
-    row, is_lazy = 0, not (_is_one_batch(source) or isinstance(source, (list, tuple)))
+    row = 0
     for batch in _batches(source):
         for piece in _cut(batch, layout, size, row):
-            if is_lazy:
-                # Pieces are held while the source goes on, and it may fill the same arrays again.
-                piece.points, piece.ids = copy(piece.points), copy(piece.ids)
             row += piece.count
             yield piece
 
 
 def _cut(batch: Batch, layout: Layout, size: int, first_row: int) -> Iterator[Columns]:
-    points, is_single = as_matrix(batch.points, layout.dim, "point", first_row)
-    ids, labels, payloads = batch.ids, batch.labels, batch.payloads
+    """Each piece is a copy, so that a memmap or a frame is read once, and never held whole."""
+    points, ids, labels, payloads = batch.points, batch.ids, batch.labels, batch.payloads
+    if not arrays.is_sliceable(points, layout.dim):
+        points, is_single = as_matrix(points, layout, "point", first_row)
+        if is_single:
+            yield columns.with_points(layout, points[0], ids, labels, payloads, first_row)
+            return
     count, most = len(points), max(1, size // (8 * layout.dim + 12))
     if count <= 1 or (count <= most and payloads is None):
-        yield columns.with_points(layout, points[0] if is_single else points, ids, labels, payloads, first_row)
+        yield columns.with_points(layout, points, ids, labels, payloads, first_row)
         return
     ids = None if ids is None else columns.as_column(ids, count, "ids")
     labels = labels if is_bare(labels) else columns.as_column(labels, count, "labels")
     payloads = None if payloads is None else columns.as_column(payloads, count, "payloads")
     start = 0
     while start < count:
-        stop, packed, row = start + most, None, first_row + start
+        stop, packed, row = min(start + most, count), None, first_row + start
         if payloads is not None:
             # The size of payloads shows only as they are packed.
-            packed = columns.pack_payloads(payloads[start : min(stop, start + _MOST_PAYLOADS_A_PIECE)], row, size)
+            stop = min(stop, start + _MOST_PAYLOADS_A_PIECE)
+            packed = pack_payloads(columns.as_payloads(payloads[start:stop], stop - start), row, size)
             stop = start + len(packed)
         some_ids = None if ids is None else ids[start:stop]
         some_labels = labels if is_bare(labels) else labels[start:stop]
-        piece = columns.with_points(layout, points[start:stop], some_ids, some_labels, None, row)
+        piece = columns.with_points(layout, arrays.slice_rows(points, start, stop), some_ids, some_labels, None, row)
         piece.payloads, start = packed, stop
         yield piece

@@ -12,7 +12,7 @@ from kdstore.errors import InvalidInputError
 from kdstore.results import Batch, Cells, Floats, Groups, Neighbors
 from kdstore.storage.layout import Layout
 from kdstore.store import arguments
-from kdstore.store.arguments import as_choice, as_count, as_ids, as_queries, as_workers
+from kdstore.store.arguments import FLOAT64, as_choice, as_count, as_flag, as_id_filter, as_ids, as_queries, as_workers
 from kdstore.store.columns import as_labels
 
 if TYPE_CHECKING:
@@ -21,8 +21,6 @@ if TYPE_CHECKING:
     from kdstore.storage.header import Header
 
 Item = TypeVar("Item")
-
-_FLOAT64 = np.dtype(np.float64)
 
 
 class Reads(ABC):
@@ -71,9 +69,9 @@ class Reads(ABC):
     def get(self, ids: Any, *, payloads: bool = True, missing: Literal["raise", "skip"] = "raise") -> Batch:
         """The records with these ids, flat and in the order asked."""
         as_choice(missing, "missing", "raise", "skip")
-        wanted = as_ids(ids, least=-1)[0]
+        wanted, payloads = as_ids(ids, least=-1)[0], as_flag(payloads, "payloads")
         with self._read() as reader:
-            return store.retrieval.get(reader, wanted, bool(payloads), missing == "skip")
+            return store.retrieval.get(reader, wanted, payloads, missing == "skip")
 
     def nearest(
         self,
@@ -96,7 +94,7 @@ class Reads(ABC):
             if among is None:
                 neighbors = tree.single.nearest(self._read(), x, k)
             else:
-                among = as_ids(among, least=-1)[0]
+                among = as_id_filter(among, "among")
                 neighbors = tree.single.nearest_among(self._read(), x, k, among)
             if neighbors is not None:
                 return neighbors
@@ -125,7 +123,9 @@ class Reads(ABC):
         workers: int = -1,
     ) -> Any:
         """The records at most `radius` away: `Neighbors` for one query, `Groups` for many."""
-        return self._in_balls(x, radius, labels, among, exclude, workers, True, bool(sort))
+        return self._in_balls(
+            x, radius, labels, among, exclude, workers, True, sort is not False and as_flag(sort, "sort")
+        )
 
     def count_within(
         self, x: Any, radius: Any, *, labels: Any = None, among: Any = None, exclude: Any = None, workers: int = -1
@@ -200,14 +200,13 @@ class Reads(ABC):
         """Chunks of nearby records in a box, or of all, from the state at the time of this call."""
         endless = np.full(self.dim, math.inf)
         corners = -endless if lo is None else lo, endless if hi is None else hi
-        lower, upper, is_single = arguments.as_boxes(*corners, self._layout)
+        lower, upper, _, is_single = arguments.as_boxes(*corners, self._layout)
         if not is_single:
             raise InvalidInputError(f"iter_box takes one box, with corners of shape ({self.dim},)")
         arguments.require_ordered(lower, upper, self._layout)
+        payloads = as_flag(payloads, "payloads")
         reader, rule = self._begin_stream(labels, among, exclude)
-        return _holding(
-            reader, store.retrieval.batches_in_box(reader, lower[0].copy(), upper[0].copy(), rule, payloads)
-        )
+        return _holding(reader, store.retrieval.batches_in_box(reader, lower, upper, rule, payloads))
 
     def cells(self, limit: int = 4096) -> Cells:
         """The deepest cut through the tree that has at most `limit` cells."""
@@ -247,25 +246,24 @@ class Reads(ABC):
             answer = tree.single.region(self._read(), lo, hi, None, listed)
             if answer is not None:
                 return answer
-        lower, upper, is_single = arguments.as_boxes(lo, hi, self._layout)
-        boxes = store.retrieval.boxes_as_regions(self._layout, lower, upper)
-        are_halves, workers = boxes.lower is not lower, as_workers(workers)
+        lower, upper, offsets, is_single = arguments.as_boxes(lo, hi, self._layout)
+        boxes, workers = tree.search.Regions(lower, upper), as_workers(workers)
         with self._read() as reader, self._naming_bad(lower, upper):
             rule = self._filter(reader, labels, among, exclude, workers)
             if not listed:
                 counts = tree.search.count_in(reader, boxes, rule, workers)
-                counts = counts[::2] + counts[1::2] if are_halves else counts
+                counts = counts if offsets is None else np.add.reduceat(counts, offsets[:-1])
                 return counts.item(0) if is_single else counts
             groups = tree.search.list_in(reader, boxes, rule, workers)
         if is_single:
             return groups.ids
-        return Groups(groups.ids, groups.offsets[::2].copy()) if are_halves else groups
+        return groups if offsets is None else Groups(groups.ids, groups.offsets[offsets])
 
     def _is_one(self, x: Any, workers: Any) -> bool:
         """Whether this is plainly one point. It is quicker than `as_queries`, and may say no in doubt."""
         kind, dim = type(x), self._layout.dim
         if kind is np.ndarray:
-            is_one = x.ndim == 1 and len(x) == dim and (x.dtype is _FLOAT64 or x.dtype.char in "flqiB")
+            is_one = x.ndim == 1 and len(x) == dim and (x.dtype is FLOAT64 or x.dtype.char in "flqiB")
         else:
             is_one = (kind is list or kind is tuple) and len(x) == dim and all(map(_is_float, x))
         return is_one and type(workers) is int and (workers == -1 or workers > 0)
@@ -275,7 +273,7 @@ class Reads(ABC):
         if not is_single:
             raise InvalidInputError(f"the query must be one point, of shape ({self.dim},), not {query.shape}")
         arguments.require_in_range(query, self._layout, "query")
-        return query.copy()
+        return query
 
     def _naming_bad(self, queries: Floats, upper: Floats | None = None) -> "_NamingBadQueries":
         return _NamingBadQueries(self._layout, queries, upper)
@@ -320,14 +318,15 @@ _is_float = float.__instancecheck__
 
 
 def _is_radius(radius: Any) -> bool:
-    return isinstance(radius, float | int) and 0 <= radius < 1e300
+    return (isinstance(radius, float) or type(radius) is int) and 0 <= radius < 1e300
 
 
 def _narrow(
     reader: "Reader", labels: Any, among: Any, exclude: Any, workers: int, labelled_only: bool = False
 ) -> "Filter":
     labels = None if labels is None else as_labels(labels)
-    among, exclude = (None if ids is None else as_ids(ids, least=-1)[0] for ids in (among, exclude))
+    among = None if among is None else as_id_filter(among, "among")
+    exclude = None if exclude is None else as_id_filter(exclude, "exclude")
     return store.retrieval.narrow(reader, labels, among, exclude, workers, labelled_only)
 
 

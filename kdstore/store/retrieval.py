@@ -15,12 +15,13 @@ from kdstore.paging.rows import Rows, absent_from
 from kdstore.paging.writer import Draft
 from kdstore.records import labels, payloads, table
 from kdstore.results import Array, Batch, Floats, Ints, Label, Neighbors
-from kdstore.storage.layout import Layout
-from kdstore.store.editor import require_found
+from kdstore.store.editor import require_found, sorted_once
 from kdstore.tree import search, update, walk
+from kdstore.tree.box_set import BoxSet
 from kdstore.tree.search import Regions
 
 _VOTES_AT_A_TIME = 2**19
+_BOXES_AT_A_TIME = 1024
 _BATCH_PAYLOAD_BYTES = 16 << 20
 _BATCH_ROWS_WITH_PAYLOADS = 2**14
 
@@ -57,15 +58,23 @@ def narrow(
     return rule
 
 
-def boxes_as_regions(layout: Layout, lower: Floats, upper: Floats) -> Regions:
-    """If any box crosses the date line, every box becomes two in a row, of which the second may be nowhere."""
-    if not layout.is_geo or not (crosses := lower[:, 1] > upper[:, 1]).any():
-        return Regions(lower, upper)
-    lower, upper = lower.repeat(2, axis=0), upper.repeat(2, axis=0)
-    lower[1::2, 1] = np.where(crosses, -math.inf, math.inf)
-    upper[1::2, 1] = np.where(crosses, upper[::2, 1], math.inf)
-    upper[::2, 1][crosses] = math.inf
-    return Regions(lower, upper)
+def ids_in_boxes(reader: Reader, lower: Floats, upper: Floats, most: float = math.inf) -> Ints:
+    """Return the ids that are in any of the boxes, sorted and each once. It stops once it has more than `most`."""
+    hits = 0
+    for start in range(0, len(lower), _BOXES_AT_A_TIME):
+        some = slice(start, start + _BOXES_AT_A_TIME)
+        hits += int(search.count_in(reader, Regions(lower[some], upper[some]), search.EVERYTHING, 1).sum())
+        if hits > min(most, reader.header.count):
+            break
+    else:
+        return sorted_once(search.list_in(reader, Regions(lower, upper), search.EVERYTHING, 1).ids)
+    # Boxes that overlap would list a record many times over, whereas a walk meets it once.
+    found, count = [], 0
+    for rows in walk.rows_in_boxes(reader, BoxSet(lower, upper)):
+        found.append(rows.ids)
+        if (count := count + len(rows)) > most:
+            break
+    return np.sort(np.concatenate(found))
 
 
 def get(reader: Reader, ids: Ints, with_payloads: bool, skip_missing: bool) -> Batch:
@@ -77,8 +86,8 @@ def get(reader: Reader, ids: Ints, with_payloads: bool, skip_missing: bool) -> B
     return _as_batch(reader, rows)
 
 
-def batches_in_box(reader: Reader, lo: Floats, hi: Floats, rule: Filter, with_payloads: bool) -> Iterator[Batch]:
-    for rows in walk.rows_in_box(reader, lo, hi):
+def batches_in_box(reader: Reader, lower: Floats, upper: Floats, rule: Filter, with_payloads: bool) -> Iterator[Batch]:
+    for rows in walk.rows_in_boxes(reader, BoxSet(lower, upper)):
         if rule.wanted_count:
             rows = rows.take(np.flatnonzero(rule.wanted.take(rows.codes(), mode="clip")))
         if rule.excluded_count:

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from kdstore import store
 from kdstore.errors import InvalidInputError
 from kdstore.results import Floats
 from kdstore.store import arguments, columns
@@ -22,8 +23,14 @@ class Writes(Reads):
     def _edit(self, change: "Callable[[Editor], Result]") -> Result:
         """Make one call's change. A `with` block would not do: Ctrl-C can come between a block and its exit."""
 
-    @abstractmethod
-    def _delete_boxes(self, lower: Floats, upper: Floats) -> int: ...
+    def _delete_boxes(self, lower: Floats, upper: Floats) -> int:
+        """Delete in place, however many records that is."""
+
+        def delete(editor: "Editor") -> int:
+            editor.flush()
+            return editor.delete(store.retrieval.ids_in_boxes(editor.reader, lower, upper))
+
+        return self._edit(delete)
 
     def insert(self, points: Any, ids: Any = None, *, labels: Any = None, payloads: Any = None) -> Any:
         """Add records, and return their ids. An id that is present or repeated refuses them all."""
@@ -50,6 +57,6 @@ class Writes(Reads):
 
     def delete_box(self, lo: Any, hi: Any) -> int:
         """Remove all records in a box, or in any of several, and return how many."""
-        lower, upper, _ = arguments.as_boxes(lo, hi, self._layout)
+        lower, upper, _, _ = arguments.as_boxes(lo, hi, self._layout)
         arguments.require_ordered(lower, upper, self._layout)
         return self._delete_boxes(lower, upper)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from kdstore import globe
 from kdstore.errors import InvalidInputError
 from kdstore.kernels.among import find_nearest_among
 from kdstore.kernels.nearest import EXACT, find_nearest
@@ -32,7 +33,8 @@ class _Buffers:
     def __init__(self, layout: Layout) -> None:
         dim = layout.dim
         self.leaf, self.point = np.zeros(layout.page_bytes, np.uint8), np.empty(dim, layout.dtype)
-        self.lower, self.upper, self.radius = np.empty(dim), np.empty(dim), np.empty(1)
+        self.corners, self.is_geo = np.empty(2 * dim), layout.is_geo
+        self.lower, self.upper, self.radius = self.corners[:dim], self.corners[dim:], np.empty(1)
         self.order, self.count = np.zeros(1, np.int64), np.empty(1, np.int64)
         self.ids, self.distances = np.empty(_MOST_HITS + LANES, np.int64), np.empty(_MOST_HITS + LANES)
         self.regions: dict[tuple[bool, bool], Callable[[], int]] = {}
@@ -79,7 +81,11 @@ def region(reader: Reader, lower: Any, upper: Any, radius: float | None, is_list
         buffers, is_ball = reader.single or _new_buffers(reader), radius is not None
         find = buffers.regions.get((is_ball, is_listed)) or _bind_region(reader, buffers, is_ball, is_listed)
         reader.aim()
-        buffers.lower[...], buffers.upper[...], buffers.radius[0] = lower, upper, radius or 0
+        buffers.lower[...], buffers.upper[...] = lower, upper
+        if is_ball:
+            buffers.radius[0] = radius
+        elif buffers.is_geo and not globe.is_plain(*buffers.corners.tolist()):
+            return None
         find()
         count = buffers.count.item(0)
         if not is_listed:

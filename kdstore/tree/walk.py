@@ -8,7 +8,8 @@ import numpy as np
 from kdstore.kernels.leaves import read_leaves
 from kdstore.paging.reader import Reader
 from kdstore.paging.rows import Rows
-from kdstore.results import Array, Cells, Floats, Ints
+from kdstore.results import Array, Cells, Ints
+from kdstore.tree.box_set import BoxSet
 from kdstore.tree.outline import Outline, children_of
 
 STEP_BYTES = 2 << 20
@@ -51,30 +52,19 @@ def rows_of(reader: Reader, leaves: Array, missing: Ints | None = None) -> Rows:
     return rows
 
 
-def rows_in_box(reader: Reader, lo: Floats, hi: Floats) -> Iterator[Rows]:
+def rows_in_boxes(reader: Reader, boxes: BoxSet) -> Iterator[Rows]:
     """Chunks of nearby records, with only their own coordinates, as the store's dtype."""
     layout = reader.layout
-
-    def overlaps(pages: Outline) -> Array:
-        return meets_box(pages.boxes[:, 0, : layout.dim], pages.boxes[:, 1, : layout.dim], lo, hi)
-
-    for pages in pages_under(reader, Outline.of_root(reader), keep=overlaps):
+    for pages in pages_under(reader, Outline.of_root(reader), keep=lambda pages: boxes.meets_pages(pages.boxes)):
         if pages.entries["height"][0] > 0:
             continue
         with reader.snapshot.mapping.reading_ahead(pages.size > 64):
             rows = rows_of(reader, pages.entries)
         rows.points = np.ascontiguousarray(rows.points[:, : layout.dim], layout.dtype)
-        corners = pages.boxes[:, :, : layout.dim]
-        if not ((lo <= corners) & (corners <= hi)).all():
-            rows = rows.take(np.flatnonzero(meets_box(rows.points, rows.points, lo, hi)))
+        if not boxes.holds_pages(pages.boxes).all():
+            rows = rows.take(np.flatnonzero(boxes.holds_points(rows.points)))
         if len(rows):
             yield rows
-
-
-def meets_box(lows: Array, highs: Array, lo: Floats, hi: Floats) -> Array:
-    """Where `lo` is above `hi`, the box runs the other way round the globe."""
-    above, below = highs >= lo, lows <= hi
-    return np.where(lo > hi, above | below, above & below).all(axis=1)  # type: ignore[return-value]
 
 
 def deepest_cut(reader: Reader, limit: int) -> Outline:
