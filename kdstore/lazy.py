@@ -1,10 +1,13 @@
-"""Importing Numba takes longer than all of `kdstore info`, so modules that need it load on first use."""
+"""Work that waits for its first use. Importing Numba, for one, takes longer than all of `kdstore info`."""
 
 import importlib
 from collections.abc import Callable
 from types import ModuleType
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from kdstore import forking
+
+Value = TypeVar("Value")
 
 
 def import_module(name: str) -> ModuleType:
@@ -25,3 +28,19 @@ def submodules_on_demand(package: str) -> Callable[[str], ModuleType]:
             raise AttributeError(f"module {package!r} has no attribute {name!r}") from None
 
     return load
+
+
+class computed_once(Generic[Value]):
+    """Like `functools.cached_property`, whose lock on Python 3.11 a forked child can inherit, held."""
+
+    def __init__(self, compute: Callable[[Any], Value]) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Value:
+        value = self._compute(instance)
+        setattr(instance, self._compute.__name__, value)
+        return value
+
+    if TYPE_CHECKING:
+
+        def __set__(self, instance: Any, value: Value) -> None: ...

@@ -1,6 +1,5 @@
 """Stores that last only as long as their handle."""
 
-import fcntl
 import os
 import shutil
 import tempfile
@@ -10,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import kdstore
+from kdstore.storage.descriptor import Descriptor
 from kdstore.storage.faults import translated
-from kdstore.storage.lock import FileLock
 from kdstore.store.settings import as_path
 
 _PREFIX = "kdstore-temporary-"
@@ -26,8 +25,8 @@ def temporary_store(directory: Any, **settings: Any) -> kdstore.Store:
         _remove_abandoned(parent)
         folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
         try:
-            claim = FileLock(str(folder))
-            claim.acquire(fcntl.LOCK_EX)
+            claim = Descriptor().open(str(folder))
+            claim.lock()
             (folder / _MARK).touch()  # after the lock, or another process could take the folder for abandoned
             store = kdstore.open(folder / "store", **settings)
         except BaseException:
@@ -42,14 +41,14 @@ def is_temporary(store: kdstore.Store) -> bool:
     return Path(store.path).parent.name.startswith(_PREFIX)
 
 
-def _remove(folder: Path, claim: FileLock) -> None:
+def _remove(folder: Path, claim: Descriptor) -> None:
     shutil.rmtree(folder, ignore_errors=True)
-    claim.release()
+    claim.unlock_and_close()
 
 
 def _remove_abandoned(parent: str) -> None:
     """A killed process leaves its folders behind, but not its locks on them."""
     for folder in Path(parent).glob(f"{_PREFIX}*"):
         with suppress(OSError):
-            if (folder / _MARK).exists() and (claim := FileLock(str(folder))).acquire(fcntl.LOCK_EX, deadline=0):
+            if (folder / _MARK).exists() and (claim := Descriptor().open(str(folder))).lock(deadline=0):
                 _remove(folder, claim)

@@ -15,8 +15,8 @@ from soaking.children import Child
 import kdstore
 from kdstore.storage import keys
 from kdstore.storage.directory import Directory
-from kdstore.storage.handle import Pin
 from kdstore.storage.layout import Layout
+from kdstore.storage.readers import Pin
 
 NOBODY = 65534
 SMALL_MEMORY = 64 << 10

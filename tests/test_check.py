@@ -168,14 +168,22 @@ def test_check_lists_every_damaged_page(forger):
     assert [fault.page for fault in forger.faults() if "checksum" in fault.problem] == [*leaves, None]
 
 
-def test_check_notices_a_link_of_lmdbs_that_leads_to_a_replaced_page(forger):
+@pytest.mark.parametrize("has_seal", [True, False])
+def test_a_link_of_lmdbs_that_leads_to_a_replaced_page_gives_no_older_answer(forger, has_seal):
     with kdstore.open(forger.path) as db:
         db.update(0, payloads={"n": 1})
     old, new = (values[forger.block][0] // 4096 for values in (forger.values, stored_values(forger.path)))
     content = data_file(forger.path).read_bytes()
     link = keys.encode(forger.block) + new.to_bytes(8, "little")
     overwrite(data_file(forger.path), content.index(link) + 8, old.to_bytes(8, "little"))
-    assert ["both used and free" in fault.problem for fault in forger.faults()] == [True]
+    if not has_seal:
+        data_file(forger.path).with_name("lock.mdb").unlink()
+    of_lmdb, of_block = forger.faults()
+    assert "both used and free" in of_lmdb.problem and "record block at id 0" in of_block.problem
+    with kdstore.open(forger.path) as db:
+        for call in (db.get, db.delete):
+            with pytest.raises(kdstore.CorruptStoreError, match="record block at id 0"):
+                call([0])
 
 
 @pytest.mark.parametrize("target", ["root", "branch"])

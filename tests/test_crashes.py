@@ -4,17 +4,18 @@ import itertools
 import os
 import resource
 import shutil
+import time
 
 import harness
 import numpy as np
 import pytest
 from harness import SMALL_MEMORY, contents, has_no_debris, in_child, make_store, points, sound_contents
-from sabotage import die, fail_at, kill_at, run_out_of_space
+from sabotage import fail_at, kill_at, run_out_of_space
 from soaking.children import Child
 from soaking.flips import data_file
 
 import kdstore
-from kdstore.storage.directory import Directory
+from kdstore.paging import audit
 
 folder = harness.folder
 
@@ -85,6 +86,7 @@ def test_a_kill_at_any_step_leaves_the_state_before_or_after(folder, write):
 def test_pages_that_a_killed_rebuild_staged_are_cleared(folder):
     prepared(folder, "staged rebuild")
     with fresh_copy(folder, "staged rebuild") as db:
+        db.update(0, labels="label 2")  # a handle's first write has more steps
         stored = len(harness.stored_values(db.path))
         assert kill_at(4, lambda: WRITES["staged rebuild"](db, folder))
         assert len(harness.stored_values(db.path)) > stored
@@ -126,23 +128,20 @@ def test_a_killed_creation_can_be_repeated(folder):
     assert step > 8
 
 
-def test_a_write_builds_on_a_commit_that_its_killed_writer_never_announced(folder):
-    db = make_store(folder / "s")
+def test_a_commit_shows_once_it_is_on_disk_or_its_writer_is_killed(folder):
+    db, (is_written, tell) = make_store(folder / "s"), os.pipe()
 
-    def commit_and_die():
-        """LMDB writes the meta page, then tells the reader table, then lets go of its mutex."""
-        environment = Directory(db.path).current()
-        announced = environment.latest().txn_id.to_bytes(8, "little")
+    def commit_and_linger():
+        audit.make_seal = lambda snapshot: (os.write(tell, b"!"), time.sleep(120))
         db.insert([2, 2])
-        with environment.handle.lmdb.begin(write=True), open(data_file(db.path).with_name("lock.mdb"), "r+b") as table:
-            newest = environment.latest().txn_id.to_bytes(8, "little")
-            os.pwrite(table.fileno(), announced, table.read(128).index(newest, 8))
-            die()
 
-    assert Child(commit_and_die).result(if_killed=True)
-    assert len(db) == 292
+    with Child(commit_and_linger):
+        os.read(is_written, 1)
+        assert (len(db), len(in_child(sound_contents, db.path))) == (292, 292)
+    assert len(db) == 293
     assert db.insert([3, 3]) == 301
     assert len(sound_contents(db.path)) == 294
+    os.close(is_written), os.close(tell)
 
 
 @pytest.mark.parametrize("write", ["load", "compact", "restore"])

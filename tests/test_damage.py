@@ -1,5 +1,6 @@
 """Truncation and flipped bits give an error, and never a wrong answer, a crash or a hang."""
 
+import itertools
 import os
 import shutil
 
@@ -10,7 +11,9 @@ from harness import contents, in_child, make_store, overwrite, points, sound_con
 from soaking.flips import META_BYTES, Probe, data_file, flipped, live_bytes
 
 import kdstore
-from kdstore.storage import keys
+from kdstore.storage import btree, keys, survey
+from kdstore.storage.directory import Directory
+from kdstore.storage.readers import Pin
 
 folder = harness.folder
 PAGE = os.sysconf("SC_PAGE_SIZE")
@@ -173,3 +176,58 @@ def test_a_lost_file_is_damage_and_not_a_new_store(path, loss):
     kdstore.restore(path, path.with_name("backup"))
     assert sound_contents(path) == before
     assert harness.has_no_debris(path)
+
+
+def free_list_entries(path):
+    """The offset of each page number in LMDB's free list."""
+    _, snapshot = Directory(str(path)).pin(pin := Pin())
+    data, meta = snapshot.data, snapshot.meta
+    lists = survey.values(data, meta.page_size, meta.free_root, pytest.fail)
+    found = [at + 8 * place for _, at, _ in lists for place in range(1, 1 + btree.read_i64(data, at))]
+    pin.clear()
+    return found
+
+
+@pytest.mark.parametrize("handle", ["fresh", "has written", "without the seal"])
+def test_a_write_is_refused_after_any_flip_in_the_free_list_and_compaction_mends_it(path, handle):
+    before, held = sound_contents(path), kdstore.open(path) if handle == "has written" else None
+    if held is not None:
+        held.delete(held.insert([2, 2]))
+    if handle == "without the seal":
+        data_file(path).with_name("lock.mdb").unlink()
+    entries = free_list_entries(path)
+    for at, bit in itertools.product(entries[:: len(entries) // 4], range(7)):
+        with flipped(path, at, bit):
+            content = data_file(path).read_bytes()
+            with pytest.raises(kdstore.CorruptStoreError, match=r"LMDB|is damaged"):
+                (kdstore.open(path) if held is None else held).insert(points(5))
+            assert data_file(path).read_bytes() == content
+            if handle != "without the seal":
+                assert contents(kdstore.open(path)) == before
+    if handle != "without the seal":
+        overwrite(
+            data_file(path),
+            entries[0],
+            (stored_values(path)[keys.RECORDS + keys.MAX_ID][0] // 4096).to_bytes(8, "little"),
+        )
+        kdstore.open(path).compact()
+    assert sound_contents(path) == before
+
+
+def test_a_delete_does_not_free_another_values_pages_through_a_wrong_link(folder):
+    with kdstore.open(folder / "s", dim=2) as db:
+        db.insert(points(2), payloads=["a" * 3000, "b" * 3000])
+    first, second = (stored_values(folder / "s")[keys.PAYLOADS + i][0] // 4096 for i in range(2))
+    file = data_file(folder / "s")
+    link = file.read_bytes().index(keys.encode(keys.PAYLOADS) + first.to_bytes(8, "little"))
+    overwrite(file, link + 8, second.to_bytes(8, "little"))
+    with kdstore.open(folder / "s") as db:
+        with pytest.raises(kdstore.CorruptStoreError, match="used twice"):
+            db.delete(0)
+        assert db.get([1]).payloads == ["b" * 3000]
+
+
+def test_a_record_whose_large_payload_is_damaged_can_still_be_deleted(path):
+    overwrite(data_file(path), stored_values(path)[keys.PAYLOADS][0] + 100, b"damage")
+    with kdstore.open(path) as db:
+        assert (db.delete(7), db.check()) == (1, [])

@@ -1,6 +1,7 @@
 """What is on disk: a committed store of format 1, kdstore's own way through LMDB's file, `info` and `inspect`."""
 
 import json
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -13,14 +14,14 @@ import numpy as np
 import pytest
 from data.make_format_1 import expected
 from harness import contents, make_store, points
-from soaking.children import Child
 from soaking.flips import data_file
 
 import kdstore
 from kdstore.kernels.pager import Pager, seek_all
+from kdstore.paging import audit
 from kdstore.storage import btree, keys, survey
 from kdstore.storage.directory import Directory
-from kdstore.storage.handle import Pin
+from kdstore.storage.readers import Pin
 
 folder = harness.folder
 
@@ -45,33 +46,32 @@ def test_every_stored_value_is_one_msgpack_value(folder):
     assert lengths == {2, 4, 5, 8}  # a document, a branch, a leaf and a record block
 
 
-def test_our_way_through_the_b_tree_agrees_with_lmdbs_under_a_live_writer(folder):
+def test_our_way_through_the_b_tree_agrees_with_lmdbs_and_holds_under_later_commits(folder):
     kdstore.open(folder / "s", dim=2).close()
-    directory, random, pin = Directory(str(folder / "s")), np.random.default_rng(0), Pin()
+    environment, random, held, hits = Directory(str(folder / "s")).current(), np.random.default_rng(0), [], 0
     some_keys = np.concatenate([start + np.arange(0, 2000, 2) for start in (keys.RECORDS, 2, keys.MAX_ID - 2000)])
-
-    def write():
-        environment = directory.current()
-        while True:
-            sizes = random.choice([0, 1, 300, 300, 1500, 2022, 2023, 4080, 9000], 30).tolist()
-            puts = zip(keys.encode_all(random.choice(some_keys, 30)), map(random.bytes, sizes), strict=True)
-            environment.commit(list(puts), [random.choice(some_keys, random.choice([1, 20, 600], p=[0.5, 0.49, 0.01]))])
-
-    seen, hits = set(), 0
-    with Child(write):
-        while len(seen) < 400:
-            _, snapshot = directory.pin(pin)
-            if snapshot.txn_id not in seen:
-                seen.add(snapshot.txn_id)
-                wanted = np.append(
-                    random.choice(some_keys, 20) + random.integers(2, size=20), [keys.MAX_ID, keys.RECORDS]
-                )
-                hits += compare_with_lmdb(snapshot, pin[-1], wanted)
-                survey.require_newest_state(snapshot.data, snapshot.meta)
-                if len(seen) % 40 == 0:
-                    walked = survey.values(snapshot.data, snapshot.meta.page_size, snapshot.meta.root, pytest.fail)
-                    assert [keys.encode(key) for key, _, _ in walked] == list(pin[-1].cursor().iternext(values=False))
-            pin.clear()
+    for turn in range(400):
+        sizes = random.choice([0, 1, 300, 300, 1500, 2022, 2023, 4080, 9000], 30).tolist()
+        changed = random.choice(some_keys, 30, replace=False)
+        deleted = random.choice(some_keys, random.choice([1, 20, 600], p=[0.5, 0.49, 0.01]))
+        audit.require_safe_to_change(environment.latest(), [changed], [deleted])
+        puts = list(zip(keys.encode_all(changed), map(random.bytes, sizes), strict=True))
+        environment.commit(puts, [deleted], make_seal=audit.make_seal)
+        if turn % 10 == 0:
+            copy = shutil.copy(data_file(folder / "s"), folder / f"{turn}.mdb")
+            held.append((pin := Pin(), environment.pin(pin), copy))
+        if turn % 30 == 29:
+            for pin, snapshot, copy in held:
+                wanted = random.choice(some_keys, 200) + random.integers(2, size=200)
+                with lmdb.open(str(copy), subdir=False, readonly=True, lock=False) as lmdbs, lmdbs.begin() as txn:
+                    hits += compare_with_lmdb(snapshot, txn, np.append(wanted, [keys.MAX_ID, keys.RECORDS]))
+                    in_lmdb = list(txn.cursor().iternext(values=False))
+                walked = survey.values(snapshot.data, snapshot.meta.page_size, snapshot.meta.root, pytest.fail)
+                stored, problems = audit.audit_file(snapshot)
+                assert [keys.encode(key) for key, _, _ in walked] == keys.encode_all(stored) == in_lmdb
+                assert problems == []
+                pin.clear(), copy.unlink()
+            held.clear()
     assert hits > 500
 
 

@@ -2,6 +2,7 @@
 
 import mmap
 import multiprocessing
+import operator
 import os
 import resource
 import stat
@@ -15,7 +16,7 @@ from soaking.children import Child
 from soaking.flips import data_file
 
 import kdstore
-from kdstore.storage import handle
+from kdstore.storage import committer, mapping
 
 folder = harness.folder
 needs_root = pytest.mark.skipif(os.getuid() != 0, reason="only root can act as two users")
@@ -82,7 +83,7 @@ def test_what_this_user_cannot_read_or_create_is_a_storage_error(folder):
 
 
 @needs_root
-def test_a_reader_without_leave_to_write_holds_writers_off_and_follows_them(folder):
+def test_a_reader_without_leave_to_write_keeps_its_snapshot_and_holds_no_writer_up(folder):
     db, turns = make_store(folder / "s", timeout=0), multiprocessing.get_context("fork").Barrier(2, timeout=60)
     set_access(db.path, 0o755, 0o644)
     as_nobody(lambda: None)
@@ -92,19 +93,22 @@ def test_a_reader_without_leave_to_write_holds_writers_off_and_follows_them(fold
         os.setuid(NOBODY)
         with db.snapshot() as view:
             turns.wait(), turns.wait()
+            assert (len(db), db.info()["readers"]) == (300, 2)
+            turns.wait(), turns.wait()
             assert contents(view) == before
-        turns.wait(), turns.wait()
         return len(contents(db))
 
     with Child(read) as reader:
         turns.wait()
-        with pytest.raises(kdstore.BusyError):
-            db.delete(range(100))
-        turns.wait(), turns.wait()
+        for turn in range(5):
+            db.upsert(points(300, turn), range(300))
+        assert (db.info()["readers"], db.info()["oldest_reader_lag"]) == (1, 5)
+        with db.transaction(), db.snapshot():
+            turns.wait(), turns.wait()
         db.compact()
         db.insert([0, 0])
         turns.wait()
-        assert reader.result() == len(before) + 1
+        assert reader.result() == 301
 
 
 def restore_after_losing(name):
@@ -156,34 +160,20 @@ def test_copies_are_as_private_as_their_store(folder):
     assert [access_of(folder / name) for name in ("backup", "restored", "salvaged")] == [access_of(db.path)] * 3
 
 
-@pytest.fixture
-def small_map(monkeypatch):
-    monkeypatch.setattr(handle, "MAP_BYTES", 1 << 18)
-    monkeypatch.setattr(handle, "GROWTH_PATIENCE_SECONDS", 0.05)
-
-
 @pytest.mark.parametrize("how", ["insert", "load"])
 @pytest.mark.parametrize("memory", ["256KiB", "1GiB"])
-def test_the_map_grows_for_a_writer_and_for_other_processes(folder, small_map, how, memory):
+@pytest.mark.parametrize("writer", [in_child, operator.call])
+def test_maps_grow_in_every_process_while_snapshots_stay_intact(folder, monkeypatch, how, memory, writer):
+    for module in (committer, mapping):
+        monkeypatch.setattr(module, "_LEAST_ROOM_TO_GROW_BYTES", 1 << 18)
     db = kdstore.open(folder / "s", dim=2, memory=memory)
-    db.insert(points(10))
-    in_child(lambda: getattr(db, how)(points(60_000)))
-    assert db.info()["bytes"] > 8 * handle.MAP_BYTES
-    assert (db.count_box([0, 0], [1, 1]), db.check()) == (60_010, [])
-
-
-def test_a_snapshot_that_keeps_the_map_from_growing_gives_an_error_and_stays_intact(folder, small_map):
-    db = kdstore.open(folder / "s", dim=2)
     db.insert(points(10))
     with db.snapshot() as view:
         before = contents(view)
-        with pytest.raises(kdstore.StorageError, match="until snapshots and iterators end"):
-            db.insert(points(60_000))
-        in_child(db.insert, points(60_000))
-        with pytest.raises(kdstore.StorageError, match="until snapshots and iterators end"):
-            len(db)
-        assert contents(view) == before
-    assert len(db) == 60_010
+        writer(lambda: getattr(db, how)(points(60_000)))
+        db.insert([0, 0])
+        assert db.info()["bytes"] > 8 << 18
+        assert (db.count_box([0, 0], [1, 1]), db.check(), contents(view)) == (60_011, [], before)
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs Linux")
@@ -192,7 +182,7 @@ def test_a_limit_on_address_space(folder):
         limit = int(Path("/proc/self/statm").read_text().split()[0]) * mmap.PAGESIZE + (400 << 20)
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
         db = make_store(folder / "s", page_entries=64, memory="256KiB")
-        db.insert(points(5000) / 100)  # a staged rebuild, for which the map grows ahead
+        db.insert(points(5000) / 100)  # a staged rebuild
         db.compact()
         db.backup(folder / "backup")
         hoard = []

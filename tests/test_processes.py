@@ -4,9 +4,11 @@ import fcntl
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack
 from operator import methodcaller
@@ -20,7 +22,7 @@ from soaking.children import Child
 from soaking.ledger import Ledger
 
 import kdstore
-from kdstore.storage.handle import MAX_READERS
+from kdstore.storage.readers import MAX_READERS
 
 folder = harness.folder
 fork = multiprocessing.get_context("fork")
@@ -205,9 +207,8 @@ def test_an_open_outlasts_a_reader_table_that_another_opener_left_half_made(fold
 
     def hold():
         with open(table, "r+b") as file:
-            content = file.read(128)
-            os.pwrite(file.fileno(), bytes(8), content.index((4).to_bytes(8, "little"), 8))  # the newest commit's id
-            fcntl.lockf(file, fcntl.LOCK_SH, 1)
+            fcntl.lockf(file, fcntl.LOCK_EX, 1)
+            file.truncate(100)
             is_held.set()
             time.sleep(0.02)
 
@@ -277,3 +278,49 @@ def test_compaction_after_deleting_most_gives_the_size_of_a_fresh_load(folder):
     assert db.info()["bytes"] <= 1.1 * fresh.info()["bytes"]
     assert not db.info()["should_compact"]
     assert db.insert([0, 0]) == len(data)
+
+
+@pytest.mark.parametrize("function", ["read_header", "new_search", "_find_and_load_unlocked"])
+def test_a_child_forked_while_another_thread_is_inside_a_first_call_can_make_that_call(folder, function):
+    make_store(folder / "s").close()
+    script = f"""if True:
+        import os, sys, threading, time, kdstore
+        from soaking.children import Child
+        is_inside = threading.Event()
+        def use():
+            db = kdstore.open(sys.argv[1])
+            return len(db.nearest([0.0, 0.0], 3).ids)
+        def pause(frame, event, argument):
+            if event == "call" and frame.f_code.co_name == {function!r} and not is_inside.is_set():
+                is_inside.set(), time.sleep(0.2)
+        threading.Thread(target=lambda: (sys.setprofile(pause), use())).start()
+        assert is_inside.wait(60)
+        print(Child(use).result(60))
+    """
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run([sys.executable, "-c", script, folder / "s"], capture_output=True, env=environment)
+    assert (done.stdout, done.stderr) == (b"3\n", b"")
+
+
+def test_a_child_does_not_release_what_its_parents_other_threads_keep_in_their_locals(folder):
+    db, local, turns = make_store(folder / "s", timeout=0), threading.local(), threading.Barrier(2, timeout=60)
+
+    def hold():
+        local.view, local.block = db.snapshot(), db.transaction()
+        local.tx = local.block.__enter__()
+        with local.tx._calls:
+            shared.append(weakref.proxy(local.tx))
+            turns.wait(), turns.wait()
+
+    shared, thread = [], threading.Thread(target=hold)
+    thread.start(), turns.wait()
+    try:
+        in_child(len, db)
+        assert db.info()["readers"] == 1
+        with pytest.raises(kdstore.BusyError):
+            db.insert([0, 0])
+        inherited = shared[0]._read.__self__
+        with pytest.raises(AssertionError, match="does not survive fork"):
+            in_child(len, inherited)
+    finally:
+        turns.wait(), thread.join()

@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import harness
 import numpy as np
@@ -16,7 +17,8 @@ from harness import contents, has_no_debris, in_child, make_store, points, sound
 from soaking.ledger import LANES, Ledger
 
 import kdstore
-from kdstore.storage.handle import MAX_READERS
+from kdstore.paging.reader import Reader
+from kdstore.storage.readers import MAX_READERS
 
 folder = harness.folder
 
@@ -216,11 +218,12 @@ def test_only_a_held_snapshot_or_iterator_makes_the_file_grow(folder):
 
 def test_short_lived_threads_use_up_no_reader_slots(folder):
     db, answers = make_store(folder / "s"), []
-    for _ in range(MAX_READERS + 10):
+    views = [db.snapshot() for _ in range(MAX_READERS - 20)]
+    for _ in range(100):
         thread = threading.Thread(target=lambda: answers.append(len(db)))
         thread.start()
         thread.join()
-    assert answers == [292] * (MAX_READERS + 10)
+    assert (answers, db.info()["readers"]) == ([292] * 100, len(views))
 
 
 def test_too_many_snapshots_are_refused_until_one_closes(folder):
@@ -234,11 +237,51 @@ def test_too_many_snapshots_are_refused_until_one_closes(folder):
     assert len(db) == 292
 
 
-def test_300_stores_are_open_at_once(folder):
+@pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs Linux")
+def test_open_stores_take_few_descriptors_and_little_address_space(folder):
+    def address_space():
+        return int(Path("/proc/self/statm").read_text().split()[0]) * os.sysconf("SC_PAGE_SIZE")
+
     def open_all():
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        most, before = resource.getrlimit(resource.RLIMIT_NOFILE)[1], address_space()
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1600), most))
         stores = [kdstore.open(folder / str(i), dim=2) for i in range(300)]
-        return [db.nearest([0, 0]).ids.tolist() for db in stores]
+        found = [(db.insert([0, 0]), db.nearest([0, 0]).ids.tolist()) for db in stores]
+        return found, address_space() - before
 
-    assert in_child(open_all) == [[]] * 300
+    found, taken = in_child(open_all)
+    assert found == [(0, [0])] * 300
+    assert taken < 300 * 64 << 20
+
+
+def test_readers_go_with_the_threads_that_needed_them_and_with_close(folder):
+    def readers():
+        return sum(type(item) is Reader for item in gc.get_objects())
+
+    def hold_a_reader():
+        stream = db.iter_nearest([0, 0])
+        next(stream), together.wait(), stream.close()
+
+    gc.collect()
+    before, together, db = readers(), threading.Barrier(100, timeout=60), make_store(folder / "s")
+    threads = [threading.Thread(target=hold_a_reader) for _ in range(100)]
+    for action in (threading.Thread.start, threading.Thread.join):
+        list(map(action, threads))
+    assert 0 < readers() - before <= os.cpu_count() + 2
+    db.close()
+    assert readers() == before
+
+
+def test_the_collector_may_take_a_store_and_its_snapshots_in_one_sweep(folder):
+    make_store(folder / "s").close()
+
+    def collect():
+        for _ in range(20):
+            db = kdstore.open(folder / "s")
+            cycle = [db, db.snapshot(), stream := db.iter_nearest([0, 0]), next(stream)]
+            cycle.append(cycle)
+            del db, stream, cycle
+            gc.collect()
+        return kdstore.open(folder / "s").info()["readers"]
+
+    assert in_child(collect) == 0

@@ -6,10 +6,10 @@ from functools import partial
 
 import numpy as np
 
-from kdstore.admin.audit import audit_file
 from kdstore.errors import CorruptStoreError
 from kdstore.kernels.branches import find_rebuilds, summarise_pages
 from kdstore.kernels.table import fingerprint
+from kdstore.paging.audit import audit_file
 from kdstore.paging.reader import DamagedPageError, Reader
 from kdstore.paging.rows import Rows, absent_from, is_ascending, offsets_of, repeats_in
 from kdstore.records import labels, payloads, table
@@ -22,8 +22,8 @@ from kdstore.tree.walk import STEP_BYTES, pages_under, rows_of
 
 def find_faults(reader: Reader, memory: int, progress: OnProgress) -> list[Fault]:
     # Afresh, since the file may have been damaged after this process first read it.
-    reader.environment.require_uncut()
-    reader.snapshot.read_header(distrust_meta=True)
+    reader.environment.require_uncut(reader.snapshot)
+    reader.snapshot.read_header()
     with reader.snapshot.mapping.reading_ahead():
         return _Check(reader, min(STEP_BYTES, memory // 16), progress).run()
 
@@ -35,7 +35,8 @@ class _Check:
         self._reached = array("q", [keys.HEADER])
 
     def run(self) -> list[Fault]:
-        stored = audit_file(self._reader.snapshot, lambda problem: self._report(None, problem))
+        stored, problems = audit_file(self._reader.snapshot)
+        self._faults += [Fault(None, problem) for problem in problems]
         self._check_labels()
         in_tree, in_table = self._check_tree(len(stored)), self._check_table(stored[stored < keys.HEADER])
         if not self._faults:

@@ -8,9 +8,9 @@ import numpy as np
 from kdstore.storage import keys
 from kdstore.storage.directory import Directory
 from kdstore.storage.faults import translated
-from kdstore.storage.handle import Pin
 from kdstore.storage.header import FORMAT, Header
 from kdstore.storage.layout import LMDB_HEADER
+from kdstore.storage.readers import Pin
 from kdstore.storage.snapshot import Snapshot
 
 _LEAST_GAIN_BYTES = 256 << 10
@@ -24,7 +24,7 @@ def describe(directory: Directory) -> dict[str, Any]:
     finally:
         pin.clear()
     with translated(directory.path):
-        readers = [txn_id for _, txn_id in environment.handle.readers()]
+        readers = environment.handle.pinned()
     layout, size = header.layout, len(snapshot.data)
     used = min(size, (2 + snapshot.meta.used_pages) * snapshot.meta.page_size)
     gain = size - used + _spare_pages(header) * (layout.page_bytes + LMDB_HEADER)

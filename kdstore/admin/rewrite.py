@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from kdstore.errors import CorruptStoreError, DuplicateIdError
+from kdstore.interrupts import with_cleanup
 from kdstore.paging.reader import Reader, take_reader
 from kdstore.paging.rows import Rows, is_ascending, repeats_in
 from kdstore.paging.writer import Stream
@@ -13,6 +14,7 @@ from kdstore.records.sorting import in_sorted_chunks
 from kdstore.results import OnProgress, Progress, ignore_progress
 from kdstore.storage import keys
 from kdstore.storage.directory import Directory
+from kdstore.storage.environment import Environment
 from kdstore.storage.header import Header
 from kdstore.tree.build import Builder, for_tree
 from kdstore.tree.outline import Outline, make_root
@@ -32,16 +34,21 @@ def rewrite(
 ) -> int:
     """Replace the store, atomically, and return its new count. The caller holds its write lock."""
     header = Header(old.layout, next_id=old.next_id, next_payload=old.next_payload)
-    with (
-        directory.new_generation(old.layout, model) as environment,
-        Stream(environment, header, memory) as stream,
-        take_reader(old.layout, []).attach(environment, stream.snapshot, stream) as reader,
-    ):
-        count, only_chunk = _write_table(reader, stream, records(reader, stream), directory.path, total, progress)
-        _write_tree(reader, stream, count, only_chunk, progress)
-        labels.save(reader, stream)
+
+    def write(stream: Stream) -> int:
+        with take_reader(old.layout).attach(stream.environment, stream.snapshot, stream) as reader:
+            count, only_chunk = _write_table(reader, stream, records(reader, stream), directory.path, total, progress)
+            _write_tree(reader, stream, count, only_chunk, progress)
+            labels.save(reader, stream)
         stream.put_document(keys.HEADER, header.pack())
-    return count
+        stream.flush()
+        return count
+
+    def fill(environment: Environment) -> int:
+        stream = Stream(environment, header, memory)
+        return with_cleanup(lambda: write(stream), stream.close)
+
+    return directory.new_generation(old.layout, fill, model)
 
 
 def copy(source: Reader, directory: Directory, memory: int, progress: OnProgress, least_next_id: int = 0) -> None:

@@ -4,10 +4,8 @@ A range of ids comes from its current record block if that can be read, or else 
 payloads. Last come blocks that cannot be told from ones that a commit replaced, and those are reported.
 """
 
-import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -22,20 +20,24 @@ from kdstore.records import labels, payloads
 from kdstore.results import Array, Ints, Label, OnProgress
 from kdstore.storage import keys
 from kdstore.storage.directory import Directory
-from kdstore.storage.files import WRITE_LOCK_FILE
 
 
 def salvage(directory: Directory, dest: str, memory: int, progress: OnProgress) -> dict[str, Any]:
-    has_lock = os.path.exists(os.path.join(directory.path, WRITE_LOCK_FILE))
-    with directory.lock(None) if has_lock else nullcontext():
+    def rescue_all() -> dict[str, Any]:
         if (generation := directory.surviving_generation()) is None:
             raise CorruptStoreError(f"{directory.path} has no data file left")
         wreck = Wreck(generation)
         rescue = _Rescue(wreck)
-        with wreck.snapshot.mapping.reading_ahead(), copies.appearing_whole(dest, directory.path) as target:
-            count = rewrite.rewrite(target, wreck.header, memory, rescue.records, wreck.count, progress, generation)
-    lost = None if wreck.count is None else max(0, wreck.count - count)
-    return {"recovered": count, "lost": lost, **rescue.losses, "faults": list(dict.fromkeys(wreck.faults))}
+
+        def fill(target: Directory) -> int:
+            return rewrite.rewrite(target, wreck.header, memory, rescue.records, wreck.count, progress, generation)
+
+        with wreck.snapshot.mapping.reading_ahead():
+            count = copies.create_atomically(dest, directory.path, fill)
+        lost = None if wreck.count is None else max(0, wreck.count - count)
+        return {"recovered": count, "lost": lost, **rescue.losses, "faults": list(dict.fromkeys(wreck.faults))}
+
+    return directory.lock(None).run(rescue_all)
 
 
 class _Gaps:

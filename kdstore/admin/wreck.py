@@ -4,7 +4,6 @@ The file also holds values that commits have replaced, with checksums that are s
 current if it is not on a free page, and either LMDB's index leads to it or the whole free list could be read.
 """
 
-import mmap
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,6 +15,7 @@ from kdstore.admin.inspection import entry_for, head_at
 from kdstore.errors import CorruptStoreError
 from kdstore.kernels.pager import is_sound_value
 from kdstore.kernels.pages import RECORD_BLOCK, key_of
+from kdstore.paging import audit
 from kdstore.paging.reader import DamagedPageError, take_reader
 from kdstore.paging.rows import Rows
 from kdstore.records import labels, table
@@ -24,7 +24,7 @@ from kdstore.storage import btree, documents, keys, survey
 from kdstore.storage.faults import translated
 from kdstore.storage.files import DATA_FILE, SETTINGS_FILE
 from kdstore.storage.header import Header
-from kdstore.storage.layout import LMDB_HEADER
+from kdstore.storage.layout import LMDB_HEADER, OS_PAGE
 from kdstore.storage.mapping import Mapping
 from kdstore.storage.snapshot import Snapshot
 from kdstore.tree.walk import rows_of
@@ -40,11 +40,12 @@ class Wreck:
         data_path = os.path.join(generation, DATA_FILE)
         with translated(data_path), open(data_path, "rb") as file:
             size = os.fstat(file.fileno()).st_size
-            mapping = Mapping(file.fileno(), size)
+            mapping = Mapping.with_room_to_grow(file.fileno(), size)
         meta, self.is_newest = _newest_meta(mapping.view[:size])
         if not self.is_newest:
             self.faults.append("LMDB's meta pages are damaged, so the last commit may be missing")
         self.snapshot = Snapshot(mapping, size, meta)
+        self.snapshot.free_list = audit.UNKNOWN  # this class judges what is free
         self._data, self._page_size = self.snapshot.data, meta.page_size
         self._indexed = np.fromiter(survey.values(self._data, meta.page_size, meta.root, self.faults.append), _VALUE)
         self._values = np.unique(np.concatenate((self._indexed, np.fromiter(self._values_in_any_leaf(), _VALUE))))
@@ -53,7 +54,7 @@ class Wreck:
         stored = self.document(keys.HEADER, only_current=True)
         self.header = self.snapshot.header = _settings_in(generation) if stored is None else Header.unpack(stored)
         self.count = None if stored is None else self.header.count
-        self._reader = take_reader(self.header.layout, []).attach(None, self.snapshot)  # type: ignore[arg-type]
+        self._reader = take_reader(self.header.layout).attach(None, self.snapshot)  # type: ignore[arg-type]
         self._blocks = self._find_blocks()
 
     def document(self, key: int, only_current: bool) -> bytes | None:
@@ -115,7 +116,7 @@ class Wreck:
             problems.append("LMDB's index leads to pages that it lists as free")
         self.faults += problems
         long_lists = survey.values(data, page_size, meta.free_root, survey.ignore_damage)
-        own_count = len(own) + sum(survey.overflow_pages(data, page_size, at // page_size) for _, at, _ in long_lists)
+        own_count = len(own) + sum(btree.overflow_pages(data, page_size, at // page_size) for _, at, _ in long_lists)
         adds_up = 2 + meta.used_pages + own_count + len(listed) == meta.last_page + 1
         return is_free, adds_up and self.is_newest and not problems
 
@@ -137,7 +138,7 @@ class Wreck:
         """Blocks whose key is lost. Any page fits some key, so the key must also be where its range would end."""
         size, page_size = self.header.layout.page_bytes, self._page_size
         starts = range(2 * page_size + LMDB_HEADER, len(self._data) - size + 1, page_size)
-        large = (at for at in starts if survey.overflow_pages(self._data, page_size, at // page_size))
+        large = (at for at in starts if btree.overflow_pages(self._data, page_size, at // page_size))
         found = np.fromiter((at for at in large if head_at(self.snapshot, at)["height"] == RECORD_BLOCK), np.int64)
         firsts = np.sort(self._first_ids(found))
         for at in np.setdiff1d(found, named).tolist():
@@ -157,7 +158,7 @@ class Wreck:
 
 def _newest_meta(data: memoryview) -> tuple[survey.Meta, bool]:
     """The meta page of the last commit, and whether that is sure."""
-    page_size = survey.read_page_size(data) or mmap.PAGESIZE
+    page_size = survey.read_page_size(data) or OS_PAGE
     if len(data) < 2 * page_size:
         return survey.Meta(page_size, btree.NO_ROOT, btree.NO_ROOT, 0, 0, 0), False
     older, newer = sorted((survey.read_meta(data, page_size, turn) for turn in (0, 1)), key=lambda meta: meta.txn_id)

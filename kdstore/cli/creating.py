@@ -2,41 +2,36 @@
 
 from __future__ import annotations
 
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import kdstore
+from kdstore.storage.directory import Directory
+from kdstore.store.settings import as_path
 
 
 def is_vacant(path: str) -> bool:
     """Whether opening `path` with settings would create a store."""
-    place = Path(path)
-    return not place.exists() or (place.is_dir() and not any(place.iterdir()))
+    return Directory(as_path(path)).is_vacant()
 
 
 @contextmanager
 def new_store(path: str, **options: Any) -> Iterator[kdstore.Store]:
-    """Create a store, and take it away again if the block fails to fill it."""
-    place = Path(path)
+    """Create a store. If the block fails, take it away again, unless someone has written to it or has it open."""
+    place = Path(as_path(path))
     new_folders = [folder for folder in (place, *place.parents) if not folder.exists()]
-    db = kdstore.open(path, **options)
-    try:
-        yield db
-    except BaseException as error:
-        # Another process may have raced to create the same store, and what it writes must stay.
-        unused = not isinstance(error, kdstore.BusyError) and len(db) == 0
-        db.close()
-        if unused:
-            for entry in place.iterdir():
-                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
-            with suppress(OSError):  # something else was put in a parent meanwhile
-                for folder in new_folders:
-                    folder.rmdir()
-        raise
-    db.close()
+    with kdstore.open(path, **options) as db:
+        try:
+            yield db
+        except BaseException:
+            # Whatever stands in the way is another's: a writer, or a file in one of the folders.
+            with suppress(kdstore.Error, OSError):
+                if Directory(db.path).remove_if_unused():
+                    for folder in new_folders:
+                        folder.rmdir()
+            raise
 
 
 def describe(db: kdstore.Store) -> str:

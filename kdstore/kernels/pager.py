@@ -47,6 +47,8 @@ class Pager(Struct):
     file_bytes: int
     btree_page_bytes: int
     btree_root: int
+    last_page: int  # of LMDB's, in this state; 0 if it is not known which are free
+    free: Int64s  # a bit for each of them
     coldness: int  # above 0 while recent pages have had to come from the disk
     suspect: int  # the key that was being read when DamagedPageError was raised
 
@@ -59,11 +61,21 @@ for _function in (btree.count_nodes, btree.is_leaf, btree.find_node, btree.child
 
 
 @inlined
+def has_bit(bits: Int64s, number: int) -> bool:
+    return bool(bits[number >> 6] >> (number & 63) & 1)
+
+
+@inlined
 def seek(pager: Pager, key: int) -> tuple[int, int, int]:
     # One slow page may only mean that the thread was interrupted.
     if pager.coldness > _SLOW_PAGE:
         let_go(pager.gil)
-    return btree.seek(pager.file, pager.file_bytes, pager.btree_page_bytes, pager.btree_root, key)
+    found, at, length = btree.seek(pager.file, pager.file_bytes, pager.btree_page_bytes, pager.btree_root, key)
+    # One wrong bit in a link can lead to an older version of the value, whose own checksum is right.
+    page = at // pager.btree_page_bytes
+    if at >= 0 and pager.last_page > 0 and (page > pager.last_page or has_bit(pager.free, page)):
+        at = btree.DAMAGED
+    return found, at, length
 
 
 @kernel

@@ -1,6 +1,5 @@
 """One thread's access to one state of a store. Readers are pooled, since each keeps a cache of verified pages."""
 
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -12,13 +11,16 @@ from kdstore.kernels.pager import DamagedPageError as DamagedPageError
 from kdstore.kernels.pages import Entry, shape_of
 from kdstore.kernels.search import Search, new_search
 from kdstore.kernels.space import space_of
+from kdstore.lazy import computed_once
+from kdstore.paging import audit
+from kdstore.paging.pool import Pool
 from kdstore.paging.writer import NO_OVERLAY, Writer
 from kdstore.results import Array
 from kdstore.storage import keys
 from kdstore.storage.environment import Environment
-from kdstore.storage.handle import Pin
 from kdstore.storage.header import Header
 from kdstore.storage.layout import Layout
+from kdstore.storage.readers import Pin
 from kdstore.storage.snapshot import Snapshot
 
 
@@ -29,7 +31,7 @@ class Reader:
     committed: Snapshot
     writer: Writer | None
 
-    def __init__(self, layout: Layout, pool: "list[Reader]") -> None:
+    def __init__(self, layout: Layout, pool: Pool) -> None:
         self.layout = layout
         self.shape = shape_of(layout)
         self.space = space_of(layout.column_dtype)
@@ -68,7 +70,7 @@ class Reader:
     def release(self) -> None:
         self.pin.clear()
         self.environment = self.committed = self.writer = self.held = None  # type: ignore[assignment]
-        self.pool.append(self)
+        self.pool.give_back(self)
 
     def explain(self, error: BaseException | None) -> str:
         return f"{keys.describe(self._pager.suspect)} is damaged: {error}"
@@ -92,7 +94,7 @@ class Reader:
         """The root's entry, alone in an array; an empty array if the tree is empty."""
         return self.pager.root[: min(1, self.header.count)].copy()  # type: ignore[no-any-return]
 
-    @cached_property
+    @computed_once
     def search(self) -> Search:
         return new_search(self._pager, self.layout)
 
@@ -111,7 +113,7 @@ class Reader:
         header, snapshot = self.header, self.snapshot
         if header.layout is not self.layout and header.layout != self.layout:
             raise StorageError("the store was replaced by one with other settings: open it again")
-        self.serial = 0
+        self.serial, free_list = 0, audit.free_list(snapshot)
         self._root[0] = header.root, header.count, 0, -1, header.height, 0, 0, 0, 0, 0, 0
         self._pager.set(
             state=serial,
@@ -121,12 +123,13 @@ class Reader:
             file_bytes=len(snapshot.data),
             btree_page_bytes=snapshot.meta.page_size,
             btree_root=snapshot.meta.root,
+            last_page=snapshot.meta.last_page * free_list.is_trusted,
+            free=free_list.bits,
         )
         self.serial = serial
 
 
-def take_reader(layout: Layout, pool: list[Reader]) -> Reader:
-    try:
-        return pool.pop()
-    except IndexError:
-        return Reader(layout, pool)
+def take_reader(layout: Layout, pool: Pool | None = None) -> Reader:
+    """Return an idle reader of the pool, or a new one. Without a pool, it has verified no page yet."""
+    pool = Pool(room=0) if pool is None else pool
+    return pool.take() or Reader(layout, pool)

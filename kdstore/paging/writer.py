@@ -1,30 +1,34 @@
 """Where new pages go: into a `Draft` that commits them together, or through a `Stream` straight to disk."""
 
 import copy
-import queue
-import threading
+import os
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import partial
 from itertools import chain, starmap
 from typing import Any, Self
 
 import numpy as np
 
-from kdstore.errors import CorruptStoreError, Error
+from kdstore.errors import CorruptStoreError
 from kdstore.kernels.overlay import Overlay, Place, admit, evict, find_live
 from kdstore.kernels.pages import seal
+from kdstore.paging import audit
 from kdstore.results import Array, Ints, Label
 from kdstore.storage import documents, keys
 from kdstore.storage.environment import Environment
-from kdstore.storage.handle import Pin
 from kdstore.storage.header import Header
+from kdstore.storage.readers import Pin
 from kdstore.storage.snapshot import Snapshot, new_serial
+from kdstore.threads import Job, cancel_all
 
 NO_OVERLAY = Overlay(keys=np.empty(0, np.int64))
 _SPARE_PAGES = 256
 _COMMIT_BYTES = 8 << 20
 _LEAST_COMMIT_BYTES = 128 << 10
+_MOST_WAITING_COMMITS = 3  # enough to keep the disk busy while pages come in bursts
 
 
 class Writer(ABC):
@@ -82,14 +86,14 @@ class Draft(Writer):
         self._dropped: list[Ints] = []
         self._held: list[tuple[Ints, Array]] = []  # keys and pages as they were put; the overlay points into them
         self._held_pages = 0
+        self._stream: Stream | None = None
 
     @classmethod
     def begin(cls, environment: Environment, memory: int) -> Self:
         """The caller holds the write lock, so the snapshot needs no pin."""
         snapshot = environment.latest()
         if staged := list(snapshot.staged_pages()):
-            environment.commit([], [np.array(staged)])
-            snapshot = environment.latest()
+            snapshot = _commit(environment, snapshot, _Puts(), [np.array(staged)])
         return cls(environment, snapshot, snapshot.header.copy(), memory)
 
     def put_pages(self, page_keys: Ints, pages: Array) -> None:
@@ -119,9 +123,18 @@ class Draft(Writer):
     @contextmanager
     def staging(self) -> "Iterator[Stream]":
         """For new tree pages that are too many to hold. They are stored early, out of any reader's reach."""
-        with Stream(self.environment, self.header, self.memory) as stream:
+        self._stream = stream = Stream(self.environment, self.header, self.memory)
+        try:
             yield stream
+            stream.flush()
+        finally:
+            stream.close()
         self.snapshot, self.serial = stream.snapshot, new_serial()
+
+    def close(self) -> None:
+        """Stop any staging that is still under way. This must come before the write lock is released."""
+        if self._stream is not None:
+            self._stream.close()
 
     def frozen(self) -> Self:
         """A copy that later changes to this draft do not reach."""
@@ -139,11 +152,9 @@ class Draft(Writer):
             puts.add_document(key, content)
         for page_keys, pages in self._held:
             puts.add_pages(page_keys, pages, self._live_rows(page_keys, pages))
-        self.environment.commit(puts, self._dropped)
+        self.snapshot = _commit(self.environment, self.snapshot, puts, self._dropped)
         # The next call in this process then has no header to find and decode.
-        with suppress(Error):
-            self.snapshot = self.environment.latest()
-            self.snapshot.header, self.snapshot.is_ours = self.header, True
+        self.snapshot.header, self.snapshot.is_ours = self.header, True
 
     def _live_rows(self, page_keys: Ints, pages: Array) -> Ints:
         rows = np.empty(len(pages) + 1, np.int64)
@@ -167,33 +178,28 @@ def _with_room(old: Overlay, room: int) -> Overlay:
 class Stream(Writer):
     """Commits pages as they come, on another thread. They must be ones that no reader can reach yet.
 
-    Use it in a `with` block. Its own readers see what was written before the last `flush`.
+    Its own readers see what was written before the last `flush`. It must be closed.
     """
 
     def __init__(self, environment: Environment, header: Header, memory: int) -> None:
         self._pin = Pin()
-        super().__init__(environment, environment.latest(self._pin), header, memory)
+        super().__init__(environment, environment.pin(self._pin), header, memory)
         self._puts = _Puts()
         self._dropped: list[Ints] = []
         self.commit_bytes = min(_COMMIT_BYTES, max(memory // 32, _LEAST_COMMIT_BYTES))
-        self._commits: queue.Queue[tuple[Any, Any] | None] = queue.Queue(2)
+        self._jobs: deque[Job] = deque()
+        self._committed = self.snapshot
         self._failure: BaseException | None = None
-        self._thread = threading.Thread(target=self._commit_in_turn, daemon=True)
+        self._is_closed, self._process = False, os.getpid()
 
-    def __enter__(self) -> Self:
-        self._thread.start()
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        try:
-            if error is None:
-                self.flush()
-        finally:
-            self._failure = self._failure or error or EOFError()
-            self._commits.put(None)
-            self._thread.join()
-            self._failure = None
-            self._pin.clear()
+    def close(self) -> None:
+        """Drop the commits that have not begun, and wait for the one that has."""
+        self._is_closed = True
+        if self._process == os.getpid():
+            cancel_all(self._jobs)
+        self._jobs.clear()
+        self._failure = None
+        self._pin.clear()
 
     def put_pages(self, page_keys: Ints, pages: Array) -> None:
         step = max(1, self.commit_bytes // pages.shape[1])
@@ -211,30 +217,39 @@ class Stream(Writer):
 
     def flush(self) -> None:
         self._hand_over()
-        self._commits.join()
-        self._raise_failure()
+        self._wait_for_commits(leaving=0)
         self._pin.clear()
-        self.snapshot, self.serial = self.environment.latest(self._pin), new_serial()
+        self.snapshot, self.serial = self.environment.pin(self._pin), new_serial()
 
     def _hand_over(self, least_bytes: int = 0) -> None:
-        self._raise_failure()
         if self._puts.nbytes >= least_bytes and (self._puts.nbytes or self._dropped):
-            self._commits.put((self._puts, self._dropped))
+            self._wait_for_commits(leaving=_MOST_WAITING_COMMITS - 1)
+            job = Job(partial(self._commit_after, self._jobs[-1] if self._jobs else None, self._puts, self._dropped))
+            self._jobs.append(job)
             self._puts, self._dropped = _Puts(), []
+            job.start()
 
-    def _raise_failure(self) -> None:
+    def _wait_for_commits(self, leaving: int) -> None:
+        self.environment.require_unforked()
+        while len(self._jobs) > leaving:
+            self._jobs[0].finish()
+            self._jobs.popleft()
         if self._failure is not None:
             raise self._failure
 
-    def _commit_in_turn(self) -> None:
-        while (commit := self._commits.get()) is not None:
-            try:
-                if self._failure is None:
-                    self.environment.commit(*commit)
-            except BaseException as failure:
-                self._failure = failure
-            del commit
-            self._commits.task_done()
+    def _commit_after(self, previous: Job | None, puts: "_Puts", dropped: list[Ints]) -> None:
+        try:
+            if previous is not None:
+                previous.finish()
+            if self._failure is None and not self._is_closed:
+                self._committed = _commit(self.environment, self._committed, puts, dropped)
+        except BaseException as failure:
+            self._failure = failure
+
+
+def _commit(environment: Environment, base: Snapshot, puts: "_Puts", dropped: list[Ints]) -> Snapshot:
+    audit.require_safe_to_change(base, puts.key_arrays(), dropped)
+    return environment.commit(puts, dropped, base, audit.make_seal)
 
 
 class _Puts:
@@ -242,17 +257,22 @@ class _Puts:
 
     def __init__(self) -> None:
         self._documents: list[tuple[bytes, bytes]] = []
+        self._document_keys: list[int] = []
         self._pages: list[tuple[Ints, Array, Ints]] = []
         self.nbytes = 0
 
     def add_document(self, key: int, content: bytes) -> None:
         self._documents.append((keys.encode(key), documents.seal(key, content)))
+        self._document_keys.append(key)
         self.nbytes += len(content) + 150
 
     def add_pages(self, page_keys: Ints, pages: Array, rows: Ints) -> None:
         seal(pages, pages.shape[1], page_keys, rows, len(rows))
         self._pages.append((page_keys[rows], pages, rows))
         self.nbytes += len(rows) * pages.shape[1]
+
+    def key_arrays(self) -> list[Ints]:
+        return [np.array(self._document_keys, np.int64), *(page_keys for page_keys, _, _ in self._pages)]
 
     def __iter__(self) -> Iterator[tuple[bytes, Any]]:
         return chain(chain.from_iterable(starmap(self._views, self._pages)), self._documents)

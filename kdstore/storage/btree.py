@@ -15,7 +15,8 @@ NO_ROOT = -1
 
 MAX_DEPTH = 32
 _BRANCH, _LEAF, OVERFLOW = 1, 2, 4
-FLAGS_AT, _LOWER_AT = 10, 12
+FLAGS_AT, LOWER_AT, UPPER_AT = 10, 12, 14
+NODE_FLAGS_AT, KEY_SIZE_AT = 4, 6
 NODE_HEADER = 8
 NODE_BYTES = 16  # with its key
 _ON_OVERFLOW_PAGES = 1
@@ -38,7 +39,7 @@ def count_nodes(data: Any, size: int, page_size: int, page: int) -> int:
     if page < 2 or page >= size // page_size:
         return 0
     at = page * page_size
-    kind, lower = read_u16(data, at + FLAGS_AT), read_u16(data, at + _LOWER_AT)
+    kind, lower = read_u16(data, at + FLAGS_AT), read_u16(data, at + LOWER_AT)
     if read_i64(data, at) != page or (kind != _BRANCH and kind != _LEAF) or lower > page_size:
         return 0
     return max(0, (lower - LMDB_HEADER) // 2)
@@ -63,12 +64,20 @@ def child_of(data: Any, node: int) -> int:
 def value_of(data: Any, size: int, page_size: int, node: int) -> tuple[int, int]:
     """The offset and length of a leaf node's value."""
     at, length = node + NODE_BYTES, read_i64(data, node) & 0xFFFFFFFF
-    if read_u16(data, node + 4) == _ON_OVERFLOW_PAGES:
+    if read_u16(data, node + NODE_FLAGS_AT) == _ON_OVERFLOW_PAGES:
         page = read_i64(data, at) if at + 8 <= size else 0
         if page < 2 or page >= size // page_size:
             return DAMAGED, 0
         at = page * page_size + LMDB_HEADER
     return (at, length) if at + length <= size else (DAMAGED, 0)
+
+
+def overflow_pages(data: Any, page_size: int, page: int) -> int:
+    """How many pages the large value that starts on this page takes; 0 if none starts there."""
+    at = page * page_size
+    if read_i64(data, at) != page or read_u16(data, at + FLAGS_AT) != OVERFLOW:
+        return 0
+    return read_i64(data, at + LMDB_HEADER - 8) >> 32 & 0xFFFFFFFF
 
 
 def seek(data: Any, size: int, page_size: int, root: int, key: int) -> tuple[int, int, int]:

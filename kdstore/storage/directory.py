@@ -1,14 +1,16 @@
 """A store's directory: its generations, and the pointer that names the current one."""
 
-import mmap
+import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
 
-from kdstore.errors import CorruptStoreError, Error, ReadOnlyError, StoreNotFoundError
+from kdstore.errors import CorruptStoreError, Error, ReadOnlyError, StorageError, StoreNotFoundError
+from kdstore.interrupts import Result, with_cleanup
 from kdstore.storage import documents, generation, keys
 from kdstore.storage.environment import Environment
-from kdstore.storage.faults import translated
+from kdstore.storage.faults import translate, translated
 from kdstore.storage.files import (
     DATA_FILE,
     DISPOSABLE,
@@ -17,22 +19,30 @@ from kdstore.storage.files import (
     POINTER_FILE,
     SETTINGS_FILE,
     WRITE_LOCK_FILE,
+    sync_parents,
     sync_path,
     write_file,
 )
-from kdstore.storage.handle import Pin
 from kdstore.storage.header import Header
 from kdstore.storage.layout import Layout
-from kdstore.storage.lock import WriteLock
+from kdstore.storage.lock import WriteLock, is_held_by_this_thread, replaced
+from kdstore.storage.mapping import read_start
+from kdstore.storage.readers import Pin, Slots
 from kdstore.storage.snapshot import Snapshot
 
 _USUAL_ENTRIES = 3  # the pointer, the lock and one generation
+_POINTER_BYTES = 64
+# Asking whether the store is still at its path takes as long as a search, so readers trust the answer for a moment.
+_TRUST_SECONDS = 0.0005
 
 
 class Directory:
     def __init__(self, path: str) -> None:
         self.path = path
+        self._pointer = os.fsencode(os.path.join(path, POINTER_FILE))
         self._environment: Environment | None = None
+        self._trusted_until = 0.0
+        self._is_synced = False
 
     def has_store(self) -> bool:
         return os.path.exists(os.path.join(self.path, POINTER_FILE))
@@ -50,16 +60,30 @@ class Directory:
             return is_bare and not self._generations_with_data()
 
     def create(self, layout: Layout, timeout: float | None) -> None:
-        """Unless another process is quicker."""
+        """Create an empty store, unless another process does so first."""
+        header = keys.encode(keys.HEADER), documents.seal(keys.HEADER, Header(layout).pack())
         with translated(self.path):
             os.makedirs(self.path, exist_ok=True)
-        with self.lock(timeout):
-            if self.is_vacant():
-                with self.new_generation(layout) as environment:
-                    header = documents.seal(keys.HEADER, Header(layout).pack())
-                    environment.commit([(keys.encode(keys.HEADER), header)])
-                with translated(self.path), suppress(PermissionError):
-                    sync_path(os.path.dirname(self.path))
+            sync_parents(self.path)
+        self.lock(timeout).run(
+            lambda: self.is_vacant() and self.new_generation(layout, lambda new: new.commit([header]))
+        )
+
+    def remove_if_unused(self) -> bool:
+        """Remove the store's files, unless it has had a write or another process has it open."""
+
+        def remove() -> bool:
+            environment = self.environment_for_writer()
+            table = environment.handle.readers
+            if environment.latest().header.next_id or not (isinstance(table, Slots) and table.take_alone()):
+                return False
+            with translated(self.path):
+                os.unlink(self._pointer)
+                generation.remove(environment.path)
+                os.unlink(os.path.join(self.path, WRITE_LOCK_FILE))
+            return True
+
+        return self.lock(0).run(remove)
 
     def pin(self, pin: Pin) -> tuple[Environment, Snapshot]:
         """Pin the newest commit of the current generation."""
@@ -67,15 +91,20 @@ class Directory:
             environment = self._environment
             if environment is None or environment.retired[0] or not environment.handle.is_open:
                 environment = self.current()
+            elif monotonic() > self._trusted_until:
+                if not self._seems_current(environment):
+                    environment = self.current()
+                self._trusted_until = monotonic() + _TRUST_SECONDS
             snapshot = environment.pin(pin)
             # Asked after pinning, so that whoever retires a generation sees every reader that goes on with it.
-            if snapshot is not None and (not environment.retired[0] or self._points_at(environment.path)):
+            if not environment.retired[0] or self._points_at(environment.path):
                 return environment, snapshot
             pin.clear()
 
     def current(self) -> Environment:
         if (previous := self._environment) is not None:
             previous.handle.free_if_abandoned()
+        self._environment = None
         while True:
             path = self.current_path()
             try:
@@ -92,8 +121,7 @@ class Directory:
         pointer = os.path.join(self.path, POINTER_FILE)
         with translated(self.path):
             try:
-                with open(pointer, "rb") as file:
-                    name = file.read(64).decode(errors="replace").strip()
+                name = self._current_name()
             except (FileNotFoundError, NotADirectoryError):
                 if self._generations_with_data():
                     raise CorruptStoreError(f"{pointer} is missing") from None
@@ -113,7 +141,6 @@ class Directory:
 
     def lock(self, timeout: float | None) -> WriteLock:
         environment = self._environment
-        # Refused before waiting, since this user's own snapshots hold the lock.
         if environment is not None and not environment.handle.writable:
             raise ReadOnlyError(f"this user cannot write to {self.path}")
         return WriteLock(self.path, timeout)
@@ -121,46 +148,68 @@ class Directory:
     def environment_for_writer(self) -> Environment:
         """The current generation, with whatever a killed writer left behind cleared away."""
         environment = self._environment
-        if environment is None or environment.retired[0] or not self._still_holds(environment):
+        if environment is None or environment.retired[0] or not self._is_current(environment):
             environment = self.current()
-        if environment.handle.writable:
-            with translated(self.path):
-                if environment.retired[0]:
-                    generation.set_retired(environment.path, False)
-                if len(os.listdir(self.path)) > _USUAL_ENTRIES:
-                    self._sweep(is_synced=False)
+        if not environment.handle.writable:
+            raise ReadOnlyError(f"this user cannot write to {self.path}")
+        with translated(self.path):
+            if environment.retired[0]:
+                generation.set_retired(environment.path, False)
+            has_debris = len(os.listdir(self.path)) > _USUAL_ENTRIES
+            # A writer may have been killed between a rename that this commit relies on and its sync.
+            if has_debris or not self._is_synced:
+                sync_path(self.path)
+                sync_parents(self.path)
+                self._is_synced = True
+            if has_debris:
+                self._sweep()
         return environment
 
-    @contextmanager
-    def new_generation(self, layout: Layout, model: str | None = None) -> Iterator[Environment]:
-        """An empty generation, made current if the block succeeds. Needs the write lock.
+    def require_current(self, environment: Environment) -> None:
+        """After a commit: prove that it went to the store that is at the path now."""
+        if not self._is_current(environment):
+            raise replaced(self.path)
+
+    def new_generation(self, layout: Layout, fill: Callable[[Environment], Result], model: str | None = None) -> Result:
+        """Make an empty generation, let `fill` write it, and then make it current. Needs the write lock.
 
         It takes the owner and mode of the one that it replaces, so that an admin running as root does not
         lock the service out, or else of the generation at `model`.
         """
         path, process = os.path.join(self.path, f"gen-{os.urandom(8).hex()}"), os.getpid()
-        try:
+
+        def write() -> Result:
             with translated(self.path):
-                access = self._model(model)
+                self._require_lock()
+                before, access = self._pointer_content(), self._model(model)
+                if not os.path.exists(queue := os.path.join(self.path, WRITE_LOCK_FILE)):
+                    write_file(queue, b"", sync=False)
+                    if access is not None:
+                        access.apply(queue, WRITE_LOCK_FILE)
                 generation.create(path, layout, access)
-            yield Environment.at(path, create=True)
+            result = fill(Environment.at(path))
             with translated(self.path):
-                self._switch_to(path, access)
-        except BaseException:
-            with suppress(Error, OSError):
+                self._switch_to(path, access, before)
+            return result
+
+        def clear_away() -> None:
+            self._environment = None
+            with suppress(Error, OSError):  # what cannot be removed waits for the next writer
                 if os.getpid() == process and not self._points_at(path):
                     generation.remove(path)
                     os.unlink(os.path.join(self.path, NEXT_POINTER_FILE))
-            raise
-        finally:
-            self._environment = None
+
+        return with_cleanup(write, clear_away)
 
     def _model(self, foreign: str | None) -> generation.Model | None:
         with suppress(StoreNotFoundError):
             return generation.Model(self.surviving_generation() or os.path.join(self.path, "lost"), is_foreign=False)
         return None if foreign is None else generation.Model(foreign, is_foreign=True)
 
-    def _switch_to(self, path: str, model: generation.Model | None) -> None:
+    def _switch_to(self, path: str, model: generation.Model | None, before: str | None) -> None:
+        self._require_lock()
+        if self._pointer_content() != before:
+            raise replaced(self.path)
         pointer, next_pointer = (os.path.join(self.path, name) for name in (POINTER_FILE, NEXT_POINTER_FILE))
         sync_path(path)
         write_file(next_pointer, f"{os.path.basename(path)}\n".encode(), sync=True)
@@ -171,23 +220,54 @@ class Directory:
             if old != path:
                 generation.set_retired(old, True)
         os.replace(next_pointer, pointer)
-        sync_path(self.path)
-        self._sweep(is_synced=True)
+        try:
+            sync_path(self.path)
+        except OSError as error:
+            cause = translate(error, self.path).args[-1]
+            raise StorageError(error.errno, f"the change was made, but may not survive a power cut: {cause}") from error
+        self._require_lock()
+        self._sweep()
 
-    def _sweep(self, is_synced: bool) -> None:
+    def _sweep(self) -> None:
         """Remove all generations but the current one. What cannot be removed waits for the next writer."""
         keep = os.path.basename(self.current_path())
-        doomed = [name for name in os.listdir(self.path) if name != keep and DISPOSABLE.fullmatch(name)]
-        if doomed and not is_synced:
-            sync_path(self.path)  # a writer may have died between renaming the pointer and syncing it
-        for name in doomed:
-            with suppress(OSError):
-                (os.unlink if name == NEXT_POINTER_FILE else generation.remove)(os.path.join(self.path, name))
+        for name in os.listdir(self.path):
+            if name != keep and DISPOSABLE.fullmatch(name):
+                try:
+                    (os.unlink if name == NEXT_POINTER_FILE else generation.remove)(os.path.join(self.path, name))
+                except OSError as error:
+                    logging.getLogger("kdstore").warning("cannot remove %s from %s: %s", name, self.path, error)
 
-    def _still_holds(self, environment: Environment) -> bool:
-        """False after a fork, and if someone has replaced the directory: a commit there would be lost."""
+    def _require_lock(self) -> None:
+        if not is_held_by_this_thread(self.path):
+            raise replaced(self.path)
+
+    def _pointer_content(self) -> str | None:
+        with suppress(FileNotFoundError):
+            return self._current_name()
+        return None
+
+    def _current_name(self) -> str:
+        return read_start(self._pointer, _POINTER_BYTES).decode(errors="replace").strip()
+
+    def _seems_current(self, environment: Environment) -> bool:
+        """Tell, without letting go of the GIL, whether the path still leads to the environment's data."""
         name = environment.path.rpartition("/")[2]
-        return environment.handle.is_open and environment.handle.is_at(f"{self.path}/{name}")
+        try:
+            return self._current_name() == name and environment.matches(os.fsencode(f"{self.path}/{name}/{DATA_FILE}"))
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except OSError:
+            return True  # a process that is out of descriptors, or has given up its rights, can still read
+
+    def _is_current(self, environment: Environment) -> bool:
+        """False after a fork, and if someone has replaced the directory, even by a copy of itself."""
+        with translated(self.path):
+            return (
+                environment.handle.is_open
+                and self._seems_current(environment)
+                and environment.handle.data.is_at(f"{self.path}/{os.path.basename(environment.path)}/{DATA_FILE}")
+            )
 
     def _points_at(self, path: str) -> bool:
         """By name alone, since one store can be reached by many paths."""
@@ -201,13 +281,7 @@ class Directory:
         return [os.path.join(self.path, name) for name in names if GENERATION.fullmatch(name)]
 
     def _generations_with_data(self) -> list[str]:
-        """Those that have had more commits than the one that creates a store."""
-        found = []
-        for path in self._generations():
-            with suppress(OSError):
-                if os.path.getsize(os.path.join(path, DATA_FILE)) > 3 * mmap.PAGESIZE:
-                    found.append(path)
-        return found
+        return list(filter(generation.has_data, self._generations()))
 
 
 def _creation_time(path: str) -> float:

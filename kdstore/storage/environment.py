@@ -1,152 +1,186 @@
-"""One generation's LMDB environment, shared by a process's stores and threads: pinning and committing."""
+"""One generation, shared by a process's stores and threads: pinning its newest commit, and making the next."""
 
 import fcntl
 import os
 import weakref
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from itertools import chain, islice
-from typing import Any
+from collections.abc import Callable, Sequence
 
-import lmdb
-
-from kdstore.errors import CorruptStoreError, StorageError
+from kdstore import forking
+from kdstore.errors import BusyError, CorruptStoreError, StorageError
+from kdstore.interrupts import with_cleanup
 from kdstore.results import Ints, Label
-from kdstore.storage import keys, survey
+from kdstore.storage import survey
+from kdstore.storage.committer import Puts
+from kdstore.storage.descriptor import Descriptor, identity_of
 from kdstore.storage.faults import translated
-from kdstore.storage.files import WRITE_LOCK_FILE
-from kdstore.storage.handle import Handle, Pin, close_unowned, shared_handle
-from kdstore.storage.lock import FileLock
-from kdstore.storage.mapping import Mapping
+from kdstore.storage.files import DATA_FILE
+from kdstore.storage.handle import Handle
+from kdstore.storage.lock import replaced
+from kdstore.storage.mapping import Mapping, file_size, read_start
+from kdstore.storage.readers import Pin, Slots
+from kdstore.storage.seal import Seal
 from kdstore.storage.snapshot import Snapshot
+
+_environments: "weakref.WeakValueDictionary[tuple[int, int], Environment]" = weakref.WeakValueDictionary()
 
 
 class Environment:
-    """Get one from `Environment.at`. Its files close when the last reference to it goes."""
+    """Get one from `Environment.at`. Its files close when the last reference to it goes.
 
-    def __init__(self, path: str, handle: Handle) -> None:
+    A commit shows in its meta page before it is on disk. Until it is, its writer locks the byte of the data file
+    whose offset is the commit's transaction id, and readers stay with the commit before.
+    """
+
+    def __init__(self, path: str) -> None:
         self.path = path
-        self.handle = handle
-        self.retired = handle.retired  # one byte, shared by all processes: nonzero means "read the pointer"
+        self.handle = handle = Handle(path)
+        weakref.finalize(self, handle.close).atexit = False
+        self.retired = handle.retired
         self.labels: list[Label | None] = [None]  # by code: as much of the dictionary as was needed so far
         self.label_codes: dict[Label, int] = {}
-        self._transactions = iter(handle.lmdb.begin, None)
-        self._mapping: Mapping | None = None
+        self._hold = handle.readers.hold
+        self._mapping = Mapping.with_room_to_grow(handle.data.fd, file_size(handle.data.fd))
+        self._metas = Mapping(handle.data.fd, 2 * handle.page_size)
+        self._words, self._txn_id_at = self._metas.view.cast("q"), survey.txn_id_words(handle.page_size)
         self._newest: Snapshot | None = None
 
     @staticmethod
-    def at(path: str, *, create: bool = False) -> "Environment":
-        with translated(path), shared_handle(path, create) as handle:
-            environment: Environment | None = handle.owner()
-            if environment is None:
-                environment = Environment(path, handle)
-                handle.owner = weakref.ref(environment)
-                weakref.finalize(environment, close_unowned).atexit = False
+    def at(path: str) -> "Environment":
+        data_path = os.path.join(path, DATA_FILE)
+        with forking.postponed(), translated(path):
+            environment = _environments.get(identity_of(os.stat(data_path)))
+            if environment is None or not (environment.handle.is_open and environment._follows_its_file()):
+                environment = Environment(path)
+                _environments[environment.handle.data.identity()] = environment
             environment.path = path  # the store may have been renamed since it was first opened
-            environment.require_uncut()
             return environment
 
-    def pin(self, pin: Pin) -> Snapshot | None:
-        """Pin the newest commit. None means: try again, since the map grew or the process was forked."""
-        handle = self.handle
-        try:
-            if not handle.writable:
-                self._hold_off_writers(pin)
-            # Begun and stored in one C call, so that no fork can find the transaction on a thread's stack.
-            pin.extend(islice(self._transactions, 1))
-            if not handle.growing:
-                snapshot = self._newest
-                if snapshot is not None and snapshot.txn_id == pin[-1].id():
-                    return snapshot
-                return self._read_snapshot(pin)
-        except lmdb.Error:
-            pin.clear()
-            self._recover()
-            return None
-        pin.clear()
-        with handle.busy:
-            return None
-
-    def latest(self, pin: Pin | None = None) -> Snapshot:
-        """The newest commit, for the holder of the write lock, who needs a pin only while committing."""
-        if pin is not None and self.handle.is_open:
-            with translated(self.path):
-                self.handle.grow_map_ahead()
-        held = Pin() if pin is None else pin
-        snapshot = self._pin_for_writer(held)
-        if survey.has_successor(snapshot.data, snapshot.meta):
-            # Its writer died before announcing it. LMDB adopts it when a write begins, and would put ours on top.
-            held.clear()
-            self.commit([])
-            snapshot = self._pin_for_writer(held)
-        if pin is None:
-            held.clear()
-        return snapshot
-
-    def commit(self, puts: Iterable[tuple[bytes, Any]], deletes: Sequence[Ints] = ()) -> None:
-        """One durable LMDB transaction, deletes first. The caller holds the write lock."""
-        handle = self.handle
-        with handle.busy, translated(self.path):
-            handle.lmdb.reader_check()
-            while True:
-                try:
-                    with handle.lmdb.begin(write=True) as txn:
-                        for key in chain.from_iterable(map(keys.encode_all, deletes)):
-                            txn.delete(key)
-                        txn.cursor().putmulti(puts)
-                    return
-                except (lmdb.MapFullError, lmdb.MapResizedError):
-                    handle.grow_map()
-
-    def require_uncut(self) -> None:
-        """Touching a mapped page that someone has since cut from the file would kill the process."""
-        if (newest := self._newest) is not None:
-            with translated(self.path):
-                size = os.fstat(self.handle.fd).st_size
-            if size < len(newest.data):
-                raise CorruptStoreError(f"the data file is truncated: it has {size} of {len(newest.data)} bytes")
-
-    def _pin_for_writer(self, pin: Pin) -> Snapshot:
-        while (snapshot := self.pin(pin)) is None:
-            if not self.handle.is_open:
-                raise StorageError("a write cannot go on in a forked child")
-        return snapshot
-
-    def _read_snapshot(self, pin: Pin) -> Snapshot | None:
-        txn_id, page_size = pin[-1].id(), self.handle.page_size
+    def pin(self, pin: Pin) -> Snapshot:
+        """Pin the newest commit that is on disk. The pin must be clear."""
+        snapshot = self._newest
+        if snapshot is not None:
+            txn_id = snapshot.txn_id
+            self._hold(pin, txn_id)
+            # Asked after pinning, so that a writer either sees the pin or has no use yet for these pages.
+            if self._words[self._txn_id_at[~txn_id & 1]] < txn_id:
+                return snapshot
         with translated(self.path):
-            file_bytes = os.fstat(self.handle.fd).st_size
-            mapping = self._mapping
-            if mapping is None or mapping.capacity < file_bytes:
-                mapping = self._mapping = Mapping(self.handle.fd, file_bytes)
-        meta = survey.read_meta(mapping.view, page_size, txn_id)
-        # The commit after next overwrites this meta page, so it was whole if not even the next has landed.
-        pin.extend(islice(self._transactions, 1))
-        if pin[-1].id() != txn_id:
-            pin.clear()
-            return None
-        del pin[-1]
-        if meta.txn_id != txn_id:
-            raise CorruptStoreError(f"LMDB's meta page in {self.path} is damaged")
-        self._newest = snapshot = Snapshot(mapping, file_bytes, meta, is_first=self._newest is None)
+            while (snapshot := self._try_to_pin(pin)) is None:
+                pass
         return snapshot
 
-    def _recover(self) -> None:
-        """Remove the cause of a failed pin, or raise it."""
-        handle = self.handle
-        with handle.busy, translated(self.path):
-            if not handle.is_open:
-                return
-            try:
-                handle.lmdb.begin()  # succeeds if another thread has grown the map meanwhile
-            except lmdb.MapResizedError:
-                handle.grow_map()
-            except lmdb.ReadersFullError:
-                if not handle.lmdb.reader_check():
-                    raise
+    def latest(self) -> Snapshot:
+        """The newest commit, for the holder of the write lock, who needs no pin."""
+        self.require_unforked()
+        pin = Pin()
+        snapshot = self.pin(pin)
+        pin.clear()
+        return snapshot
 
-    def _hold_off_writers(self, pin: Pin) -> None:
-        """Without leave to write LMDB's reader table, only the write lock keeps a snapshot whole."""
-        with translated(self.path), suppress(FileNotFoundError):
-            pin.append(FileLock(os.path.join(os.path.dirname(self.path), WRITE_LOCK_FILE)))
-            pin[-1].acquire(fcntl.LOCK_SH)
+    def commit(
+        self,
+        puts: Puts,
+        deletes: Sequence[Ints] = (),
+        base: Snapshot | None = None,
+        make_seal: Callable[[Snapshot], Seal] | None = None,
+    ) -> Snapshot:
+        """Make one durable commit on top of `base`, deletes first, and return it. The caller holds the write lock."""
+        handle, path, turn = self.handle, os.path.join(self.path, DATA_FILE), Descriptor()
+        newest = (base or self.latest()).txn_id
+
+        def commit() -> Snapshot:
+            self.require_unforked()
+            if not handle.data.is_at(path):
+                raise replaced(os.path.dirname(self.path))
+            if not turn.open(path, os.O_RDWR).lock_byte(newest + 1, fcntl.F_WRLCK) or self._newest_id() != newest:
+                raise BusyError(
+                    f"another writer changed {os.path.dirname(self.path)} during this write, without the write lock"
+                )
+            handle.committer.commit(path, newest, min([newest, *handle.pinned()]), puts, deletes)
+            snapshot = self._snapshot_of(survey.read_meta(self._metas.view, handle.page_size, newest + 1))
+            if make_seal is not None and isinstance(handle.readers, Slots):
+                snapshot.seal = make_seal(snapshot)
+                handle.readers.store_seal(snapshot.seal.pack(snapshot.meta.content))
+            self._newest = snapshot
+            return snapshot
+
+        def announce() -> None:
+            if turn.fd >= 0:
+                turn.lock_byte(newest + 1, fcntl.F_UNLCK)
+            turn.close()
+
+        with forking.postponed(), translated(self.path):
+            return with_cleanup(commit, announce)
+
+    def matches(self, data_path: bytes) -> bool:
+        """Tell whether the file at that path begins as this one does. A commit at that moment also gives False."""
+        size = self.handle.page_size + survey.META_BYTES
+        return self._is_intact() and read_start(data_path, size) == bytes(self._metas.view[:size])
+
+    def require_uncut(self, snapshot: Snapshot) -> None:
+        """Touching a mapped page that someone has since cut from the file would kill the process."""
+        if (size := file_size(self.handle.data.fd)) < len(snapshot.data):
+            raise CorruptStoreError(f"the data file is truncated: it has {size} of {len(snapshot.data)} bytes")
+
+    def require_unforked(self) -> None:
+        if not self.handle.is_open:
+            raise StorageError("a write cannot go on in a forked child")
+
+    def _newest_id(self) -> int:
+        return max(self._words[at] for at in self._txn_id_at)
+
+    def _try_to_pin(self, pin: Pin) -> Snapshot | None:
+        """None means that a commit came between, and that the caller should try again."""
+        pin.clear()
+        data, page_size, view = self.handle.data, self.handle.page_size, self._metas.view
+        if not 0 <= (shown := self._newest_id()) < survey.MOST_COMMITS:
+            raise self._damaged()
+        txn_id = shown - data.is_byte_locked(shown)
+        self._hold(pin, txn_id)
+        meta, snapshot = survey.read_meta(view, page_size, txn_id), self._newest
+        if snapshot is None or snapshot.meta != meta:
+            snapshot = self._snapshot_of(meta)
+            snapshot.seal = Seal.unpack(self.handle.readers.stored_seal(), meta.content)
+        is_sound = meta.txn_id == txn_id and (snapshot.seal is not None or self._passes_for_newest(snapshot))
+        # The commit after next overwrites this meta page, and can begin only once the next is on disk.
+        if (shown > txn_id and not data.is_byte_locked(shown)) or self._newest_id() != shown:
+            return None
+        if not is_sound:
+            raise self._damaged()
+        self._newest = snapshot
+        return snapshot
+
+    def _passes_for_newest(self, snapshot: Snapshot) -> bool:
+        """One wrong bit in a transaction id can make the older of the two commits look like the newer."""
+        view, page_size, successor = self._metas.view, self.handle.page_size, snapshot.txn_id + 1
+        is_replaced = survey.follows(snapshot.data, survey.read_meta(view, page_size, successor), snapshot.meta)
+        is_sound = survey.is_sound_meta(view, page_size, snapshot.txn_id % 2)
+        return is_sound and (not is_replaced or self.handle.data.is_byte_locked(successor))
+
+    def _snapshot_of(self, meta: survey.Meta) -> Snapshot:
+        fd, mapping = self.handle.data.fd, self._mapping
+        if mapping.capacity < (file_bytes := file_size(fd)):
+            mapping = self._mapping = Mapping.with_room_to_grow(fd, file_bytes)
+        return Snapshot(mapping, file_bytes, meta)
+
+    def _follows_its_file(self) -> bool:
+        """False if the file was tampered with, or if overlayfs has copied it away from under a reader's map."""
+        if not self._is_intact():
+            return False
+        view = self._metas.view
+        before, stored, after = bytes(view), os.pread(self.handle.data.fd, len(view), 0), bytes(view)
+        return before == stored or before != after
+
+    def _is_intact(self) -> bool:
+        """False if the file was cut or overwritten. Commits replace a meta page only by one with a later id."""
+        newest = self._newest
+        if file_size(self.handle.data.fd) < (self._metas.capacity if newest is None else len(newest.data)):
+            return False
+        return (
+            newest is None
+            or survey.meta_bytes(self._metas.view, self.handle.page_size, newest.txn_id) == newest.meta.content
+            or self._newest_id() > newest.txn_id
+        )
+
+    def _damaged(self) -> CorruptStoreError:
+        return CorruptStoreError(f"LMDB's meta pages in {self.path} are damaged")

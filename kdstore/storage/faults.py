@@ -6,7 +6,7 @@ from types import TracebackType
 
 import lmdb
 
-from kdstore.errors import BusyError, CorruptStoreError, Error, StorageError
+from kdstore.errors import CorruptStoreError, Error, StorageError
 
 _DAMAGE = (
     lmdb.BadTxnError,
@@ -26,11 +26,13 @@ _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 def translate(error: BaseException, path: str) -> Error:
     if isinstance(error, _DAMAGE):
         return CorruptStoreError(f"LMDB's file in {path} is damaged: {error}")
-    if isinstance(error, lmdb.ReadersFullError):
-        return BusyError(f"{path} has too many readers at once: close some snapshots or iterators")
     code = getattr(error, "errno", None) or getattr(error, "code", None)
     if code in _NO_SPACE:
         return StorageError(code, f"cannot write in {path}: {os.strerror(code)}; is the disk full?")
+    if code == errno.ENOMEM:
+        return StorageError(code, f"cannot use {path}: this process is out of memory or address space (ulimit -v)")
+    if code == errno.EMFILE:
+        return StorageError(code, f"cannot use {path}: this process has too many open files (ulimit -n)")
     message = f"cannot use {path}: {error}"
     return StorageError(code, message) if code and code > 0 else StorageError(message)
 

@@ -1,14 +1,19 @@
 """The names of a store's files, and how they are written, synced and given an owner.
 
 CURRENT         the name of the current generation; renaming a new one over it is the commit point
-write.lock      never replaced, so that writers of all generations exclude each other
-gen-<token>/    an LMDB environment, its `retired` flag, and a copy of the settings for salvage
+write.lock      locked by the writer who is next in line
+gen-<token>/    an LMDB data file, its reader table and `retired` flag, and a copy of the settings for salvage
 """
 
+import errno
+import fcntl
 import os
 import re
 import stat
 from contextlib import suppress
+from pathlib import Path
+
+from kdstore.storage.descriptor import Descriptor
 
 POINTER_FILE = "CURRENT"
 NEXT_POINTER_FILE = "CURRENT.next"
@@ -24,11 +29,24 @@ SETTINGS_FILE = "settings"
 
 
 def sync_path(path: str) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
+    file = Descriptor().open(path)
+    if hasattr(fcntl, "F_FULLFSYNC"):
+        # On macOS, `fsync` leaves data in the drive's cache, where later writes can overtake it.
+        try:
+            fcntl.fcntl(file.fd, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in (errno.ENOTSUP, errno.EINVAL, errno.ENOTTY):
+                raise
+    os.fsync(file.fd)
+
+
+def sync_parents(path: str) -> None:
+    """Sync each folder above `path`, on its file system, in which this user could have made a name."""
+    device = os.stat(path).st_dev
+    for parent in Path(path).resolve().parents:
+        if parent.stat().st_dev == device and os.access(parent, os.R_OK | os.W_OK, effective_ids=True):
+            sync_path(str(parent))
 
 
 def write_file(path: str, content: bytes, sync: bool) -> None:

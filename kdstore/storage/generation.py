@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from kdstore.errors import Error
-from kdstore.storage import documents, keys
+from kdstore.storage import documents, keys, survey
 from kdstore.storage.environment import Environment
 from kdstore.storage.files import (
     DATA_FILE,
@@ -17,11 +17,12 @@ from kdstore.storage.files import (
     copy_access,
     write_file,
 )
-from kdstore.storage.handle import READERS_FILE_BYTES
 from kdstore.storage.header import Header
-from kdstore.storage.layout import Layout
+from kdstore.storage.layout import OS_PAGE, Layout
+from kdstore.storage.readers import BLANK_TABLE
 
 _WAIT_FOR_READERS_SECONDS = 0.05
+_PAGES_OF_AN_EMPTY_STORE = 3  # two meta pages, and the leaf that holds the header
 
 
 class Model(NamedTuple):
@@ -40,8 +41,7 @@ class Model(NamedTuple):
 
 def create(path: str, layout: Layout, model: Model | None) -> None:
     settings = documents.seal(keys.HEADER, Header(layout).pack())
-    # The reader table is written out in full: a store into an unallocated page of a map is fatal on a full disk.
-    files = {DATA_FILE: b"", READERS_FILE: bytes(READERS_FILE_BYTES), RETIRED_FILE: b"\0", SETTINGS_FILE: settings}
+    files = {DATA_FILE: survey.blank_file(), READERS_FILE: BLANK_TABLE, RETIRED_FILE: b"\0", SETTINGS_FILE: settings}
     os.mkdir(path)
     if model is not None:
         model.apply(path, "")  # at once, so that the owner can clear away what a killed admin leaves
@@ -58,12 +58,22 @@ def set_retired(path: str, retired: bool) -> None:
 
 def remove(path: str) -> None:
     environment = None
-    with suppress(Error, OSError):
+    with suppress(Error, OSError):  # it may be unfinished or damaged, and then nobody has it open to hold its space
         set_retired(path, True)
         environment = Environment.at(path)
-    # Renamed first: a late opener must find nothing, since LMDB would create a missing data file.
-    doomed = os.path.join(os.path.dirname(path), "old-" + os.path.basename(path).partition("-")[2])
-    os.rename(path, doomed)
-    shutil.rmtree(doomed)
+    # The data first, so that what a kill leaves cannot be opened. A rename would fail in a container's image.
+    with suppress(FileNotFoundError):
+        os.unlink(os.path.join(path, DATA_FILE))
+    shutil.rmtree(path)
     if environment is not None:
         environment.handle.free_if_abandoned(_WAIT_FOR_READERS_SECONDS)
+
+
+def has_data(path: str) -> bool:
+    """Tell whether the generation has had more commits than the one that creates a store."""
+    try:
+        with open(os.path.join(path, DATA_FILE), "rb") as file:
+            page_size = survey.read_page_size(file.read(survey.META_BYTES)) or OS_PAGE
+            return file.seek(0, os.SEEK_END) > _PAGES_OF_AN_EMPTY_STORE * page_size
+    except (FileNotFoundError, NotADirectoryError):
+        return False

@@ -1,235 +1,90 @@
-"""The open files of one LMDB environment: opening them once, growing the map, and closing them around a fork."""
+"""The open files of one generation."""
 
-import errno
-import mmap
+import fcntl
 import os
-import resource
-import threading
-import time
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import suppress
 
-import lmdb
-
-from kdstore.errors import CorruptStoreError, StorageError
-from kdstore.storage import survey
+from kdstore import forking
+from kdstore.errors import BusyError, CorruptStoreError
+from kdstore.storage import readers, survey
+from kdstore.storage.committer import Committer
+from kdstore.storage.descriptor import Descriptor, wait_until
 from kdstore.storage.files import DATA_FILE, READERS_FILE, RETIRED_FILE, copy_access
 from kdstore.storage.layout import OS_PAGE
+from kdstore.storage.mapping import Mapping
 
-MAX_READERS = 2046
-READERS_FILE_BYTES = (MAX_READERS + 2) * 64
-# Address space costs nothing, but a process has room for only 500 maps of this size.
-MAP_BYTES = 256 << 30
-GROWTH_PATIENCE_SECONDS = 10.0
-_LEAST_GROWTH_BYTES = 1 << 20
+# Each process locks one byte of the data file in this range, to say which reader table it uses.
+_TABLE_LOCKS_AT, _TABLE_LOCKS = 1 << 61, 1 << 60
 
-# LMDB's locks belong to the process, so it must open each data file once. Keys are (device, inode).
-_handles: dict[tuple[int, int], "Handle"] = {}
-_handles_lock = threading.Lock()
-_pins: "weakref.WeakValueDictionary[int, Pin]" = weakref.WeakValueDictionary()
-
-
-class Pin(list[Any]):
-    """Holds a read transaction, which keeps writers from reusing a snapshot's pages. `clear` lets go.
-
-    A forked child that closed an environment with a transaction still alive would free its parent's
-    reader slot. So a transaction is held nowhere but in a pin, where the child can drop it.
-    """
-
-    def __init__(self) -> None:
-        _pins[id(self)] = self
+_handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
 
 
 class Handle:
-    def __init__(self, path: str, create: bool) -> None:
-        self.owner: Callable[[], Any] = lambda: None
-        self.busy = threading.RLock()  # held during any LMDB call that a fork must not interrupt
-        self.growing = False
-        data_path, readers_path = os.path.join(path, DATA_FILE), os.path.join(path, READERS_FILE)
-        with open(os.path.join(path, RETIRED_FILE), "rb") as flag:
-            if os.fstat(flag.fileno()).st_size != 1:
-                raise CorruptStoreError(f"{flag.name} is damaged: it should hold one byte")
-            self.retired = mmap.mmap(flag.fileno(), 1, access=mmap.ACCESS_READ)
-        has_readers_file = os.path.exists(readers_path)
-        needed = data_path, readers_path if has_readers_file else path
+    """Its files close when it is dropped, and in a forked child."""
+
+    def __init__(self, folder: str) -> None:
+        data_path, readers_path = os.path.join(folder, DATA_FILE), os.path.join(folder, READERS_FILE)
+        has_table = os.path.exists(readers_path)
+        needed = data_path, readers_path if has_table else folder
         self.writable = all(os.access(name, os.W_OK, effective_ids=True) for name in needed)
-        self.fd = os.open(data_path, os.O_RDWR if self.writable else os.O_RDONLY)
-        try:
-            self.identity = _identity(os.fstat(self.fd))
-            self.lmdb = self._open_lmdb(path, has_commits=not create and _require_meta_pages(self.fd, data_path) > 0)
-        except BaseException:
-            os.close(self.fd)
-            raise
-        if self.writable and not has_readers_file:
-            with suppress(OSError):
+        self.data = _open_shared(data_path, self.writable)
+        self.page_size = _require_meta_pages(self.data.fd, data_path)
+        flag = _open_shared(flag_path := os.path.join(folder, RETIRED_FILE), self.writable)
+        if os.fstat(flag.fd).st_size != 1:
+            raise CorruptStoreError(f"{flag_path} is damaged: it should hold one byte")
+        self._flag = Mapping(flag.fd, 1)
+        self.retired = self._flag.view  # shared by all processes: nonzero means "read the pointer"
+        self.readers = readers.Slots(folder) if self.writable else readers.ByteLocks(folder)
+        if self.writable:
+            self._require_one_table(readers_path)
+            if not has_table:
                 copy_access(readers_path, data_path)
-        self.page_size: int = self.lmdb.stat()["psize"]
-        self._map_bytes: int = self.lmdb.info()["map_size"]
-        self.is_open = True
+        self.committer = Committer(self.data)
+        self._process, self.is_open = os.getpid(), True
+        _handles.add(self)
 
-    def is_at(self, path: str) -> bool:
-        try:
-            return _identity(os.stat(f"{path}/{DATA_FILE}")) == self.identity
-        except OSError:
-            return False
+    def close(self) -> None:
+        if self.is_open and self._process == os.getpid():
+            self.free_if_abandoned()
+            self.is_open = False
+            self.committer.close()
 
-    def readers(self) -> list[tuple[int, int]]:
-        """The process id and the pinned transaction id of each live reader."""
-        self.lmdb.reader_check()
-        rows = [line.split() for line in self.lmdb.readers().splitlines()]
-        return [(int(row[0]), int(row[2])) for row in rows if len(row) == 3 and row[2].isdigit()]
-
-    def grow_map(self) -> None:
-        with self.busy:
-            wanted = 2 * max(self._map_bytes, os.fstat(self.fd).st_size)
-            if not (growth := _mappable(wanted - self._map_bytes)):
-                raise StorageError(errno.ENOMEM, "the store has outgrown this process's address space (ulimit -v)")
-            if not self._resize(self._map_bytes + growth, GROWTH_PATIENCE_SECONDS):
-                raise StorageError(
-                    "the store has outgrown its map, which cannot grow until snapshots and iterators end"
-                )
-
-    def grow_map_ahead(self) -> None:
-        """For a writer that will keep a pin across its commits, and so cannot grow the map when it is full."""
-        disk = os.fstatvfs(self.fd)
-        if (disk_bytes := disk.f_blocks * disk.f_frsize) > self._map_bytes:
-            with self.busy:
-                # The rest is for our own map of the file, which is larger, and for working memory.
-                wanted = min(disk_bytes, (self._map_bytes + _mappable(_address_space())) // 4)
-                if wanted > 1.25 * self._map_bytes:
-                    self._resize(_whole_pages(wanted), patience=0)
+    def pinned(self) -> list[int]:
+        """Return the transaction id that each reader holds, in all processes."""
+        return self.readers.pinned() + readers.pinned_by_locks(self.data)
 
     def free_if_abandoned(self, patience: float = 0) -> None:
         """Give back a removed generation's space, which idle processes would hold until their next call.
 
         Whoever pins it from now on finds it retired, and reads nothing but its meta pages.
         """
-        with suppress(OSError, lmdb.Error):
-            is_removed = self.is_open and self.retired[0] and os.fstat(self.fd).st_nlink == 0
-            if is_removed and self.writable and _comes_true(lambda: not self.readers(), patience):
-                os.ftruncate(self.fd, 2 * self.page_size)
+        with suppress(OSError):  # the space then comes back when the last process closes the file
+            is_removed = self.is_open and os.fstat(self.data.fd).st_nlink == 0 and self.retired[0]
+            if is_removed and self.writable and wait_until(lambda: not self.pinned(), patience):
+                os.ftruncate(self.data.fd, 2 * self.page_size)
 
-    def close(self) -> None:
-        if self.is_open:
-            self.is_open = False
-            self.lmdb.close()
-            os.close(self.fd)
-
-    def _resize(self, map_bytes: int, patience: float) -> bool:
-        """Resizing ends every read transaction in the process, so hold off new ones and wait for the rest."""
-        self.growing = True
-        try:
-            if not _comes_true(lambda: all(pid != os.getpid() for pid, _ in self.readers()), patience):
-                return False
-            try:
-                self.lmdb.set_mapsize(map_bytes)
-            except lmdb.Error:
-                self.close()  # the old map is gone, so the next call must open the files again
-                raise
-            self._map_bytes = map_bytes
-            return True
-        finally:
-            self.growing = False
-
-    def _open_lmdb(self, path: str, has_commits: bool) -> lmdb.Environment:
-        map_bytes = min(MAP_BYTES, _address_space() // 32)
-        for delay in (0.001, 0.01, 0.1, 0.2):
-            try:
-                return self._try_open(path, max(map_bytes, 2 * os.fstat(self.fd).st_size), has_commits)
-            except lmdb.MemoryError:
-                map_bytes //= 16
-            except (lmdb.LockError, lmdb.InvalidParameterError, lmdb.InvalidError):
-                time.sleep(delay)  # another process was opening or closing the environment
-        return self._try_open(path, max(map_bytes, os.fstat(self.fd).st_size), has_commits)
-
-    def _try_open(self, path: str, map_bytes: int, has_commits: bool) -> lmdb.Environment:
-        opened = lmdb.open(
-            path,
-            map_size=_whole_pages(map_bytes),
-            readonly=not self.writable,
-            lock=self.writable,
-            create=False,
-            mode=0o666,
-            readahead=False,
-            max_readers=MAX_READERS,
-            max_spare_txns=0,  # a forked child would abort its parent's spare one
-            lib_version=0,
-        )
-        # An opener that dies half way leaves those who waited for it a reader table that knows of no commit.
-        with suppress(lmdb.MapResizedError, lmdb.ReadersFullError):
-            if has_commits and opened.begin().id() == 0:
-                opened.close()
-                raise lmdb.LockError("its reader table was left half made")
-        return opened
+    def _require_one_table(self, path: str) -> None:
+        """A writer with another table than a reader's would reuse that reader's pages."""
+        ours = _TABLE_LOCKS_AT + self.readers.file.identity()[1] % _TABLE_LOCKS
+        self.data.lock_byte(ours, fcntl.F_RDLCK)
+        if any(at != ours for at in self.data.locked_bytes(_TABLE_LOCKS_AT, _TABLE_LOCKS_AT + _TABLE_LOCKS)):
+            raise BusyError(f"{path} was removed or replaced while in use: close the store in every process first")
 
 
-@contextmanager
-def shared_handle(path: str, create: bool) -> Iterator[Handle]:
-    """This process's handle on the environment. Give it an owner within the block, or it is closed."""
-    try:
-        with _handles_lock:
-            handle = _handles.get(_identity(os.stat(os.path.join(path, DATA_FILE))))
-            if handle is None or not handle.is_open:
-                handle = Handle(path, create)
-                _handles[handle.identity] = handle
-            yield handle
-    finally:
-        close_unowned()
+def _open_shared(path: str, writable: bool) -> Descriptor:
+    """Open a file for writing if that may be possible, even only to map it.
 
-
-def close_unowned() -> None:
-    """The collector may call this anywhere, so it never waits: whoever holds the lock calls it afterwards."""
-    while _unowned() and _handles_lock.acquire(blocking=False):
-        try:
-            for handle in _unowned():
-                del _handles[handle.identity]
-                handle.free_if_abandoned()
-                handle.close()
-        finally:
-            _handles_lock.release()
-
-
-def _unowned() -> list[Handle]:
-    return [handle for handle in list(_handles.values()) if handle.owner() is None]
-
-
-def _identity(status: os.stat_result) -> tuple[int, int]:
-    return status.st_dev, status.st_ino
-
-
-def _comes_true(condition: Callable[[], bool], seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    while not condition():
-        if time.monotonic() >= deadline:
-            return False
-        time.sleep(0.001)
-    return True
-
-
-def _address_space() -> int:
-    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
-    return 64 << 40 if limit == resource.RLIM_INFINITY else limit
-
-
-def _whole_pages(size: int) -> int:
-    return -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
-
-
-def _mappable(size: int) -> int:
-    """As much of that address space as there is room for, or 0. LMDB does not survive a resize that fails."""
-    while size > 0:
-        try:
-            mmap.mmap(-1, size, mmap.MAP_PRIVATE, prot=0).close()
-            return _whole_pages(size)
-        except OSError:
-            size = size * 3 // 4 if size > _LEAST_GROWTH_BYTES else 0
-    return 0
+    On overlayfs, that first copies it out of the container's image. A map of the image's file would see no change.
+    """
+    with suppress(PermissionError):
+        if writable:
+            return Descriptor().open(path, os.O_RDWR)
+    return Descriptor().open(path)
 
 
 def _require_meta_pages(fd: int, path: str) -> int:
-    """Returns the newest transaction id. LMDB would take an empty file for a new database."""
+    """Return the file's page size, if both meta pages are sound."""
     page_size = survey.read_page_size(os.pread(fd, OS_PAGE, 0))
     if page_size is None:
         raise CorruptStoreError(f"{path} is truncated or damaged: it does not begin with LMDB's meta page")
@@ -238,33 +93,12 @@ def _require_meta_pages(fd: int, path: str) -> int:
         raise CorruptStoreError(f"{path} is truncated: it has {len(metas)} bytes")
     if not all(survey.is_sound_meta(metas, page_size, turn) for turn in (0, 1)):
         raise CorruptStoreError(f"{path} is damaged in LMDB's meta pages")
-    return max(survey.read_meta(metas, page_size, turn).txn_id for turn in (0, 1))
+    return page_size
 
 
-def _before_fork() -> None:
-    _handles_lock.acquire()
-    for handle in _handles.values():
-        handle.busy.acquire()
+def _disown_all() -> None:
+    for handle in _handles:
+        handle.is_open = False
 
 
-def _release_after_fork() -> None:
-    for handle in _handles.values():
-        handle.busy.release()
-    _handles_lock.release()
-
-
-def _after_fork_in_parent() -> None:
-    _release_after_fork()
-    close_unowned()
-
-
-def _after_fork_in_child() -> None:
-    for pin in list(_pins.values()):
-        pin.clear()
-    for handle in _handles.values():
-        handle.close()
-    _release_after_fork()
-    _handles.clear()
-
-
-os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)
+forking.in_every_child(_disown_all)

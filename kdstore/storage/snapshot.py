@@ -1,13 +1,16 @@
 """One committed state of an environment. Its bytes hold still only while a pin or the write lock is held."""
 
 import itertools
+import zlib
 from collections.abc import Iterator
-from functools import cached_property
+from typing import Any
 
 from kdstore.errors import CorruptStoreError
+from kdstore.lazy import computed_once
 from kdstore.storage import btree, documents, keys, survey
 from kdstore.storage.header import Header
 from kdstore.storage.mapping import Mapping
+from kdstore.storage.seal import Seal
 
 _serials = itertools.count(1)
 
@@ -18,24 +21,32 @@ def new_serial() -> int:
 
 
 class Snapshot:
-    def __init__(self, mapping: Mapping, file_bytes: int, meta: survey.Meta, is_first: bool = False) -> None:
+    def __init__(self, mapping: Mapping, file_bytes: int, meta: survey.Meta, seal: Seal | None = None) -> None:
         self.mapping = mapping
         self.data = mapping.view[:file_bytes]
         self.meta = meta
+        self.seal = seal
         self.txn_id = meta.txn_id
         self.serial = new_serial()
+        self.free_list: Any = None  # what `paging.audit` has read of it
         self.is_ours = False  # a transaction of this process committed it, so no pages are staged in it
-        self._is_first = is_first  # that this process sees of the file
 
-    @cached_property
+    @computed_once
     def header(self) -> Header:
-        return self.read_header(distrust_meta=self._is_first)
+        return self.read_header()
 
-    def read_header(self, distrust_meta: bool) -> Header:
+    def read_header(self) -> Header:
         survey.require_whole_file(self.data, self.meta)
-        if distrust_meta:
-            survey.require_newest_state(self.data, self.meta)
-        return Header.unpack(self.document(keys.HEADER))
+        key, at, length = self.seek(keys.HEADER)
+        content = self.unseal(keys.HEADER, key, at, length)
+        # One wrong bit in a link can lead to an older header, whose own checksum is right.
+        if self.seal is None:
+            is_replaced = survey.is_free(self.data, self.meta, at // self.meta.page_size)
+        else:
+            is_replaced = zlib.crc32(self.data[at : at + length]) != self.seal.header
+        if is_replaced:
+            raise CorruptStoreError("LMDB's meta pages or index are damaged: they lead to a header that was replaced")
+        return Header.unpack(content)
 
     def seek(self, key: int) -> tuple[int, int, int]:
         return btree.seek(self.data, len(self.data), self.meta.page_size, self.meta.root, key)

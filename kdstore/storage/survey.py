@@ -1,22 +1,30 @@
 """Reads LMDB's file as a whole: its meta pages, every key, and the free list. No kernel uses this."""
 
-import time
+import struct
 from collections.abc import Callable, Iterator
-from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from kdstore.errors import CorruptStoreError
+from kdstore.results import Ints
 from kdstore.storage import btree
 from kdstore.storage.btree import NO_ROOT
-from kdstore.storage.layout import LMDB_HEADER, OS_PAGE
+from kdstore.storage.layout import OS_PAGE
 
 OnDamage = Callable[[str], object]
 
 _PAGE_SIZE_AT, _FREE_FLAGS_AT, _FREE_COUNTS_AT, _FLAGS_AT, _TXN_ID_AT = 40, 44, 48, 92, 144
+_FREE_DEPTH_AT, _DEPTH_AT = 46, 94
 _MAGIC_AT, _MAGIC_AND_VERSION = 16, 0x1_BEEFC0DE
 _ORDER_FLAGS, _INTEGER_KEYS = 0x7F, 0x08
 _MOST_PAGES = 2**33
-_FREE_PAGES_AT_OPEN = 4096
+MOST_COMMITS = 2**41  # of one generation: a million a second for 25 days, or a thousand for 70 years
+_META_PAGE = 8
+META_BYTES = 152
+# From its start: the page's number and kind; the magic number; the free list's page size, flags and root; the index's
+# root; and the last page.
+_BLANK_META = struct.Struct("<q2xH4x q16x IH34xq 40xq q")
 
 
 class Meta(NamedTuple):
@@ -28,16 +36,37 @@ class Meta(NamedTuple):
     used_pages: int
     last_page: int
     txn_id: int
+    free_depth: int = 0
+    depth: int = 0
+    content: bytes = b""
 
 
 def ignore_damage(problem: str) -> None:
     pass
 
 
+def blank_file() -> bytes:
+    """Return an empty LMDB file. Left to itself, LMDB would take its page size from the host."""
+    fields = _MAGIC_AND_VERSION, OS_PAGE, _INTEGER_KEYS, NO_ROOT, NO_ROOT, 1
+    return b"".join(_BLANK_META.pack(page, _META_PAGE, *fields).ljust(OS_PAGE, b"\0") for page in (0, 1))
+
+
+def meta_bytes(data: Any, page_size: int, txn_id: int) -> bytes:
+    """Copy the meta page that transaction `txn_id` writes. A later one may have overwritten it."""
+    start = txn_id % 2 * page_size
+    return bytes(data[start : start + META_BYTES])
+
+
 def read_meta(data: Any, page_size: int, txn_id: int) -> Meta:
-    """The meta page that transaction `txn_id` writes. A later one may have overwritten it."""
-    words = data[txn_id % 2 * page_size + _FREE_COUNTS_AT :][:104].cast("q").tolist()
-    return Meta(page_size, words[4], words[10], sum(words[6:9]), words[11], words[12])
+    content = meta_bytes(data, page_size, txn_id)
+    words = memoryview(content)[_FREE_COUNTS_AT:].cast("q").tolist()
+    depths = btree.read_u16(content, _FREE_DEPTH_AT), btree.read_u16(content, _DEPTH_AT)
+    return Meta(page_size, words[4], words[10], sum(words[6:9]), words[11], words[12], *depths, content)
+
+
+def txn_id_words(page_size: int) -> tuple[int, int]:
+    """Return where each meta page has its transaction id, counted in 8-byte words."""
+    return _TXN_ID_AT // 8, (page_size + _TXN_ID_AT) // 8
 
 
 def read_page_size(data: Any) -> int | None:
@@ -54,12 +83,8 @@ def is_sound_meta(data: Any, page_size: int, turn: int) -> bool:
         and btree.read_u16(page, _FREE_FLAGS_AT) & _ORDER_FLAGS == _INTEGER_KEYS
         and btree.read_u16(page, _FLAGS_AT) == 0
         and 0 <= meta.last_page < _MOST_PAGES
+        and 0 <= meta.txn_id < MOST_COMMITS
     )
-
-
-def has_successor(data: Any, meta: Meta) -> bool:
-    """Whether the next commit has reached the file."""
-    return btree.read_i64(data, (meta.txn_id + 1) % 2 * meta.page_size + _TXN_ID_AT) == meta.txn_id + 1
 
 
 def pages(data: Any, page_size: int, root: int, on_damage: OnDamage) -> Iterator[tuple[int, list[int]]]:
@@ -97,17 +122,9 @@ def values(data: Any, page_size: int, root: int, on_damage: OnDamage) -> Iterato
         yield from values_in(data, page_size, page, nodes, on_damage)
 
 
-def overflow_pages(data: Any, page_size: int, page: int) -> int:
-    """How many pages the large value that starts on this page takes; 0 if none starts there."""
-    at = page * page_size
-    if btree.read_i64(data, at) != page or btree.read_u16(data, at + btree.FLAGS_AT) != btree.OVERFLOW:
-        return 0
-    return btree.read_i64(data, at + LMDB_HEADER - 8) >> 32 & 0xFFFFFFFF
-
-
 def free_pages(data: Any, meta: Meta, on_damage: OnDamage) -> Iterator[int]:
     for _, at, length in values(data, meta.page_size, meta.free_root, on_damage):
-        yield from _listed(data, at, length, on_damage)
+        yield from _listed(data, at, length, on_damage).tolist()
 
 
 def follows(data: Any, newer: Meta, older: Meta) -> bool:
@@ -124,17 +141,9 @@ def follows(data: Any, newer: Meta, older: Meta) -> bool:
     return False
 
 
-def require_newest_state(data: Any, meta: Meta) -> None:
-    """One wrong bit in a transaction id or a root leads to an older state, all of whose checksums are right."""
-
-    def is_overtaken() -> bool:
-        other = read_meta(data, meta.page_size, meta.txn_id + 1)
-        return other.txn_id <= meta.txn_id and follows(data, other, meta)
-
-    if is_overtaken():
-        time.sleep(0.02)  # a writer may be half way through that meta page
-    if is_overtaken() or meta.root in islice(free_pages(data, meta, ignore_damage), _FREE_PAGES_AT_OPEN):
-        raise CorruptStoreError("LMDB's meta pages are damaged: they lead to a state that a commit has replaced")
+def is_free(data: Any, meta: Meta, page: int) -> bool:
+    lists = values(data, meta.page_size, meta.free_root, ignore_damage)
+    return page > meta.last_page or any(page in _listed(data, at, length, ignore_damage) for _, at, length in lists)
 
 
 def require_whole_file(data: Any, meta: Meta) -> None:
@@ -146,10 +155,10 @@ def require_whole_file(data: Any, meta: Meta) -> None:
         raise CorruptStoreError(f"the data file is truncated: it has {len(data)} of {expected} bytes")
 
 
-def _listed(data: Any, at: int, length: int, on_damage: OnDamage) -> list[int]:
+def _listed(data: Any, at: int, length: int, on_damage: OnDamage) -> Ints:
     """The pages in one value of the free list, which begins with their number."""
-    words = data[at : at + length // 8 * 8].cast("q")
+    words = np.frombuffer(data[at : at + length // 8 * 8], np.int64)
     if len(words) > 0 and 0 <= words[0] < len(words):
-        return list(words[1 : 1 + words[0]])
+        return words[1 : 1 + words[0]]
     on_damage("LMDB's list of free pages is damaged")
-    return []
+    return words[:0]

@@ -1,21 +1,23 @@
 """The handle that `kdstore.open` returns."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 from kdstore import admin, paging, store
 from kdstore.admin.info import describe
 from kdstore.errors import CorruptStoreError, InvalidInputError, ReadOnlyError
+from kdstore.interrupts import Block, Result
+from kdstore.paging.pool import Pool
 from kdstore.results import Fault, Floats, OnProgress, ignore_progress
 from kdstore.storage.directory import Directory
-from kdstore.storage.handle import Pin
 from kdstore.storage.header import Header
+from kdstore.storage.readers import Pin
 from kdstore.store.arguments import as_count
 from kdstore.store.settings import Options, as_path
-from kdstore.store.views import Snapshot, Transaction
-from kdstore.store.writes import Result, Writes
+from kdstore.store.turn import Turn
+from kdstore.store.views import Snapshot, Transaction, TransactionBlock
+from kdstore.store.writes import Writes
 
 if TYPE_CHECKING:
     from kdstore.paging.reader import Reader
@@ -32,7 +34,7 @@ class Store(Writes):
         self.path = path
         self._options = options
         self._directory: Directory | None = Directory(path)
-        self._pool: list[Reader] = []
+        self._pool = Pool()
         self._layout = self._header().layout
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -49,27 +51,21 @@ class Store(Writes):
 
     def close(self) -> None:
         """Calls, snapshots and iterators that are under way run to their end."""
-        self._directory, self._pool = None, []
+        self._directory = None
+        self._pool.close()
 
     def snapshot(self) -> Snapshot:
         """The same reads, all on the state that is committed now. Use it in a `with` block."""
         return Snapshot(self._open_directory(), self._layout, self._pool)
 
-    @contextmanager
-    def transaction(self) -> Iterator[Transaction]:
+    def transaction(self) -> Block[Transaction]:
         """Reads and writes that commit together, or not at all if the block raises. Its changes must fit in RAM."""
-        with self._begin() as editor:
-            transaction, succeeded = Transaction(editor), False
-            try:
-                yield transaction
-                succeeded = True
-            finally:
-                transaction._end(commit=succeeded)
+        return TransactionBlock(self._new_turn())
 
     def load(self, source: Any, *, progress: OnProgress | None = None) -> int:
         """Insert an array, a `Batch`, or an iterable of them, of any size. Returns the number of records."""
-        with self._begin() as editor:
-            return store.loading.load(self._open_directory(), editor, source, progress or ignore_progress)
+        turn = self._new_turn()
+        return turn.run(lambda editor: store.loading.load(turn.directory, editor, source, progress or ignore_progress))
 
     def info(self) -> dict[str, Any]:
         """Settings, counts, sizes and readers."""
@@ -85,19 +81,19 @@ class Store(Writes):
     def check(self, *, progress: OnProgress | None = None) -> list[Fault]:
         """Read everything afresh and test every invariant. The list is empty if the store is sound."""
         try:
-            with self._read([]) as reader:
+            with self._read(Pool(room=0)) as reader:
                 return admin.check.find_faults(reader, self._options.memory, progress or ignore_progress)
         except CorruptStoreError as error:
             return [Fault(None, str(error))]
 
     def compact(self, *, progress: OnProgress | None = None) -> None:
         """Rebuild the store and give free space back. Readers go on meanwhile, and writers wait."""
-        with self._begin() as editor:
-            admin.rewrite.copy(editor.reader, self._open_directory(), self._options.memory, progress or ignore_progress)
+        turn, memory = self._new_turn(), self._options.memory
+        turn.run(lambda editor: admin.rewrite.copy(editor.reader, turn.directory, memory, progress or ignore_progress))
 
     def backup(self, path: str | os.PathLike[str], *, progress: OnProgress | None = None) -> None:
         """Write a compact copy of the current state, which opens as a store. Nobody waits for it."""
-        with self._read([]) as reader:
+        with self._read(Pool(room=0)) as reader:
             admin.copies.back_up(reader, as_path(path), self._options.memory, progress or ignore_progress)
 
     def restore(self, path: str | os.PathLike[str], *, progress: OnProgress | None = None) -> None:
@@ -106,12 +102,9 @@ class Store(Writes):
         memory, timeout = self._options.memory, self._options.timeout
         admin.copies.restore(self._open_directory(), as_path(path), memory, timeout, progress or ignore_progress)
 
-    def _read(self, pool: "list[Reader] | None" = None) -> "Reader":
-        directory, pool = self._directory or self._open_directory(), self._pool if pool is None else pool
-        try:
-            reader = pool.pop()
-        except IndexError:
-            reader = paging.reader.Reader(self._layout, pool)
+    def _read(self, pool: Pool | None = None) -> "Reader":
+        directory, pool = self._directory or self._open_directory(), pool or self._pool
+        reader = pool.take() or paging.reader.Reader(self._layout, pool)
         try:
             reader.environment, reader.committed = directory.pin(reader.pin)
         except BaseException:
@@ -127,27 +120,21 @@ class Store(Writes):
         finally:
             pin.clear()
 
-    @contextmanager
-    def _begin(self) -> "Iterator[Editor]":
+    def _new_turn(self) -> Turn:
         self._require_writable()
-        directory = self._open_directory()
-        with directory.lock(self._options.timeout):
-            environment = directory.environment_for_writer()
-            if not environment.handle.writable:
-                raise ReadOnlyError(f"this user cannot write to {self.path}")
-            draft = paging.writer.Draft.begin(environment, self._options.memory)
-            with paging.reader.take_reader(self._layout, self._pool) as reader:
-                yield store.editor.Editor(reader.attach(environment, draft.snapshot, draft), draft)
+        return Turn(self._open_directory(), self._layout, self._pool, self._options)
 
     def _edit(self, change: "Callable[[Editor], Result]") -> Result:
-        with self._begin() as editor:
+        def change_and_commit(editor: "Editor") -> Result:
             result = change(editor)
             editor.commit()
             return result
 
+        return self._new_turn().run(change_and_commit)
+
     def _delete_boxes(self, lower: Floats, upper: Floats) -> int:
-        with self._begin() as editor:
-            return store.loading.delete_box(self._open_directory(), editor, lower, upper)
+        turn = self._new_turn()
+        return turn.run(lambda editor: store.loading.delete_box(turn.directory, editor, lower, upper))
 
     def _open_directory(self) -> Directory:
         directory = self._directory

@@ -6,15 +6,18 @@ from typing import TYPE_CHECKING, Self
 
 from kdstore import paging
 from kdstore.errors import CorruptStoreError, DuplicateIdError, InvalidInputError, MissingIdError
+from kdstore.interrupts import Block, Result
+from kdstore.paging.pool import Pool
 from kdstore.results import Floats
 from kdstore.storage.directory import Directory
 from kdstore.storage.environment import Environment
-from kdstore.storage.handle import Pin
 from kdstore.storage.header import Header
 from kdstore.storage.layout import Layout
+from kdstore.storage.readers import Pin
 from kdstore.storage.snapshot import Snapshot as State
 from kdstore.store.reads import Reads
-from kdstore.store.writes import Result, Writes
+from kdstore.store.turn import Turn
+from kdstore.store.writes import Writes
 
 if TYPE_CHECKING:
     from kdstore.paging.reader import Reader
@@ -24,7 +27,7 @@ if TYPE_CHECKING:
 class Snapshot(Reads):
     """One committed state. While it is open, writers cannot reuse its pages, so the file may grow."""
 
-    def __init__(self, directory: Directory, layout: Layout, pool: "list[Reader]") -> None:
+    def __init__(self, directory: Directory, layout: Layout, pool: Pool) -> None:
         self._layout, self._pool = layout, pool
         pin = Pin()
         self._held: tuple[Pin, Environment, State] | None = (pin, *directory.pin(pin))
@@ -41,6 +44,7 @@ class Snapshot(Reads):
 
     def _read(self) -> "Reader":
         pin, environment, state = self._require_open()
+        environment.require_uncut(state)
         reader = paging.reader.take_reader(self._layout, self._pool)
         reader.held = pin
         return reader.attach(environment, state)
@@ -53,7 +57,7 @@ class Snapshot(Reads):
         held = self._held
         if held is None:
             raise InvalidInputError("the snapshot is closed")
-        if not held[0]:
+        if not held[1].handle.is_open:
             raise InvalidInputError("a snapshot does not survive fork: take a new one in the child")
         return held
 
@@ -75,18 +79,27 @@ class Transaction(Writes):
         self._layout = editor.reader.layout
         self._editor: Editor | None = editor
         self._is_sound = True
-        self._turn = threading.RLock()
+        self._calls = threading.RLock()
 
-    def _end(self, commit: bool) -> None:
-        with self._turn:
-            try:
-                if commit:
-                    self._require_open().commit()
-            finally:
-                self._editor = None
+    def _commit(self, editor: "Editor") -> None:
+        with self._lock_for_call():
+            self._require_open()
+            self._editor = None
+            editor.commit()
+
+    def _end(self) -> None:
+        """Refuse further calls, and wait for one that another thread is making."""
+        editor, self._editor = self._editor, None
+        if editor is not None and editor.draft.environment.handle.is_open:
+            with self._calls:
+                pass
+
+    def _lock_for_call(self) -> "threading.RLock":
+        self._require_open()  # before waiting too: in a forked child, the thread that held the lock is gone
+        return self._calls
 
     def _edit(self, change: "Callable[[Editor], Result]") -> Result:
-        with self._turn:
+        with self._lock_for_call():
             editor = self._require_open()
             self._is_sound = False
             try:
@@ -104,18 +117,18 @@ class Transaction(Writes):
         return self._require_open()
 
     def _read(self) -> "Reader":
-        with self._turn:
+        with self._lock_for_call():
             reader = self._flushed().reader.another()
             # Kernels read the draft in place, so no other thread may write to it until this read is done.
-            self._turn.acquire()
-            reader.held = _Releasing(self._turn)
+            self._calls.acquire()
+            reader.held = _Releasing(self._calls)
             return reader
 
     def _read_for_long(self) -> "Reader":
-        with self._turn:
+        with self._lock_for_call():
             editor = self._flushed()
             reader = editor.reader.another(editor.draft.frozen())
-            reader.environment.latest(reader.pin)
+            reader.environment.pin(reader.pin)
             return reader
 
     def _header(self) -> Header:
@@ -132,3 +145,24 @@ class Transaction(Writes):
         if not self._is_sound:
             raise InvalidInputError("a write in this transaction was cut short, so it can only be rolled back")
         return self._editor
+
+
+class TransactionBlock(Block[Transaction]):
+    """The `with` block of one transaction."""
+
+    def __init__(self, turn: Turn) -> None:
+        self._turn = turn
+        self._transaction: Transaction | None = None
+
+    def _begin(self) -> Transaction:
+        self._transaction = Transaction(self._turn.begin())
+        return self._transaction
+
+    def _succeed(self) -> None:
+        assert self._transaction is not None
+        self._turn.use(self._transaction._commit, self._transaction._require_open())
+
+    def _clean_up(self) -> None:
+        if self._transaction is not None:
+            self._transaction._end()
+        self._turn.end()

@@ -12,8 +12,8 @@ import numpy as np
 import kdstore
 from kdstore.storage import btree, survey
 from kdstore.storage.directory import Directory
-from kdstore.storage.handle import Pin
 from kdstore.storage.layout import LMDB_HEADER
+from kdstore.storage.readers import Pin
 from soaking.ledger import LANES, Ledger
 
 META_BYTES = 152

@@ -1,0 +1,53 @@
+"""One writer's turn at a store: from waiting for the write lock to releasing it."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from kdstore import paging, store
+from kdstore.errors import CorruptStoreError
+from kdstore.interrupts import Result, with_cleanup
+from kdstore.paging.pool import Pool
+from kdstore.storage.directory import Directory
+from kdstore.storage.layout import Layout
+from kdstore.store.settings import Options
+
+if TYPE_CHECKING:
+    from kdstore.store.editor import Editor
+
+
+class Turn:
+    def __init__(self, directory: Directory, layout: Layout, pool: Pool, options: Options) -> None:
+        self.directory, self._layout, self._pool, self._memory = directory, layout, pool, options.memory
+        self._lock = directory.lock(options.timeout)
+        self._editor: Editor | None = None
+
+    def run(self, work: "Callable[[Editor], Result]") -> Result:
+        """Take the turn, and call `work` with an editor of the newest state."""
+        return with_cleanup(lambda: self.use(work, self.begin()), self.end)
+
+    def begin(self) -> "Editor":
+        """Wait for the lock. Call `end` afterwards, even if this raises."""
+        self._lock.acquire()
+        environment = self.directory.environment_for_writer()
+        draft = paging.writer.Draft.begin(environment, self._memory)
+        reader = paging.reader.take_reader(self._layout, self._pool).attach(environment, draft.snapshot, draft)
+        self._editor = editor = store.editor.Editor(reader, draft)
+        return editor
+
+    def use(self, work: "Callable[[Editor], Result]", editor: "Editor") -> Result:
+        """Call `work`, and prove that whatever it committed went to the store that is at the path."""
+        base = editor.draft.snapshot
+        try:
+            result = work(editor)
+        except paging.reader.DamagedPageError as error:
+            raise CorruptStoreError(editor.reader.explain(error)) from None
+        if editor.draft.snapshot is not base:
+            self.directory.require_current(editor.draft.environment)
+        return result
+
+    def end(self) -> None:
+        if (editor := self._editor) is not None:
+            editor.draft.close()
+            self._editor = None
+            editor.reader.release()
+        self._lock.release()
