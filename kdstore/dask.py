@@ -14,6 +14,7 @@ from kdstore.errors import InvalidInputError
 from kdstore.extras import needing
 from kdstore.results import Array, Batch, Neighbors, OnProgress
 from kdstore.store.arguments import as_count, as_distance, is_bare, show
+from kdstore.store.arrays import as_list, require_no_unit
 from kdstore.store.store import Store
 
 with needing("dask"):
@@ -89,6 +90,8 @@ def load(
 
 
 def _map(db: Store, method: str, arrays: list[Any], options: dict[str, Any]) -> Any:
+    # A filter that is an iterator would be used up by its first query.
+    options = {name: as_list(value, name) if isinstance(value, Iterator) else value for name, value in options.items()}
     # As bytes, the store is opened by the task: not by the scheduler, which may not have it.
     # Dask has a task for each core already, so a search takes one thread.
     ask = partial(_ask, pickle.dumps(db), method, {"workers": 1, **options})
@@ -197,8 +200,9 @@ def _as_points(db: Store, points: Any, what: str) -> Any:
 def _aligned(values: Any, points: Any, what: str, ndim: int = 1) -> Any:
     """`values`, cut at the same rows as `points`."""
     if not isinstance(values, da.Array):
+        require_no_unit(values, what)
         # NumPy would turn a list of numbers and text into text, and a list of lists into a matrix.
-        values = np.fromiter(values, object) if isinstance(values, list | tuple) else np.asarray(values)
+        values = np.fromiter(values, object) if isinstance(values, list | tuple) else np.asanyarray(values)
         values = da.from_array(values, chunks=-1, name=False)
     if np.isnan(points.shape[0]) or np.isnan(values.shape[:1]).any():
         raise InvalidInputError(f"{what} cannot be matched with blocks of unknown size: call compute_chunk_sizes()")

@@ -12,6 +12,7 @@ from kdstore.errors import InvalidInputError
 from kdstore.extras import require
 from kdstore.formats.streams import FilePath, new_file, suffix
 from kdstore.results import Array, Cells
+from kdstore.store.arguments import as_queries
 
 if TYPE_CHECKING:
     from kdstore import Snapshot, Store
@@ -44,6 +45,12 @@ def figure(
     """
     names = axis_names(db.dim, db.metric)
     plane = _plane(names, axes)
+    if query is not None:
+        # As the store reads it: by its names, and with the longitude wrapped.
+        queries, is_single = as_queries(query, db._layout)
+        if not is_single:
+            raise InvalidInputError(f"query must be one point, not an array of shape {queries.shape}")
+        query = queries[0]
     picture = require("matplotlib.figure", "plot").Figure(layout="constrained")
     with db.snapshot() as view:
         sample = view.sample(points) if points else np.empty((0, db.dim))
@@ -64,8 +71,8 @@ def figure(
             title += f" in {len(cut.counts):,} cells"
         panels[0].set_title(title, fontsize="medium")
         if query is not None:
-            _draw_search(panels[1], view, np.asarray(query, np.float64), k, plane, points)
-            _draw_query(panels[0], np.asarray(query, np.float64), plane)
+            _draw_search(panels[1], view, query, k, plane, points)
+            _draw_query(panels[0], query, plane)
     for panel in panels:
         panel.set_xlabel(names[plane[0]])
         panel.set_ylabel(names[plane[1]]) if len(plane) == 2 else panel.set_yticks([])
@@ -130,8 +137,6 @@ def _draw_search(panel: Any, view: Snapshot, query: Array, k: int, plane: list[i
 
 
 def _points_in(view: Snapshot, lo: Array, hi: Array, most: int) -> Array:
-    if view.metric == "geo":
-        lo, hi = np.maximum(lo, (-90, -180)), np.minimum(hi, (90, 180))
     if view.count_box(lo, hi) <= most:
         points: Array = view.get(view.box(lo, hi), payloads=False).points
     else:

@@ -9,6 +9,7 @@ from kdstore.errors import InvalidInputError
 from kdstore.extras import needing
 from kdstore.results import Array, Batch, Floats, Ints, Neighbors
 from kdstore.store.arguments import as_choice, as_count, show
+from kdstore.store.arrays import column_names
 from kdstore.store.reads import Reads
 from kdstore.store.store import Store
 from kdstore.temporary import is_temporary, temporary_store
@@ -101,9 +102,9 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
     def _as_points(self, X: Array, given: Any) -> Array:
         """Put the columns of `X`, which is `given` after validation, in the order of the store's axes."""
         # scikit-learn holds later input to the columns that `fit` saw, if they had names.
-        if hasattr(self, "feature_names_in_") or not hasattr(given, "columns"):
+        if hasattr(self, "feature_names_in_") or not (names := column_names(given, is_one_row=False)):
             return X[:, ::-1] if self._swaps_columns else X
-        return X[:, store_order(list(given.columns), self.store_.dim, self.store_.metric == "geo")]
+        return X[:, store_order(names, self.store_.dim, self.store_.metric == "geo")]
 
     def _eligible_labels(self) -> list[Any] | None:
         return None

@@ -405,3 +405,14 @@ def test_answers_and_pictures_are_as_private_as_the_store():
     run("get c.kd 0 -o out.csv")
     run("plot c.kd out.svg")
     assert [Path(name).stat().st_mode & 0o777 for name in ("out.csv", "out.svg")] == [0o600, 0o600]
+
+
+def test_longitudes_wrap():
+    run("import g.kd -", stdin="lat,lon\n0,175\n0,185\n0,5\n0,355\n0,-100\n")
+    assert as_json("get g.kd 1")[0]["point"] == [0, -175]
+    assert ids("box g.kd -10,170 10,190") == [0, 1]
+    assert ids("find g.kd 0,260") == [4]
+    assert as_csv(run("nearest g.kd --queries -", stdin="lat,lon\n0,354\n").stdout)[0]["id"] == "3"
+    assert sorted(row["lon"] for row in as_csv(run("export g.kd - --box -10,170 10,190").stdout)) == ["-175", "175"]
+    assert as_json("delete g.kd --box -10,350 10,10") == {"deleted": 2}
+    assert ids("box g.kd -90,0 90,360") == [0, 1, 4]

@@ -208,3 +208,13 @@ def test_a_geo_store_takes_coords_by_their_names(new_store):
     assert db.get(0).points.tolist() == [[50, 10]]
     with pytest.raises(kdstore.InvalidInputError, match="latitude first"):
         kd.load(db, frame, coords=["x", "y"])
+
+
+def test_a_filter_that_is_an_iterator_serves_every_block(db):
+    assert_same(kd.nearest(db, X, exclude=iter(range(1500))).ids, db.nearest(QUERIES, exclude=range(1500)).ids)
+
+
+def test_a_masked_radius_is_refused(db):
+    radii = np.ma.masked_array(np.ones(len(QUERIES)), np.arange(len(QUERIES)) == 150)
+    with pytest.raises(kdstore.InvalidInputError, match="row 150 is 'masked'"):
+        kd.count_within(db, X, radii).compute()

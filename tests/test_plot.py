@@ -1,6 +1,7 @@
 """The pictures show what the store holds."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from matplotlib.image import imread
 
@@ -63,3 +64,10 @@ def test_refusals_write_nothing(db, tmp_path, name, options, message):
     with pytest.raises(kdstore.InvalidInputError, match=message):
         plot.save(db, tmp_path / name, **options)
     assert [entry.name for entry in tmp_path.iterdir()] == ["a.kd"]
+
+
+def test_a_query_is_drawn_where_the_store_takes_it_to_be(tmp_path):
+    with kdstore.open(tmp_path / "a.kd", metric="geo") as db:
+        db.insert([[50, -11], [51, -9]])
+        for panel in plot.figure(db, query=pd.Series({"lon": 350, "lat": 50})).axes:
+            assert panel.lines[-1].get_xydata().tolist() == [[-10, 50]]

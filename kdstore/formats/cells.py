@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from kdstore import globe
+from kdstore.axes import GLOBE
 from kdstore.errors import InvalidInputError
 from kdstore.formats.table import Column
 from kdstore.results import Array, Floats, Ints, Label
+from kdstore.storage.layout import Layout
 
 Complain = Callable[[int, str], None]
 """Told a cell's position in its column and what is wrong with it."""
@@ -93,8 +96,13 @@ def unfit(points: Array, dtype: str, geo: bool) -> Iterator[tuple[int, int, str]
     elif points.dtype.itemsize == 8:
         tests.append(((points <= 2**53) & (points >= -(2**53)), "is too large to keep exactly"))
     if geo:
-        tests.append((np.abs(points, dtype=float) <= (90, np.inf), "is not a latitude, -90 to 90"))
-        tests.append((np.abs(points, dtype=float) <= (np.inf, 180), "is not a longitude, -180 to 180"))
+        is_in_range = (points >= globe.LEAST) & (points <= globe.GREATEST)
+        for axis, name in enumerate(GLOBE):
+            problem = f"is not a {name}, {globe.LEAST[axis]:g} to {globe.GREATEST[axis]:g}"
+            tests.append((is_in_range | (np.arange(len(GLOBE)) != axis), problem))
+    elif points.dtype == np.float64:
+        limit = Layout(points.shape[1], np.dtype(dtype), "euclidean").magnitude_limit
+        tests.append((np.abs(points) <= limit, f"is beyond ±{limit:g}"))
     if dtype == "float32" and points.dtype == np.float64:
         tests.append((np.abs(points) <= np.finfo(np.float32).max, "is too large for float32"))
     if dtype == "uint8" and points.dtype != np.uint8:
