@@ -16,7 +16,8 @@ from model import Model, filled
 from scipy import sparse
 
 import kdstore
-from kdstore import Batch, InvalidInputError
+from kdstore import Batch, InvalidInputError, formats
+from kdstore.store import packing
 
 POINTS = [[0, 0], [1, 1], [2, 2]]
 
@@ -579,3 +580,15 @@ def test_payloads_at_the_limits_are_stored(new_store):
     db, payloads = new_store(), [nested(499), [bytes(9 << 20)], [bytes(9 << 20)]]
     db.insert(POINTS, payloads=payloads)
     assert db.get([0, 1, 2]).payloads == payloads
+
+
+def test_a_payload_from_before_the_limit_on_nesting_is_kept(new_store, monkeypatch, tmp_path):
+    db, deep = new_store(), nested(509)
+    with monkeypatch.context() as patch:
+        patch.setattr(packing, "MAX_PAYLOAD_DEPTH", 10_000)
+        db.insert([0, 0], payloads=deep)
+    db.upsert([1, 1], 0, labels="moved")
+    db.compact()
+    assert db.get(0).payloads == next(db.iter_box()).payloads == [deep]
+    formats.export(db, path := tmp_path / "a.json")
+    assert "[" * 510 + "]" * 510 in path.read_text()

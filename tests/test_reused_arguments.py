@@ -1,6 +1,7 @@
 """A caller's other threads may refill an argument during a call. The call works on what it first read."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from model import Model, filled
 
@@ -104,4 +105,11 @@ def test_a_list_that_shrinks_once_its_length_is_checked(new_store, name):
     db = new_store()
     with pytest.raises(InvalidInputError, match=f"300 rows, but 1 {name}"):
         db.insert(np.zeros((COUNT, 2)), **{name: Shrinking(range(COUNT))})
+    assert len(db) == 0
+
+
+def test_a_frame_that_shrinks_during_a_load(new_store):
+    db, frame = new_store(page_entries=64, memory="64KiB"), pd.DataFrame(np.zeros((3000, 2)))
+    with pytest.raises(InvalidInputError, match="had 3000 rows, but lost some"):
+        db.load(Batch(frame, payloads=range(3000)), progress=lambda _: frame.drop(frame.index[2000:], inplace=True))
     assert len(db) == 0

@@ -159,5 +159,7 @@ def _cut(batch: Batch, layout: Layout, size: int, first_row: int) -> Iterator[Co
         some_ids = None if ids is None else ids[start:stop]
         some_labels = labels if is_bare(labels) else labels[start:stop]
         piece = columns.with_points(layout, arrays.slice_rows(points, start, stop), some_ids, some_labels, None, row)
+        if piece.count != stop - start:
+            raise InvalidInputError(f"the source had {count} rows, but lost some while it was read")
         piece.payloads, start = packed, stop
         yield piece
