@@ -11,26 +11,23 @@ if TYPE_CHECKING:
 _MOST_SHARED = (os.cpu_count() or 1) + 2
 
 
-class Pool:
-    """Any thread may take the first few. Beyond those, a thread keeps one for itself, which goes when it ends."""
+class Pool(list["Reader"]):
+    """Any thread may take the first few, which are the list. Beyond those, each keeps one that goes when it ends."""
 
     def __init__(self, room: int = _MOST_SHARED) -> None:
-        self._shared: list[Reader] = []
-        self._own = threading.local()
-        self._room = room
+        self.room, self._own = room, threading.local()
 
     def take(self) -> "Reader | None":
         try:
-            return self._shared.pop()
+            return self.pop()
         except IndexError:
             return vars(self._own).pop("reader", None)  # type: ignore[no-any-return]
 
-    def give_back(self, reader: "Reader") -> None:
-        if len(self._shared) < self._room:
-            self._shared.append(reader)
-        elif self._room:
+    def keep_for_this_thread(self, reader: "Reader") -> None:
+        if self.room:
             self._own.reader = reader
 
     def close(self) -> None:
         """Let go of every reader, now and when it comes back."""
-        self._room, self._shared, self._own = 0, [], threading.local()
+        self.room, self._own = 0, threading.local()
+        self.clear()

@@ -70,7 +70,10 @@ class Reader:
     def release(self) -> None:
         self.pin.clear()
         self.environment = self.committed = self.writer = self.held = None  # type: ignore[assignment]
-        self.pool.give_back(self)
+        if len(pool := self.pool) < pool.room:
+            pool.append(self)
+        else:
+            pool.keep_for_this_thread(self)
 
     def explain(self, error: BaseException | None) -> str:
         return f"{keys.describe(self._pager.suspect)} is damaged: {error}"

@@ -8,7 +8,7 @@ import mmap
 import os
 import struct
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from itertools import chain
 from typing import Any
 
@@ -20,7 +20,7 @@ from kdstore.results import Ints
 from kdstore.storage import keys
 from kdstore.storage.descriptor import Descriptor
 from kdstore.storage.files import write_file
-from kdstore.storage.mapping import Mapping
+from kdstore.storage.mapping import Mapping, file_size
 
 Puts = Iterable[tuple[bytes, Any]]
 
@@ -35,13 +35,13 @@ _open_environments: dict[tuple[int, int], lmdb.Environment] = {}
 
 class Committer:
     def __init__(self, data: Descriptor) -> None:
-        self._data, self._identity = data, data.identity()
+        self._data, self._identity = data, data.identity
         self._lmdb: lmdb.Environment | None = None
         self._map_bytes = 0
 
     def commit(self, path: str, newest: int, oldest: int, puts: Puts, deletes: Sequence[Ints]) -> None:
         """Make one durable commit on top of `newest`, deletes first, and leave the pages of `oldest` alone."""
-        wanted = os.fstat(self._data.fd).st_size
+        wanted = file_size(self._data.fd)
         while True:
             try:
                 if wanted > self._map_bytes or self._lmdb is not _open_environments.get(self._identity):
@@ -62,7 +62,8 @@ class Committer:
             self._lmdb = None
 
     def _transact(self, newest: int, oldest: int, puts: Puts, deletes: Sequence[Ints]) -> None:
-        with self._begin(oldest, write=False), self._begin(newest, write=True) as txn:
+        reading = self._begin(oldest, write=False) if oldest < newest else nullcontext()
+        with reading, self._begin(newest, write=True) as txn:
             for key in chain.from_iterable(map(keys.encode_all, deletes)):
                 txn.delete(key)
             txn.cursor().putmulti(puts)

@@ -11,20 +11,22 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator
+from operator import itemgetter
 
 from kdstore import forking
+from kdstore.lazy import computed_once
 
-# The commands for locks on ranges of bytes, and the fields of `struct flock`. Python names them only on Linux.
+# The commands for locks on ranges of bytes, which Python names only on Linux, and the layout of `struct flock`.
 if sys.platform == "darwin":
-    _SET, _GET = 90, 92
-    _FLOCK, _FIELDS = struct.Struct("qqihh"), ("start", "length", "process", "kind", "whence")
+    _SET, _GET, _FLOCK = 90, 92, struct.Struct("qqihh")
+    _to_flock, _from_flock = itemgetter(2, 3, 4, 0, 1), itemgetter(3, 0, 1)
 else:
-    _SET, _GET = fcntl.F_OFD_SETLK, fcntl.F_OFD_GETLK
-    _FLOCK, _FIELDS = struct.Struct("hhqqi4x"), ("kind", "whence", "start", "length", "process")
+    _SET, _GET, _FLOCK = fcntl.F_OFD_SETLK, fcntl.F_OFD_GETLK, struct.Struct("hhqqi4x")
+    _to_flock, _from_flock = itemgetter(0, 1, 2, 3, 4), itemgetter(0, 2, 3)
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.0001, 0.005
 
-_descriptors: "weakref.WeakSet[Descriptor]" = weakref.WeakSet()
+_open_descriptors: "dict[int, weakref.ref[Descriptor]]" = {}
 
 
 class Descriptor:
@@ -32,23 +34,22 @@ class Descriptor:
 
     fd = -1
 
-    def __init__(self) -> None:
-        self._process = os.getpid()
-
     def open(self, path: str, flags: int = os.O_RDONLY) -> "Descriptor":
         with forking.postponed():
-            _descriptors.add(self)
+            self._process = os.getpid()
+            _open_descriptors[id(self)] = weakref.ref(self)
             # Unpacked from an iterator, because Ctrl-C can come between a plain call and the storing of its result.
             [self.fd] = map(os.open, [path], [flags], [0o666])
         return self
 
+    @computed_once
     def identity(self) -> tuple[int, int]:
         return identity_of(os.fstat(self.fd))
 
     def is_at(self, path: str) -> bool:
         """Tell whether `path` still leads to this file."""
         try:
-            return identity_of(os.stat(path)) == self.identity()
+            return identity_of(os.stat(path)) == self.identity
         except (FileNotFoundError, NotADirectoryError):
             return False
 
@@ -74,31 +75,36 @@ class Descriptor:
             return False
         return True
 
+    def find_lock(self, start: int, stop: int) -> range | None:
+        """Return the bytes of any one lock that another descriptor holds in that range."""
+        answer = fcntl.fcntl(self.fd, _GET, _pack(fcntl.F_WRLCK, start, stop - start))
+        kind, first, length = _from_flock(_FLOCK.unpack(answer))
+        return None if kind == fcntl.F_UNLCK else range(max(first, start), first + length if length else stop)
+
     def locked_bytes(self, start: int, stop: int) -> Iterator[int]:
         """Yield the start of each lock that another descriptor holds in that range, in any order."""
         ranges = [(start, stop)]
         while ranges:
             start, stop = ranges.pop()
-            if start < stop:
-                answer = fcntl.fcntl(self.fd, _GET, _pack(fcntl.F_WRLCK, start, stop - start))
-                found = dict(zip(_FIELDS, _FLOCK.unpack(answer), strict=True))
-                if found["kind"] != fcntl.F_UNLCK:
-                    yield max(start, found["start"])
-                    ranges += [(start, found["start"]), (found["start"] + (found["length"] or stop), stop)]
+            if start < stop and (found := self.find_lock(start, stop)) is not None:
+                yield found.start
+                ranges += [(start, found.start), (found.stop, stop)]
 
     def is_byte_locked(self, at: int) -> bool:
-        return next(self.locked_bytes(at, at + 1), None) is not None
+        return self.find_lock(at, at + 1) is not None
 
     def unlock_and_close(self) -> None:
         # Closing alone would not unlock while a child that is being spawned shares the descriptor.
-        if self.fd >= 0 and self._process == os.getpid():
-            fcntl.flock(self.fd, fcntl.LOCK_UN)
-        self.close()
+        if self.fd >= 0:
+            if self._process == os.getpid():
+                fcntl.flock(self.fd, fcntl.LOCK_UN)
+            self.close()
 
     def close(self) -> None:
         fd, self.fd = self.fd, -1
         if fd >= 0:
             os.close(fd)
+            _open_descriptors.pop(id(self), None)
 
     __del__ = close
 
@@ -119,13 +125,13 @@ def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
 
 
 def _pack(kind: int, start: int, length: int) -> bytes:
-    values = {"kind": kind, "whence": os.SEEK_SET, "start": start, "length": length, "process": 0}
-    return _FLOCK.pack(*map(values.get, _FIELDS))
+    return _FLOCK.pack(*_to_flock((kind, os.SEEK_SET, start, length, 0)))
 
 
 def _close_all() -> None:
-    for descriptor in list(_descriptors):
-        descriptor.close()
+    for reference in list(_open_descriptors.values()):
+        if (descriptor := reference()) is not None:
+            descriptor.close()
 
 
 forking.in_every_child(_close_all)

@@ -148,7 +148,11 @@ class Directory:
     def environment_for_writer(self) -> Environment:
         """The current generation, with whatever a killed writer left behind cleared away."""
         environment = self._environment
-        if environment is None or environment.retired[0] or not self._is_current(environment):
+        if (
+            environment is None
+            or not (self._is_current(environment) and environment.is_intact())
+            or environment.retired[0]
+        ):
             environment = self.current()
         if not environment.handle.writable:
             raise ReadOnlyError(f"this user cannot write to {self.path}")
@@ -169,6 +173,7 @@ class Directory:
         """After a commit: prove that it went to the store that is at the path now."""
         if not self._is_current(environment):
             raise replaced(self.path)
+        self._trusted_until = monotonic() + _TRUST_SECONDS
 
     def new_generation(self, layout: Layout, fill: Callable[[Environment], Result], model: str | None = None) -> Result:
         """Make an empty generation, let `fill` write it, and then make it current. Needs the write lock.
@@ -262,11 +267,12 @@ class Directory:
 
     def _is_current(self, environment: Environment) -> bool:
         """False after a fork, and if someone has replaced the directory, even by a copy of itself."""
+        name, handle = environment.path.rpartition("/")[2], environment.handle
         with translated(self.path):
             return (
-                environment.handle.is_open
-                and self._seems_current(environment)
-                and environment.handle.data.is_at(f"{self.path}/{os.path.basename(environment.path)}/{DATA_FILE}")
+                handle.is_open
+                and handle.data.is_at(f"{self.path}/{name}/{DATA_FILE}")
+                and self._pointer_content() == name
             )
 
     def _points_at(self, path: str) -> bool:

@@ -51,7 +51,7 @@ class Environment:
             environment = _environments.get(identity_of(os.stat(data_path)))
             if environment is None or not (environment.handle.is_open and environment._follows_its_file()):
                 environment = Environment(path)
-                _environments[environment.handle.data.identity()] = environment
+                _environments[environment.handle.data.identity] = environment
             environment.path = path  # the store may have been renamed since it was first opened
             return environment
 
@@ -85,7 +85,7 @@ class Environment:
         make_seal: Callable[[Snapshot], Seal] | None = None,
     ) -> Snapshot:
         """Make one durable commit on top of `base`, deletes first, and return it. The caller holds the write lock."""
-        handle, path, turn = self.handle, os.path.join(self.path, DATA_FILE), Descriptor()
+        handle, path, turn = self.handle, f"{self.path}/{DATA_FILE}", Descriptor()
         newest = (base or self.latest()).txn_id
 
         def commit() -> Snapshot:
@@ -115,7 +115,7 @@ class Environment:
     def matches(self, data_path: bytes) -> bool:
         """Tell whether the file at that path begins as this one does. A commit at that moment also gives False."""
         size = self.handle.page_size + survey.META_BYTES
-        return self._is_intact() and read_start(data_path, size) == bytes(self._metas.view[:size])
+        return self.is_intact() and read_start(data_path, size) == bytes(self._metas.view[:size])
 
     def require_uncut(self, snapshot: Snapshot) -> None:
         """Touching a mapped page that someone has since cut from the file would kill the process."""
@@ -165,13 +165,13 @@ class Environment:
 
     def _follows_its_file(self) -> bool:
         """False if the file was tampered with, or if overlayfs has copied it away from under a reader's map."""
-        if not self._is_intact():
+        if not self.is_intact():
             return False
         view = self._metas.view
         before, stored, after = bytes(view), os.pread(self.handle.data.fd, len(view), 0), bytes(view)
         return before == stored or before != after
 
-    def _is_intact(self) -> bool:
+    def is_intact(self) -> bool:
         """False if the file was cut or overwritten. Commits replace a meta page only by one with a later id."""
         newest = self._newest
         if file_size(self.handle.data.fd) < (self._metas.capacity if newest is None else len(newest.data)):

@@ -66,7 +66,7 @@ class Handle:
 
     def _require_one_table(self, path: str) -> None:
         """A writer with another table than a reader's would reuse that reader's pages."""
-        ours = _TABLE_LOCKS_AT + self.readers.file.identity()[1] % _TABLE_LOCKS
+        ours = _TABLE_LOCKS_AT + self.readers.file.identity[1] % _TABLE_LOCKS
         self.data.lock_byte(ours, fcntl.F_RDLCK)
         if any(at != ours for at in self.data.locked_bytes(_TABLE_LOCKS_AT, _TABLE_LOCKS_AT + _TABLE_LOCKS)):
             raise BusyError(f"{path} was removed or replaced while in use: close the store in every process first")

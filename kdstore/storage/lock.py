@@ -16,7 +16,8 @@ from kdstore.storage.descriptor import Descriptor, identity_of
 from kdstore.storage.faults import translated
 from kdstore.storage.files import WRITE_LOCK_FILE
 
-_holders: "weakref.WeakValueDictionary[tuple[int, int], WriteLock]" = weakref.WeakValueDictionary()
+# By the directory's (device, inode).
+_holders: "dict[tuple[int, int], weakref.ref[WriteLock]]" = {}
 
 
 class WriteLock:
@@ -41,9 +42,12 @@ class WriteLock:
             # The store may be replaced during the wait, and then the new one has a lock of its own.
             while not self._acquire(deadline):
                 self.release()
+                self._directory = Descriptor()
 
     def release(self) -> None:
-        self._thread = None
+        if self._thread is not None and self._directory.fd >= 0:
+            self._thread = None
+            _holders.pop(self._directory.identity, None)
         self._directory.unlock_and_close()
         self._queue.unlock_and_close()
 
@@ -53,7 +57,7 @@ class WriteLock:
 
     def _acquire(self, deadline: float | None) -> bool:
         try:
-            identity = self._directory.open(self._path, os.O_RDONLY | os.O_DIRECTORY).identity()
+            identity = self._directory.open(self._path, os.O_RDONLY | os.O_DIRECTORY).identity
         except (FileNotFoundError, NotADirectoryError):
             raise StoreNotFoundError(f"there is no store at {self._path}") from None
         if _is_held_here(identity):
@@ -67,7 +71,7 @@ class WriteLock:
         if not ((self._queue.fd < 0 or self._queue.lock(deadline)) and self._directory.lock(deadline)):
             raise BusyError(f"another writer held {self._path} for more than {self._timeout} s")
         self._queue.unlock_and_close()
-        self._thread, _holders[identity] = threading.get_ident(), self
+        self._thread, _holders[identity] = threading.get_ident(), weakref.ref(self)
         return self._directory.is_at(self._path)
 
 
@@ -84,5 +88,5 @@ def replaced(path: str) -> StorageError:
 
 
 def _is_held_here(identity: tuple[int, int]) -> bool:
-    holder = _holders.get(identity)
+    holder = reference() if (reference := _holders.get(identity)) else None
     return holder is not None and holder._thread == threading.get_ident() and holder._directory.fd >= 0

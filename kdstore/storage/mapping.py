@@ -27,7 +27,7 @@ def file_size(fd: int) -> int:
 
 def read_start(path: bytes, size: int) -> bytes:
     """Return up to `size` bytes from the start of a file, without letting go of the GIL."""
-    buffer = ctypes.create_string_buffer(size)
+    buffer = (ctypes.c_char * size)()
     [fd] = map(_libc.open, [path], [os.O_RDONLY | os.O_CLOEXEC])  # leaves Ctrl-C no gap before the `try`
     try:
         count = _libc.pread(fd, buffer, size, 0) if fd >= 0 else fd

@@ -23,6 +23,7 @@ from kdstore.storage.mapping import Mapping
 _LINE_BYTES, _LINE_SLOTS, _LINES = 64, 8, 2048
 TABLE_BYTES = _LINES * _LINE_BYTES
 _BLOCKS = range(1, _LINES - 1)
+_NEAR_BLOCKS = 64
 MAX_READERS = len(_BLOCKS) * _LINE_SLOTS
 _SEAL_AT = TABLE_BYTES - _LINE_BYTES
 # LMDB's magic number with a version that it refuses, so that it cannot share the file with us.
@@ -74,7 +75,6 @@ class Slots:
         self._all_slots = np.frombuffer(self._slots, np.int64)[:-_LINE_SLOTS]
         self._free: list[int] = []
         self._own_blocks: set[int] = set()
-        self._next_blocks = itertools.cycle(_BLOCKS)
         self._claiming = threading.RLock()  # threads share the descriptor, and so its locks
 
     def take_alone(self) -> bool:
@@ -95,7 +95,11 @@ class Slots:
 
     def pinned(self) -> list[int]:
         """Return the transaction id that each live reader holds, and clear the slots of dead ones."""
-        slots = (self._all_slots != 0).nonzero()[0].tolist()[1:]  # the first word is the signature
+        # Blocks are taken from the front, so the rest of the table is seldom worth reading.
+        far = _BLOCK_LOCKS_AT + _NEAR_BLOCKS * _LINE_BYTES, _BLOCK_LOCKS_AT + TABLE_BYTES
+        is_near = max(self._own_blocks, default=0) < _NEAR_BLOCKS and self.file.find_lock(*far) is None
+        in_use = self._all_slots[: _NEAR_BLOCKS * _LINE_SLOTS] if is_near else self._all_slots
+        slots = in_use.nonzero()[0].tolist()[1:]  # the first word is the signature
         with self._claiming:
             for block in {slot // _LINE_SLOTS for slot in slots}:
                 if self._take(block):
@@ -129,7 +133,7 @@ class Slots:
     def _claim_block(self) -> int:
         """Return the first slot of a new block, and list the others as free."""
         with self._claiming:
-            for block in itertools.islice(self._next_blocks, len(_BLOCKS)):
+            for block in _BLOCKS:
                 if self._take(block):
                     self._own_blocks.add(block)
                     self._free.extend(range(block * _LINE_SLOTS + 1, (block + 1) * _LINE_SLOTS))

@@ -103,7 +103,7 @@ class Store(Writes):
         admin.copies.restore(self._open_directory(), as_path(path), memory, timeout, progress or ignore_progress)
 
     def _read(self, pool: Pool | None = None) -> "Reader":
-        directory, pool = self._directory or self._open_directory(), pool or self._pool
+        directory, pool = self._directory or self._open_directory(), self._pool if pool is None else pool
         reader = pool.take() or paging.reader.Reader(self._layout, pool)
         try:
             reader.environment, reader.committed = directory.pin(reader.pin)
