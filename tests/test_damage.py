@@ -231,3 +231,13 @@ def test_a_record_whose_large_payload_is_damaged_can_still_be_deleted(path):
     overwrite(data_file(path), stored_values(path)[keys.PAYLOADS][0] + 100, b"damage")
     with kdstore.open(path) as db:
         assert (db.delete(7), db.check()) == (1, [])
+
+
+@pytest.mark.parametrize("at", [16, 20, PAGE + 16, PAGE + 20])
+def test_no_write_is_acknowledged_into_a_file_that_can_no_longer_be_opened(path, at):
+    db = kdstore.open(path)
+    with pytest.raises(kdstore.CorruptStoreError, match="meta page"), db.transaction() as tx:
+        tx.insert([0, 0])
+        overwrite(data_file(path), at, b"?")
+    with pytest.raises(kdstore.CorruptStoreError, match="meta page"):
+        db.insert([0, 0])

@@ -7,6 +7,7 @@ a commit, it tells LMDB what LMDB would have read in a shared one: the newest co
 import mmap
 import os
 import struct
+import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext, suppress
 from itertools import chain
@@ -30,7 +31,7 @@ _ANNOUNCEMENT = struct.Struct("qI")
 _LEAST_ROOM_TO_GROW_BYTES = 32 << 20
 
 # py-lmdb lets a process open a data file once. Keys are (device, inode).
-_open_environments: dict[tuple[int, int], lmdb.Environment] = {}
+_open_environments: "weakref.WeakValueDictionary[tuple[int, int], lmdb.Environment]" = weakref.WeakValueDictionary()
 
 
 class Committer:
@@ -56,9 +57,10 @@ class Committer:
     def close(self) -> None:
         self._map_bytes = 0
         if self._lmdb is not None:
-            self._lmdb.close()
-            if _open_environments.get(self._identity) is self._lmdb:
-                del _open_environments[self._identity]
+            with forking.postponed():  # a child would wait for ever for this close to end
+                self._lmdb.close()
+                if _open_environments.get(self._identity) is self._lmdb:
+                    del _open_environments[self._identity]
             self._lmdb = None
 
     def _transact(self, newest: int, oldest: int, puts: Puts, deletes: Sequence[Ints]) -> None:
@@ -119,8 +121,9 @@ def _unknown_build() -> StorageError:
 
 
 def _close_all() -> None:
-    while _open_environments:
-        _open_environments.popitem()[1].close()
+    for environment in list(_open_environments.values()):
+        environment.close()
+    _open_environments.clear()
 
 
 forking.in_every_child(_close_all)

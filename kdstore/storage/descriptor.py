@@ -11,6 +11,7 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
 from operator import itemgetter
 
 from kdstore import forking
@@ -26,20 +27,24 @@ else:
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.0001, 0.005
 
-_open_descriptors: "dict[int, weakref.ref[Descriptor]]" = {}
+_open_descriptors: "dict[object, weakref.ref[Descriptor]]" = {}
 
 
 class Descriptor:
     """It is closed when dropped, and in a forked child, which would otherwise keep its dead parent's locks."""
 
     fd = -1
+    _closer: Iterator[object] = iter(())
 
     def open(self, path: str, flags: int = os.O_RDONLY) -> "Descriptor":
+        # Ctrl-C can come after any call, and on entry to any Python function, `__del__` included. So the descriptor is
+        # opened and stored by one call into C, and closed by another.
+        opened, key = list[int](), object()
+        self._closer = zip(map(_open_descriptors.pop, [key]), map(os.close, opened), strict=False)
         with forking.postponed():
-            self._process = os.getpid()
-            _open_descriptors[id(self)] = weakref.ref(self)
-            # Unpacked from an iterator, because Ctrl-C can come between a plain call and the storing of its result.
-            [self.fd] = map(os.open, [path], [flags], [0o666])
+            self._process, _open_descriptors[key] = os.getpid(), weakref.ref(self, partial(next, self._closer))
+            opened.extend(map(os.open, [path], [flags], [0o666]))
+            self.fd = opened[0]
         return self
 
     @computed_once
@@ -101,12 +106,8 @@ class Descriptor:
             self.close()
 
     def close(self) -> None:
-        fd, self.fd = self.fd, -1
-        if fd >= 0:
-            os.close(fd)
-            _open_descriptors.pop(id(self), None)
-
-    __del__ = close
+        self.fd = -1
+        next(self._closer, None)
 
 
 def identity_of(status: os.stat_result) -> tuple[int, int]:

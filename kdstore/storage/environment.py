@@ -34,7 +34,7 @@ class Environment:
     def __init__(self, path: str) -> None:
         self.path = path
         self.handle = handle = Handle(path)
-        weakref.finalize(self, handle.close).atexit = False
+        handle.close_with(self)
         self.retired = handle.retired
         self.labels: list[Label | None] = [None]  # by code: as much of the dictionary as was needed so far
         self.label_codes: dict[Label, int] = {}
@@ -42,6 +42,7 @@ class Environment:
         self._mapping = Mapping.with_room_to_grow(handle.data.fd, file_size(handle.data.fd))
         self._metas = Mapping(handle.data.fd, 2 * handle.page_size)
         self._words, self._txn_id_at = self._metas.view.cast("q"), survey.txn_id_words(handle.page_size)
+        self._signatures = survey.signatures(self._metas.view, handle.page_size)
         self._newest: Snapshot | None = None
 
     @staticmethod
@@ -92,6 +93,8 @@ class Environment:
             self.require_unforked()
             if not handle.data.is_at(path):
                 raise replaced(os.path.dirname(self.path))
+            if not self.is_intact():
+                raise self._damaged()
             if not turn.open(path, os.O_RDWR).lock_byte(newest + 1, fcntl.F_WRLCK) or self._newest_id() != newest:
                 raise BusyError(
                     f"another writer changed {os.path.dirname(self.path)} during this write, without the write lock"
@@ -176,7 +179,7 @@ class Environment:
         newest = self._newest
         if file_size(self.handle.data.fd) < (self._metas.capacity if newest is None else len(newest.data)):
             return False
-        return (
+        return survey.signatures(self._metas.view, self.handle.page_size) == self._signatures and (
             newest is None
             or survey.meta_bytes(self._metas.view, self.handle.page_size, newest.txn_id) == newest.meta.content
             or self._newest_id() > newest.txn_id

@@ -17,7 +17,7 @@ from kdstore.storage.mapping import Mapping
 # Each process locks one byte of the data file in this range, to say which reader table it uses.
 _TABLE_LOCKS_AT, _TABLE_LOCKS = 1 << 61, 1 << 60
 
-_handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
+_owned: "dict[weakref.ref[object], Handle]" = {}
 
 
 class Handle:
@@ -42,9 +42,13 @@ class Handle:
                 copy_access(readers_path, data_path)
         self.committer = Committer(self.data)
         self._process, self.is_open = os.getpid(), True
-        _handles.add(self)
 
-    def close(self) -> None:
+    def close_with(self, owner: object) -> None:
+        """Stay whole for as long as `owner` lives, even in garbage that the collector is finalising, and then close."""
+        _owned[weakref.ref(owner, _owned.pop)] = self
+        self._watcher = weakref.ref(owner, self._close)
+
+    def _close(self, _: object) -> None:
         if self.is_open and self._process == os.getpid():
             self.free_if_abandoned()
             self.is_open = False
@@ -97,7 +101,7 @@ def _require_meta_pages(fd: int, path: str) -> int:
 
 
 def _disown_all() -> None:
-    for handle in _handles:
+    for handle in list(_owned.values()):
         handle.is_open = False
 
 

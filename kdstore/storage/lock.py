@@ -42,7 +42,7 @@ class WriteLock:
             # The store may be replaced during the wait, and then the new one has a lock of its own.
             while not self._acquire(deadline):
                 self.release()
-                self._directory = Descriptor()
+                self._directory, self._queue = Descriptor(), Descriptor()
 
     def release(self) -> None:
         if self._thread is not None and self._directory.fd >= 0:

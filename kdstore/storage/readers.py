@@ -42,15 +42,24 @@ _PATIENCE_SECONDS = 10  # for another process that is laying the table out
 class Pin:
     """Keeps writers from reusing the pages of one commit, until it is cleared or dropped."""
 
+    def __init__(self) -> None:
+        self.claim = _Claim()
+        self.clear = self.claim.clear
+
+    def __del__(self) -> None:
+        self.claim.clear()  # if Ctrl-C ends this finaliser, the claim's own is still to come
+
+
+class _Claim:
     readers: "Slots | ByteLocks | None" = None
     place = 0
 
     def clear(self) -> None:
-        readers, self.readers = self.readers, None
+        readers = self.readers
         # A forked child may drop its copy of a pin before any hook of ours has run, and the collector may have closed
         # the table in the same sweep as the pin.
         if readers is not None and readers.process == os.getpid() and readers.if_alive() is not None:
-            readers.release(self.place)
+            readers.release(self)
 
     __del__ = clear
 
@@ -86,12 +95,12 @@ class Slots:
             slot = self._free.pop()
         except IndexError:
             slot = self._claim_block()
-        pin.place, pin.readers = slot, self
+        pin.claim.place, pin.claim.readers = slot, self
         self._slots[slot] = txn_id + 1
 
-    def release(self, slot: int) -> None:
-        self._slots[slot] = 0
-        self._free.append(slot)
+    def release(self, claim: _Claim) -> None:
+        claim.readers, self._slots[claim.place] = None, 0
+        self._free.append(claim.place)
 
     def pinned(self) -> list[int]:
         """Return the transaction id that each live reader holds, and clear the slots of dead ones."""
@@ -161,11 +170,13 @@ class ByteLocks:
             _require_no_lmdb(Descriptor().open(self._table), folder)
 
     def hold(self, pin: Pin, txn_id: int) -> None:
-        pin.place, pin.readers = _PIN_LOCKS_AT + (txn_id << _PIN_BITS) + next(self._numbers) % (1 << _PIN_BITS), self
-        self.file.lock_byte(pin.place, fcntl.F_RDLCK)
+        place = _PIN_LOCKS_AT + (txn_id << _PIN_BITS) + next(self._numbers) % (1 << _PIN_BITS)
+        pin.claim.place, pin.claim.readers = place, self
+        self.file.lock_byte(place, fcntl.F_RDLCK)
 
-    def release(self, place: int) -> None:
-        self.file.lock_byte(place, fcntl.F_UNLCK)
+    def release(self, claim: _Claim) -> None:
+        self.file.lock_byte(claim.place, fcntl.F_UNLCK)
+        claim.readers = None
 
     def pinned(self) -> list[int]:
         """Return the transaction id that each live reader with a slot holds."""
