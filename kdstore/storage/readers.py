@@ -108,7 +108,7 @@ class Slots:
         far = _BLOCK_LOCKS_AT + _NEAR_BLOCKS * _LINE_BYTES, _BLOCK_LOCKS_AT + TABLE_BYTES
         is_near = max(self._own_blocks, default=0) < _NEAR_BLOCKS and self.file.find_lock(*far) is None
         in_use = self._all_slots[: _NEAR_BLOCKS * _LINE_SLOTS] if is_near else self._all_slots
-        slots = in_use.nonzero()[0].tolist()[1:]  # the first word is the signature
+        slots = (in_use != 0).nonzero()[0].tolist()[1:]  # the first word is the signature
         with self._claiming:
             for block in {slot // _LINE_SLOTS for slot in slots}:
                 if self._take(block):
