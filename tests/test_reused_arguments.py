@@ -1,7 +1,6 @@
 """A caller's other threads may refill an argument during a call. The call works on what it first read."""
 
 import numpy as np
-import pandas as pd
 import pytest
 from model import Model, filled
 
@@ -108,8 +107,8 @@ def test_a_list_that_shrinks_once_its_length_is_checked(new_store, name):
     assert len(db) == 0
 
 
-def test_a_frame_that_shrinks_during_a_load(new_store):
-    db, frame = new_store(page_entries=64, memory="64KiB"), pd.DataFrame(np.zeros((3000, 2)))
+def test_a_source_that_shrinks_during_a_load(new_store):
+    db, points = new_store(page_entries=64, memory="64KiB"), np.zeros((3000, 2))
     with pytest.raises(InvalidInputError, match="had 3000 rows, but lost some"):
-        db.load(Batch(frame, payloads=range(3000)), progress=lambda _: frame.drop(frame.index[2000:], inplace=True))
+        db.load(Batch(points, payloads=range(3000)), progress=lambda _: points.resize((2000, 2), refcheck=False))
     assert len(db) == 0
