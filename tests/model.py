@@ -23,15 +23,19 @@ def distances(points, x, metric="euclidean"):
     points, x = np.asarray(points, np.float64), np.asarray(x, np.float64)
     if metric == "geo":
         return _great_circle(np.radians(_by_one_name(points)), np.radians(_by_one_name(x[None])[0]))
-    total = np.zeros(len(points))
-    for delta in np.abs(points - x).T:
+    total, deltas, scale = np.zeros(len(points)), np.abs(points - x), np.ones(len(points))
+    if metric not in ("manhattan", "chebyshev"):
+        # Scale by a power of two, which is exact, where powers would underflow or overflow.
+        exponents = np.frexp(deltas.max(axis=1))[1]
+        scale = np.ldexp(1.0, exponents * (np.abs(exponents) * (2 if metric == "euclidean" else metric) > 800))
+    for delta in deltas.T / scale:
         if metric == "chebyshev":
             total = np.maximum(total, delta)
         else:
             total += delta if metric == "manhattan" else delta * delta if metric == "euclidean" else delta**metric
     if metric == "euclidean":
-        return np.sqrt(total)
-    return total if isinstance(metric, str) else np.array([math.pow(value, 1 / metric) for value in total])
+        return scale * np.sqrt(total)
+    return total if isinstance(metric, str) else scale * np.array([math.pow(value, 1 / metric) for value in total])
 
 
 def assert_neighbors(found, expected, metric="euclidean"):

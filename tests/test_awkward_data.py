@@ -153,7 +153,7 @@ def test_of_two_ids_on_one_point_the_other_survives(new_store):
 @pytest.mark.parametrize("metric", ["euclidean", "manhattan", "chebyshev", 20.0])
 def test_huge_coordinates_are_right_or_refused_by_a_stated_limit(new_store, metric):
     db = new_store(metric=metric)
-    size = 1e14 if metric == 20 else 1e150
+    size = 1e150
     model = filled(db, np.random.default_rng(8).uniform(-size, size, (50, 2)))
     model.assert_answers(db, [[size, -size]], 50)
     for call in db.insert, db.nearest, lambda x: db.count_within(x, 1):

@@ -53,11 +53,9 @@ def test_classify_holds_few_votes_at_a_time(new_store):
         tracemalloc.stop()
 
 
-def test_sizes_that_cannot_be_met_are_refused(new_store, tmp_path):
+def test_sizes_that_cannot_be_met_are_refused(new_store):
     with pytest.raises(kdstore.InvalidInputError, match="the result needs"):
         new_store().nearest(np.empty((0, 2)), 2**62)
-    with pytest.raises(kdstore.InvalidInputError, match="use 'chebyshev'"):
-        kdstore.open(tmp_path / "high", dim=2, metric=1000)
 
 
 def test_a_new_label_does_not_copy_the_others(new_store):

@@ -2,6 +2,9 @@
 
 Points and boxes go through the same operations in the same order, and rounding keeps order, so a box's
 reduced distance never exceeds that of a point inside it.
+
+A sum of powers has too little range for some distances. Their reduced distances lie below or above those of all sums,
+and keep order only up to rounding, as do all with a Minkowski power. `scaling.py` has the distances for these.
 """
 
 import math
@@ -17,11 +20,26 @@ EARTH_RADIUS_METRES = 6_371_008.8
 UNBOUNDED = sys.float_info.max
 _SERIES_END = 0.06
 _ARCSINE_AT_END = math.asin(_SERIES_END)
+# A sum of powers between these has lost nothing to underflow or overflow.
+_LEAST_SUM, _GREATEST_SUM = 2.0**-900, 2.0**900
+# A higher power would magnify the rounding of a distance beyond what `loosened` allows for.
+_GREATEST_SUMMED_POWER = 256
+# Far more than the rounding of a subnormal distance, which adding this makes relatively small.
+_SUBNORMAL_MARGIN = 2.0**-1030
+# The square of a Euclidean distance above this is well within the range of sums.
+_TINY_DISTANCE = 2 * math.sqrt(_LEAST_SUM)
+# A coordinate above this differs from every other by more than that.
+TINY_COORDINATE = _TINY_DISTANCE * 2.0**54
 
 
 @inlined
-def _power(base: Lanes, p: float) -> Lanes:
-    whole = int(p)
+def power(base: Lanes, p: float) -> Lanes:
+    # The usual powers skip the loop below.
+    if p == 3 or p == 4:
+        return base * base * (base if p == 3 else base * base)
+    if p == 1.5:
+        return base * root(base)
+    whole = int(min(p, _GREATEST_SUMMED_POWER))
     if p != whole and p != whole + 0.5:
         return raised(base, p)
     result = base if p == whole else base * root(base)
@@ -41,7 +59,7 @@ def accumulate(space: Space, total: Lanes, delta: Lanes) -> Lanes:
     if space.metric == CHEBYSHEV:
         return maximum(total, absolute(delta))
     if space.metric == MINKOWSKI:
-        return total + _power(absolute(delta), space.p)
+        return total + power(absolute(delta), space.p)
     return total + delta * delta
 
 
@@ -83,13 +101,44 @@ def _arcsine(x: float) -> float:
 
 
 @inlined
+def range_of_sums(space: Space) -> tuple[float, float]:
+    if space.metric == EUCLIDEAN:
+        return _LEAST_SUM, math.inf
+    return (_LEAST_SUM, _GREATEST_SUM) if space.p <= _GREATEST_SUMMED_POWER else (1.0, 1.0)
+
+
+@inlined
+def is_sum(space: Space, reduced: Lanes) -> Lanes:
+    """Whether a Euclidean or Minkowski reduced distance is the plain sum of powers. It works on lanes and scalars."""
+    least, greatest = range_of_sums(space)
+    return (least < reduced) & (reduced < greatest)
+
+
+@compiled
+def beyond_sums(space: Space, distance: float) -> float:
+    """The reduced distance outside the range of sums. It grows as the 16th root, so that every distance has room."""
+    least, greatest = range_of_sums(space)
+    edge = least if distance <= 1 else greatest
+    ratio = (distance + _SUBNORMAL_MARGIN) / to_distance(space, edge)
+    reduced = edge * math.sqrt(math.sqrt(math.sqrt(math.sqrt(ratio))))
+    return min(reduced, least) if distance <= 1 else max(reduced, greatest)
+
+
+@inlined
+def is_approximate_at(space: Space, distance: float) -> bool:
+    """Whether reduced distances near this one may be in another order than the distances themselves."""
+    return distance > 0 and (space.metric == MINKOWSKI or (space.metric == EUCLIDEAN and distance <= _TINY_DISTANCE))
+
+
+@inlined
 def to_distance(space: Space, reduced: float) -> float:
+    """Not for a reduced distance that is beyond the range of sums."""
     if space.metric == EUCLIDEAN:
         return math.sqrt(reduced)
     if space.metric == GEO:
         return 2 * EARTH_RADIUS_METRES * _arcsine(math.sqrt(reduced) / 2)
     if space.metric == MINKOWSKI:
-        return math.pow(reduced, 1 / space.p)
+        return math.sqrt(math.sqrt(reduced)) if space.p == 4 else math.pow(reduced, 1 / space.p)
     return reduced
 
 
@@ -97,12 +146,14 @@ def to_distance(space: Space, reduced: float) -> float:
 def to_reduced(space: Space, distance: float) -> float:
     """Only up to rounding: see `loosened`."""
     if space.metric == EUCLIDEAN:
-        return distance * distance
+        square = distance * distance
+        return square if square > _LEAST_SUM or distance == 0 else beyond_sums(space, distance)
+    if space.metric == MINKOWSKI and 0 < distance < UNBOUNDED:
+        total = math.pow(distance, space.p)
+        return total if is_sum(space, total) else beyond_sums(space, distance)
     if space.metric == GEO:
         half_angle = distance / (2 * EARTH_RADIUS_METRES)
         return (2 * math.sin(half_angle)) ** 2 if half_angle < math.pi / 2 else UNBOUNDED
-    if space.metric == MINKOWSKI:
-        return math.pow(distance, space.p)
     return distance
 
 
@@ -124,13 +175,19 @@ def loosened(reduced: float) -> float:
     return min(reduced * (1 + 2.0**-38) + 1e-300, UNBOUNDED)
 
 
+@inlined
+def tightened(reduced: float) -> float:
+    """Below every reduced distance that rounds to the same distance."""
+    return reduced * (1 - 2.0**-38) - 1e-300
+
+
 @compiled
 def reach_of(space: Space, radius: float) -> float:
-    """Exactly the greatest reduced distance within `radius`."""
+    """Exactly the greatest reduced distance within `radius`, unless they are approximate there."""
     guess = to_reduced(space, radius)
     if guess >= UNBOUNDED / 2:
         return UNBOUNDED
-    if space.metric == BOX or space.metric == MANHATTAN or space.metric == CHEBYSHEV:
+    if (space.metric != EUCLIDEAN and space.metric != GEO) or radius == 0:
         return guess
     step = guess * 2.0**-52 + 5e-324 if guess < 1e-290 else guess * 2.0**-52
     inside = outside = guess

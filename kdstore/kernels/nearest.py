@@ -7,19 +7,21 @@ from kdstore.kernels.gil import Gil, kernel_with_gil, let_go_if_late
 from kdstore.kernels.home import descend, margin_in
 from kdstore.kernels.jit import compiled, inlined
 from kdstore.kernels.memory import Bytes, Float64s, Int64s, prefetch
-from kdstore.kernels.metric import clearance, loosened, to_reduced
+from kdstore.kernels.metric import clearance, is_approximate_at, loosened, tightened, to_distance, to_reduced
 from kdstore.kernels.pager import BYTES_AHEAD, fetch, fetch_ahead
 from kdstore.kernels.pages import Entry, entries_of, head_of
+from kdstore.kernels.scaling import least_distance_in
 from kdstore.kernels.search import (
     WORK_PER_CALL,
     Filter,
     Frame,
     Search,
     begin_call,
+    box_of,
     measure_children,
     set_query,
 )
-from kdstore.kernels.shortlist import begin, could_improve, finish, scan
+from kdstore.kernels.shortlist import begin, finish, loses_to_worst, may_tie, scan
 from kdstore.kernels.simd import LANES, bits, load, lowest_bit, mask_of, minimum, smallest, splat, where
 from kdstore.kernels.space import Space
 from kdstore.storage.layout import MAX_FANOUT
@@ -33,7 +35,7 @@ def _open(space: Space, search: Search, branch: Bytes, gaps: Float64s) -> int:
     passed, after = 0, search.filter.after_distance
     if after > 0:
         # What lies wholly nearer than a stream's last neighbour has been given out.
-        nearer = to_reduced(space, after * (1 - 2.0**-20)) * (1 - 2.0**-38) - 1e-300
+        nearer = tightened(to_reduced(space, after * (1 - 2.0**-20)))
         passed = measure_children(space, search, branch, gaps, True, nearer)
     return ~passed & measure_children(space, search, branch, gaps, False, search.limit)
 
@@ -66,6 +68,25 @@ def _scan(space: Space, search: Search, entry: Entry, leaf: Bytes) -> None:
     scan(space, search, leaf)
 
 
+@inlined
+def _drop_if_beaten(space: Space, search: Search, frame: Frame, child: int, gap: float) -> bool:
+    """Whether the nearest pending child holds nothing better than the worst neighbour. Others may go with it."""
+    shape = search.pager.shape
+    entries = entries_of(shape, frame.branch)
+    if is_approximate_at(space, search.worst):
+        lows, highs = box_of(space, search, frame.branch, child)
+        least = least_distance_in(space, lows, highs, shape.fanout, shape.dim, search.lower, gap)
+        return loses_to_worst(search, entries[child], least)
+    if not loses_to_worst(search, entries[child], to_distance(space, gap)):
+        return False
+    # It lost on a tie, and no pending child is nearer, so all with later ids lose too.
+    later = 0
+    for other in range(head_of(frame.branch).size):
+        later |= (entries[other].least_id > search.worst_id) << other
+    frame.pending &= ~later
+    return True
+
+
 @compiled
 def _search_below(space: Space, search: Search, branch: Bytes, done: int) -> None:
     """Depth first, nearest child first, leaving out the child that is done."""
@@ -77,16 +98,10 @@ def _search_below(space: Space, search: Search, branch: Bytes, done: int) -> Non
         if child < 0:
             depth -= 1
             continue
-        entries = entries_of(pager.shape, frame.branch)
-        entry = entries[child]
+        entry = entries_of(pager.shape, frame.branch)[child]
         if entry.labels & search.filter.label_bits == 0:
             continue
-        if not could_improve(space, search, entry, gaps[child]):
-            # It lost on a tie, and no pending child is nearer, so all with later ids lose too.
-            later = 0
-            for other in range(head_of(frame.branch).size):
-                later |= (entries[other].least_id > search.worst_id) << other
-            frame.pending &= ~later
+        if may_tie(search, gaps[child]) and _drop_if_beaten(space, search, frame, child, gaps[child]):
             continue
         if search.is_sparse and entry.height < 2:
             fetch_ahead(pager, entry, 0, BYTES_AHEAD)
@@ -123,7 +138,10 @@ def _best_bin_first(space: Space, search: Search, max_checks: int) -> None:
         gap, entry = queue[0].gap, queue[0].entry
         size -= 1
         pop(search, size)
-        if entry.labels & search.filter.label_bits == 0 or not could_improve(space, search, entry, gap):
+        if entry.labels & search.filter.label_bits == 0:
+            continue
+        is_tied = may_tie(search, gap) and not is_approximate_at(space, search.worst)
+        if is_tied and loses_to_worst(search, entry, to_distance(space, gap)):
             continue
         if entry.height == 0:
             _scan(space, search, entry, fetch(pager, entry))

@@ -3,19 +3,23 @@
 from kdstore.kernels.gil import Gil, kernel_with_gil
 from kdstore.kernels.jit import compiled, inlined, kernel
 from kdstore.kernels.memory import Bytes, Float64s, Int64s, Pointer, Struct, copy, prefetch
-from kdstore.kernels.metric import reach_of, to_distance
+from kdstore.kernels.metric import is_approximate_at, loosened, reach_of, tightened, to_distance, to_reduced
 from kdstore.kernels.ordering import Sorter
 from kdstore.kernels.pager import fetch, fetch_ahead, read_ahead
-from kdstore.kernels.pages import columns_of, entries_of, head_of, ids_of
+from kdstore.kernels.pages import entries_of, head_of, ids_of
+from kdstore.kernels.scaling import distance_to, is_point
 from kdstore.kernels.search import (
     WORK_PER_CALL,
     Filter,
     Frame,
     Search,
     begin_call,
+    box_of,
     measure_children,
     measure_leaf,
     measured_axes,
+    needs_refining,
+    refine,
     rows_within,
     set_query,
 )
@@ -35,6 +39,48 @@ class Hits(Struct):
 
 
 @inlined
+def _set_radius(space: Space, search: Search, radius: float) -> None:
+    search.radius = radius
+    if is_approximate_at(space, radius):
+        reduced = to_reduced(space, radius)
+        search.limit, search.sure_limit = loosened(reduced), tightened(reduced)
+    else:
+        search.limit = search.sure_limit = reach_of(space, radius)
+
+
+@compiled
+def _keep_within_radius(space: Space, search: Search, leaf: Bytes, count: int, is_listing: bool) -> int:
+    """Keep those of `search.rows` that are within the radius, and return how many. A count seldom needs distances."""
+    rows, distances, is_in_doubt, kept = search.rows, search.refined, False, 0
+    for i in range(count):
+        is_in_doubt |= search.reduced[rows[i]] > search.sure_limit
+    if is_listing or is_in_doubt:
+        refine(space, search, leaf, count, distances)
+    if not is_in_doubt:
+        return count
+    for i in range(count):
+        rows[kept], distances[kept] = rows[i], distances[i]
+        kept += distances[i] <= search.radius
+    return kept
+
+
+@compiled
+def _drop_doubtful(space: Space, search: Search, branch: Bytes, inside: int) -> int:
+    """Keep those of the children that are surely inside the ball. `search.gaps` has their far corners."""
+    shape, unchecked = search.pager.shape, inside
+    while unchecked:
+        child = lowest_bit(unchecked)
+        unchecked &= unchecked - 1
+        if search.gaps[child] > search.sure_limit:
+            # A heap of equal points on the ball's edge is still counted whole.
+            lows, highs = box_of(space, search, branch, child)
+            distance = distance_to(space, lows, highs, shape.fanout, shape.dim, search.lower, search.gaps[child])
+            if distance > search.radius or not is_point(lows, highs, shape.fanout, shape.dim):
+                inside &= ~(1 << child)
+    return inside
+
+
+@inlined
 def _scan(space: Space, search: Search, leaf: Bytes, first: int, axes: int, hits: Hits) -> None:
     leaf_ids, start = ids_of(search.pager.shape, leaf), hits.size
     if axes == 0:
@@ -45,12 +91,15 @@ def _scan(space: Space, search: Search, leaf: Bytes, first: int, axes: int, hits
         return
     measure_leaf(space, search, leaf, first, axes)
     found = rows_within(search, leaf)
+    is_refined = needs_refining(space, search) or is_approximate_at(space, search.radius)
+    if is_refined and found > 0:
+        found = _keep_within_radius(space, search, leaf, found, start <= hits.room)
     hits.size += found
     ids, distances, rows, reduced = hits.ids + start, hits.distances + start, search.rows, search.reduced
     for i in range(found if hits.size <= hits.room else 0):
         ids[i] = leaf_ids[rows[i]]
         if space.metric != BOX:
-            distances[i] = to_distance(space, reduced[rows[i]])
+            distances[i] = search.refined[i] if is_refined else to_distance(space, reduced[rows[i]])
 
 
 @inlined
@@ -59,8 +108,7 @@ def _crossing_axes(space: Space, search: Search, frame: Frame, child: int) -> tu
     if space.metric != BOX or frame.inside == 0:
         return measured_axes(space, search)
     shape, first, last = search.pager.shape, search.pager.shape.dim, -1
-    lows = columns_of(space, frame.branch) + child
-    highs = lows + shape.columns * shape.fanout
+    lows, highs = box_of(space, search, frame.branch, child)
     for axis in range(shape.dim):
         if (lows[axis * shape.fanout] < search.lower[axis]) | (highs[axis * shape.fanout] > search.upper[axis]):
             first, last = min(first, axis), axis
@@ -74,6 +122,8 @@ def _enter(space: Space, search: Search, frame: Frame, branch: Bytes, is_countin
     # A child can hardly lie inside unless the region touches several.
     if count_bits(pending) > 1 and (is_counting or space.metric == BOX) and not search.filter.is_active:
         frame.inside = measure_children(space, search, branch, search.gaps, True, search.limit)
+        if is_approximate_at(space, search.radius):
+            frame.inside = _drop_doubtful(space, search, branch, frame.inside)
     entries, unread = entries_of(pager.shape, branch), pending & ~frame.inside if is_counting else pending
     if pager.coldness > 0 and count_bits(unread) > 1:
         read_ahead(pager, entries, unread)
@@ -144,7 +194,7 @@ def find_in_regions(
         set_query(space, search, lower + query * dim, upper + query * dim)
         if space.metric != BOX and radii[query] != radius:
             radius = radii[query]
-            search.limit = reach_of(space, radius)
+            _set_radius(space, search, radius)
         before = hits.size
         if search.pager.root[0].count > 0:
             _collect(space, search, hits)

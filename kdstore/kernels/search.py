@@ -8,12 +8,21 @@ import numpy as np
 from kdstore.errors import InvalidInputError
 from kdstore.kernels.gil import FEW_QUERIES, let_go
 from kdstore.kernels.jit import compiled, inlined
-from kdstore.kernels.memory import Bytes, Float64s, Int32s, Int64s, Struct, aligned
-from kdstore.kernels.metric import to_boxes, to_distance, to_points, to_unit_vector
+from kdstore.kernels.memory import Bytes, Float64s, Int32s, Int64s, Pointer, Struct, aligned
+from kdstore.kernels.metric import (
+    TINY_COORDINATE,
+    is_sum,
+    range_of_sums,
+    to_boxes,
+    to_distance,
+    to_points,
+    to_unit_vector,
+)
 from kdstore.kernels.ordering import Sorter, precedes
 from kdstore.kernels.overlay import contains
 from kdstore.kernels.pager import Pager
 from kdstore.kernels.pages import Entries, Entry, columns_of, head_of, ids_of, labels_of
+from kdstore.kernels.scaling import distances_to_rows, replace_lost_sums
 from kdstore.kernels.simd import (
     LANES,
     Lanes,
@@ -28,7 +37,7 @@ from kdstore.kernels.simd import (
     store,
     where,
 )
-from kdstore.kernels.space import BOX, GEO, MINKOWSKI, Space
+from kdstore.kernels.space import BOX, EUCLIDEAN, GEO, MINKOWSKI, Space
 from kdstore.storage.layout import MAX_FANOUT, MAX_HEIGHT, Layout
 
 # A kernel returns to Python after comparing about this many coordinates, so that Ctrl-C is heard.
@@ -78,8 +87,11 @@ class Search(Struct):
     upper: Float64s
     whole: Int32s  # the same as integers, if `is_whole`
     is_whole: bool
+    has_tiny_coordinate: bool  # without one, no difference is small enough for its square to underflow
     is_sparse: bool
     limit: float  # no greater reduced distance can match
+    sure_limit: float  # in a ball, every reduced distance up to this matches
+    radius: float
     checks: int  # points compared; it only ever counts up
     # The best neighbours so far.
     k: int
@@ -92,6 +104,8 @@ class Search(Struct):
     ids: Int64s
     # Scratch.
     reduced: Float64s  # for each row of the leaf in hand
+    refined: Float64s  # the distances of `rows`, where `reduced` cannot give them
+    has_lost_sums: bool  # whether some row's sum of powers was out of range
     rows: Int32s
     gaps: Float64s  # for each child of each frame
     frames: Annotated[Any, Frame]
@@ -115,6 +129,7 @@ def new_search(pager: Pager, layout: Layout) -> Search:
         upper=np.empty(layout.columns),
         whole=np.empty(layout.columns, np.int32),
         reduced=aligned(rows),
+        refined=np.empty(rows),
         rows=np.empty(rows, np.int32),
         gaps=aligned((MAX_HEIGHT + 1) * MAX_FANOUT),
         frames=np.empty(MAX_HEIGHT + 1, Frame.dtype),
@@ -143,11 +158,13 @@ def begin_call(search: Search, rule: Filter, queries: int) -> None:
 def set_query(space: Space, search: Search, lower: Float64s, upper: Float64s) -> None:
     """A point is given as both corners."""
     is_whole, is_valid = space.itemsize == 1 and space.metric != MINKOWSKI and space.metric != BOX, True
+    has_tiny_coordinate = False
     for axis in range(search.pager.shape.dim):
         value = lower[axis]
         search.lower[axis], search.upper[axis] = value, upper[axis]
         limit = 90.0 * (axis + 1) if space.metric == GEO else search.magnitude_limit
         is_valid &= value <= upper[axis] if space.metric == BOX else abs(value) <= limit
+        has_tiny_coordinate |= abs(value) < TINY_COORDINATE
         if is_whole:
             is_whole = 0 <= value <= 255 and value == int(value)
             search.whole[axis] = value if is_whole else 0
@@ -155,7 +172,12 @@ def set_query(space: Space, search: Search, lower: Float64s, upper: Float64s) ->
         raise InvalidInputError("a query is out of range")
     if space.metric == GEO:
         to_unit_vector(lower[0], lower[1], search.lower + 2)
-    search.is_whole = is_whole
+    search.is_whole, search.has_tiny_coordinate = is_whole, has_tiny_coordinate and not is_whole
+
+
+@inlined
+def _can_lose_sums(space: Space, search: Search) -> bool:
+    return space.metric == MINKOWSKI or (space.metric == EUCLIDEAN and search.has_tiny_coordinate != 0)
 
 
 @inlined
@@ -182,7 +204,20 @@ def measure_children(space: Space, search: Search, branch: Bytes, gaps: Float64s
             lanes = to_boxes(space, lows + at, highs + at, shape.fanout, axes, lower, upper)
         store(gaps + at, lanes)
         within |= bits((lanes <= limit) & first_lanes(size - at)) << at
+    # Against a limit within the range of sums, one that is out of range falls on the right side as it is.
+    is_in_doubt = _can_lose_sums(space, search) and not is_sum(space, limit)
+    if is_in_doubt and replace_lost_sums(space, lows, highs, shape.fanout, axes, lower, gaps, size):
+        within = 0
+        for at in range(0, size, LANES):
+            within |= bits((load(gaps + at) <= limit) & first_lanes(size - at)) << at
     return within
+
+
+@inlined
+def box_of(space: Space, search: Search, branch: Bytes, child: int) -> tuple[Pointer, Pointer]:
+    """The child's lower and upper corner. Their coordinates lie a fanout apart."""
+    shape, lows = search.pager.shape, columns_of(space, branch) + child
+    return lows, lows + shape.columns * shape.fanout
 
 
 @inlined
@@ -212,12 +247,37 @@ def measure_leaf(space: Space, search: Search, leaf: Bytes, first: int, axes: in
     else:
         least = _measure_rows(space, search, leaf, first, axes)
     search.checks += head_of(leaf).count
+    search.has_lost_sums = has_lost_sums = _can_lose_sums(space, search) and _mend_rows(space, search, leaf, least)
     if search.filter.is_active:
         _apply_filter(space, search, leaf)
+    if search.filter.is_active or has_lost_sums:
         least = splat(math.inf, search.reduced)
         for at in range(0, head_of(leaf).count, LANES):
             least = minimum(load(search.reduced + at), least)
     return least
+
+
+@inlined
+def _mend_rows(space: Space, search: Search, leaf: Bytes, least: Lanes) -> bool:
+    """Replace the sums that are out of range and could matter. Returns whether there were any."""
+    least_sum, greatest_sum = range_of_sums(space)
+    if bits(least <= least_sum) == 0 and search.limit < greatest_sum:
+        return False
+    columns, head, dim = columns_of(space, leaf), head_of(leaf), search.pager.shape.dim
+    return replace_lost_sums(space, columns, columns, head.size, dim, search.lower, search.reduced, head.count)
+
+
+@inlined
+def needs_refining(space: Space, search: Search) -> bool:
+    """Whether the distances of the leaf in hand must come from its coordinates, and not from `search.reduced`."""
+    return space.metric == MINKOWSKI or (space.metric == EUCLIDEAN and search.has_lost_sums != 0)
+
+
+@compiled
+def refine(space: Space, search: Search, leaf: Bytes, count: int, distances: Float64s) -> None:
+    """Write the distances of the first `count` of `search.rows`."""
+    columns, stride, dim = columns_of(space, leaf), head_of(leaf).size, search.pager.shape.dim
+    distances_to_rows(space, columns, stride, dim, search.lower, search.reduced, search.rows, count, distances)
 
 
 @inlined
@@ -233,7 +293,10 @@ def rows_within(search: Search, leaf: Bytes) -> int:
 def _apply_filter(space: Space, search: Search, leaf: Bytes) -> None:
     rule, shape, reduced = search.filter, search.pager.shape, search.reduced
     ids, codes, has_labels = ids_of(shape, leaf), labels_of(shape, leaf), head_of(leaf).has_labels
-    for i in range(rows_within(search, leaf)):
+    count, is_refined = rows_within(search, leaf), needs_refining(space, search) and rule.after_distance >= 0
+    if is_refined:
+        refine(space, search, leaf, count, search.refined)
+    for i in range(count):
         row, passes = search.rows[i], True
         if rule.wanted_count > 0:
             code = codes[row] if has_labels else 0
@@ -241,5 +304,6 @@ def _apply_filter(space: Space, search: Search, leaf: Bytes) -> None:
         if passes and rule.excluded_count > 0:
             passes = not contains(rule.excluded, rule.excluded_count, ids[row])
         if passes and rule.after_distance >= 0:
-            passes = precedes(rule.after_distance, rule.after_id, to_distance(space, reduced[row]), ids[row])
+            distance = search.refined[i] if is_refined else to_distance(space, reduced[row])
+            passes = precedes(rule.after_distance, rule.after_id, distance, ids[row])
         reduced[row] = reduced[row] if passes else math.inf

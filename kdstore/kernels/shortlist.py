@@ -12,7 +12,7 @@ from kdstore.kernels.memory import Bytes, Float64s, Int64s, Pointer, copy
 from kdstore.kernels.metric import UNBOUNDED, loosened, to_distance, to_reduced
 from kdstore.kernels.ordering import precedes
 from kdstore.kernels.pages import Entry, head_of, ids_of
-from kdstore.kernels.search import Search, measure_leaf, measured_axes, rows_within
+from kdstore.kernels.search import Search, measure_leaf, measured_axes, needs_refining, refine, rows_within
 from kdstore.kernels.simd import (
     LANES,
     Lanes,
@@ -56,11 +56,15 @@ def begin(space: Space, search: Search, max_distance: float) -> None:
 
 
 @inlined
-def could_improve(space: Space, search: Search, entry: Entry, gap: float) -> bool:
-    """For a subtree within the limit. Ids settle ties, so heaps of equal points are not searched to the end."""
-    if loosened(loosened(gap)) < search.limit:
-        return True
-    return not precedes(search.worst, search.worst_id, to_distance(space, gap), entry.least_id)
+def may_tie(search: Search, gap: float) -> bool:
+    """Whether a subtree within the limit is about as far as the worst neighbour."""
+    return loosened(loosened(gap)) >= search.limit
+
+
+@inlined
+def loses_to_worst(search: Search, entry: Entry, least_distance: float) -> bool:
+    """Ids settle ties, so heaps of equal points are not searched to the end."""
+    return bool(precedes(search.worst, search.worst_id, least_distance, entry.least_id))
 
 
 @compiled
@@ -69,18 +73,21 @@ def scan(space: Space, search: Search, leaf: Bytes) -> None:
     least = measure_leaf(space, search, leaf, first, axes)
     if bits(least <= search.limit) == 0:
         return
-    ids = ids_of(search.pager.shape, leaf)
+    ids, is_refined = ids_of(search.pager.shape, leaf), needs_refining(space, search)
     if search.k > LANES:
-        _pile_up(space, search, ids, head_of(leaf).count)
+        _pile_up(space, search, leaf)
         return
     if not search.is_full:
         _tighten(search, least)
     count = rows_within(search, leaf)
     if count > 2 * search.k + 8:
         _tighten(search, least)
-        _thin_out_ties(space, search, ids, head_of(leaf).count)
+        if not is_refined:
+            _thin_out_ties(space, search, ids, head_of(leaf).count)
         count = rows_within(search, leaf)
-    _insert(space, search, ids, count)
+    if is_refined:
+        refine(space, search, leaf, count, search.refined)
+    _insert(space, search, ids, count, is_refined)
 
 
 @inlined
@@ -101,11 +108,12 @@ def _kth_smallest(lanes: Lanes, k: int, scratch: Pointer, greatest: Any) -> Any:
 
 
 @inlined
-def _insert(space: Space, search: Search, leaf_ids: Int64s, count: int) -> None:
+def _insert(space: Space, search: Search, leaf_ids: Int64s, count: int, is_refined: bool) -> None:
     """The first `count` of `search.rows`."""
     distances, ids, rows, reduced = load(search.distances), load(search.ids), search.rows, search.reduced
     for i in range(count):
-        distance, record_id = to_distance(space, reduced[rows[i]]), leaf_ids[rows[i]]
+        distance = search.refined[i] if is_refined else to_distance(space, reduced[rows[i]])
+        record_id = leaf_ids[rows[i]]
         shifted_distances, shifted_ids = shift_in(-1.0, distances), shift_in(0, ids)
         # Without a tie, ids decide nothing, and one insertion need not wait for the last one's ids.
         stays, follows = distances < distance, shifted_distances < distance
@@ -140,16 +148,24 @@ def _thin_out_ties(space: Space, search: Search, leaf_ids: Int64s, count: int) -
 
 
 @compiled
-def _pile_up(space: Space, search: Search, leaf_ids: Int64s, count: int) -> None:
+def _pile_up(space: Space, search: Search, leaf: Bytes) -> None:
+    leaf_ids, count = ids_of(search.pager.shape, leaf), head_of(leaf).count
     distances, ids, size, k = search.distances, search.ids, search.size, search.k
-    for at in range(0, count, LANES):
-        reduced = load(search.reduced + at)
-        chosen = reduced <= search.limit
-        append(ids + size, load_chosen(leaf_ids + at, chosen), chosen)
-        size += append(distances + size, reduced, chosen)
-    added = distances + search.size
-    for i in range(size - search.size):
-        added[i] = to_distance(space, added[i])
+    added = distances + size
+    if needs_refining(space, search):
+        found = rows_within(search, leaf)
+        refine(space, search, leaf, found, added)
+        for i in range(found):
+            ids[size + i] = leaf_ids[search.rows[i]]
+        size += found
+    else:
+        for at in range(0, count, LANES):
+            reduced = load(search.reduced + at)
+            chosen = reduced <= search.limit
+            append(ids + size, load_chosen(leaf_ids + at, chosen), chosen)
+            size += append(distances + size, reduced, chosen)
+        for i in range(size - search.size):
+            added[i] = to_distance(space, added[i])
     search.size = size
     if size < (k + k // 4 + LANES if search.is_full else k):
         return

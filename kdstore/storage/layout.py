@@ -5,7 +5,7 @@ A page is a msgpack array of `bin 32` fields: the head, the page's own arrays, a
 
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -32,6 +32,9 @@ def _derived() -> Any:
 
 @dataclass(frozen=True)
 class Layout:
+    # The largest coordinate: beyond it, a sum of squares could overflow.
+    magnitude_limit: ClassVar[float] = 1e150
+
     dim: int
     dtype: np.dtype[Any]
     metric: str | float
@@ -68,13 +71,6 @@ class Layout:
         """Rows in a newly built leaf, which leaves room for some inserts."""
         capacity = self.leaf_capacity(labelled)
         return capacity - max(1, capacity // 15)
-
-    @property
-    def magnitude_limit(self) -> float:
-        """The largest coordinate: beyond it, a sum of powers could overflow."""
-        if isinstance(self.metric, str) or self.metric < 2:
-            return 1e150
-        return float((1e300 / self.dim) ** (1 / self.metric) / 2)
 
     def _row_bytes(self, labelled: bool) -> int:
         return self.column_bytes + 8 + 4 * labelled

@@ -13,7 +13,6 @@ from kdstore.store.arguments import as_count, as_distance, as_real, show
 
 DEFAULT_MEMORY = "512MiB"
 MAX_DIM = 1024
-MAX_POWER = 100
 _LEAST_MEMORY = 64 << 10
 _DTYPES = ("float64", "float32", "uint8")
 _METRICS = ("euclidean", "manhattan", "chebyshev", "geo")
@@ -81,8 +80,6 @@ def _as_metric(value: Any) -> str | float:
     if isinstance(value, str) and value in _METRICS:
         return str(value)
     if value is not True and (p := as_real(value)) >= 1:
-        if MAX_POWER < p < math.inf:
-            raise InvalidInputError(f"p = {p:g} is above {MAX_POWER}, where powers leave float64: use 'chebyshev'")
         return _NAMED_POWERS.get(p, p)
     raise InvalidInputError(f"metric must be {', '.join(_METRICS)} or a number p >= 1, not {show(value)}")
 
