@@ -157,6 +157,14 @@ def test_every_module_that_kernels_import_counts_as_their_source():
     assert outside - never_compiled == set(sources.SHARED_MODULES)
 
 
+def test_the_jit_can_be_disabled_after_numba_is_imported(kept):
+    def disable_and_compile():
+        os.environ |= {"NUMBA_DISABLE_JIT": "1", "NUMBA_CACHE_DIR": str(kept)}
+        return kernel(lambda values: max(values[0], 2.5, 3))(np.array([7])), config.DISABLE_JIT
+
+    assert in_child(disable_and_compile) == (7, 1)
+
+
 def test_an_array_with_gaps_is_refused():
     with pytest.raises(ValueError, match="not C-contiguous"):
         kernel(first)(np.arange(4)[::2])

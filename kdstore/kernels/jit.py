@@ -137,6 +137,7 @@ class kernel(Generic[Result]):
             for arg in args
         )
         signature = (types.Tuple(signature),) if self._keeps_gil else signature
+        config.reload_config()  # or Numba would do it while compiling, after the settings have been looked at
         file = self._cache_file(signature)
         if file is None or not self._load(signature, file):
             say_once("compiling kernels for this machine: this takes some seconds, and they are kept for next time")
