@@ -84,7 +84,7 @@ def test_new_labels_are_read_back_before_and_after_their_commit(new_store):
         assert db.get(range(stop)).labels == labels[:stop]
 
 
-@pytest.mark.parametrize("way", ["in place", "by a rewrite"])
+@pytest.mark.parametrize("way", ["in place", "by a rewrite", "in a transaction"])
 def test_boxes_that_overlap_cost_no_more_than_their_union(new_store, way):
     random = np.random.default_rng(4)
     db = new_store(3, page_entries=None, memory="256KiB" if way == "by a rewrite" else "512MiB")

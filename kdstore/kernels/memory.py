@@ -33,6 +33,9 @@ BYTE_POINTER = ir.IntType(8).as_pointer()
 _WORD = ir.IntType(64)
 # A NumPy array object begins with its data pointer.
 _ARRAY_DATA_AT = object.__basicsize__
+# All of memory from its second word on, so that reading that pointer is one subscript.
+_words = memoryview((ctypes.c_int64 * 2**56).from_address(8)).cast("B").cast("q")
+_ARRAY_DATA_WORD = _ARRAY_DATA_AT // 8 - 1
 
 
 class PointerType(types.Type):  # type: ignore[misc]
@@ -70,25 +73,30 @@ class Struct:
         _structs[cls.dtype] = cls.numba_type
 
     def __init__(self, **values: Any) -> None:
-        memory = self._memory_class()
-        vars(self).update(_memory=memory, handle=ctypes.addressof(memory))
-        self.set(**values)
+        kept = vars(self)
+        kept["_memory"] = memory = self._memory_class()
+        kept["handle"] = ctypes.addressof(memory)
+        self._store(values)
 
     def set(self, **values: Any) -> Self:
-        memory, kept = self._memory, vars(self)
+        self._store(values)
+        return self
+
+    def _store(self, values: dict[str, Any]) -> None:
+        kept = vars(self)
+        memory = kept["_memory"]
         for name, value in values.items():
-            if isinstance(value, np.ndarray):
-                kept[name], value = value, address_of(value)
-            elif isinstance(value, Struct):
+            if (kind := type(value)) is np.ndarray:
+                kept[name], value = value, _words[id(value) // 8 + _ARRAY_DATA_WORD]
+            elif kind is not int and isinstance(value, Struct):
                 kept[name], value = value, value.handle
             setattr(memory, name, value)
-        return self
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._memory, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self.set(**{name: value})
+        self._store({name: value})
 
 
 _structs: dict[np.dtype[Any], StructType] = {}
@@ -96,7 +104,7 @@ _structs: dict[np.dtype[Any], StructType] = {}
 
 def address_of(array: np.ndarray[Any, Any]) -> int:
     """Much quicker than `array.ctypes.data`."""
-    return ctypes.c_size_t.from_address(id(array) + _ARRAY_DATA_AT).value
+    return _words[id(array) // 8 + _ARRAY_DATA_WORD]
 
 
 def aligned(count: int, dtype: type = np.float64) -> np.ndarray[Any, Any]:

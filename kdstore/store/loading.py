@@ -16,7 +16,7 @@ from kdstore.results import Array, Batch, Floats, Ints, OnProgress, Progress
 from kdstore.storage.directory import Directory
 from kdstore.storage.layout import Layout
 from kdstore.store import arrays, columns
-from kdstore.store.arguments import as_matrix, as_progress, is_array, is_bare, show
+from kdstore.store.arguments import as_matrix, is_array, is_bare, show
 from kdstore.store.columns import Columns
 from kdstore.store.editor import Editor, encode
 from kdstore.store.packing import pack_payloads
@@ -30,7 +30,7 @@ _BYTES_TO_LIST_AN_ID = 32  # as it is found, gathered, sorted, and kept once
 
 
 def load(directory: Directory, editor: Editor, source: Any, progress: OnProgress) -> int:
-    reader, memory, progress = editor.reader, editor.draft.memory, as_progress(progress)
+    reader, memory = editor.reader, editor.draft.memory
     before = reader.header.count
     pieces = _pieces(source, reader.layout, memory // 16)
     first: list[Columns] = []

@@ -5,8 +5,9 @@ from typing import Any
 
 from kdstore import admin
 from kdstore.errors import InvalidInputError, StoreNotFoundError
-from kdstore.results import OnProgress, ignore_progress
+from kdstore.results import OnProgress
 from kdstore.storage.directory import Directory
+from kdstore.store.arguments import as_progress
 from kdstore.store.settings import DEFAULT_MEMORY, as_options, as_path, as_settings, new_layout
 from kdstore.store.store import Store
 
@@ -54,7 +55,7 @@ def restore(
     """Like `Store.restore`, also for a store that is missing or too damaged to open."""
     options = as_options(False, memory, timeout)
     directory = Directory(as_path(path))
-    admin.copies.restore(directory, as_path(backup), options.memory, options.timeout, progress or ignore_progress)
+    admin.copies.restore(directory, as_path(backup), options.memory, options.timeout, as_progress(progress))
 
 
 def salvage(
@@ -62,4 +63,4 @@ def salvage(
 ) -> dict[str, Any]:
     """Copy every readable record of a damaged store to a new one, and report what was lost."""
     budget = as_options(True, memory, None).memory
-    return admin.salvage.salvage(Directory(as_path(path)), as_path(dest), budget, progress or ignore_progress)
+    return admin.salvage.salvage(Directory(as_path(path)), as_path(dest), budget, as_progress(progress))

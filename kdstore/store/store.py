@@ -9,11 +9,11 @@ from kdstore.admin.info import describe
 from kdstore.errors import CorruptStoreError, InvalidInputError, ReadOnlyError
 from kdstore.interrupts import Block, Result
 from kdstore.paging.pool import Pool
-from kdstore.results import Fault, Floats, OnProgress, ignore_progress
+from kdstore.results import Fault, Floats, OnProgress
 from kdstore.storage.directory import Directory
 from kdstore.storage.header import Header
 from kdstore.storage.readers import Pin
-from kdstore.store.arguments import as_count
+from kdstore.store.arguments import as_count, as_progress
 from kdstore.store.settings import Options, as_path
 from kdstore.store.turn import Turn
 from kdstore.store.views import Snapshot, Transaction, TransactionBlock
@@ -65,7 +65,7 @@ class Store(Writes):
     def load(self, source: Any, *, progress: OnProgress | None = None) -> int:
         """Insert an array, a `Batch`, or an iterable of them, of any size. Returns the number of records."""
         turn = self._new_turn()
-        return turn.run(lambda editor: store.loading.load(turn.directory, editor, source, progress or ignore_progress))
+        return turn.run(lambda editor: store.loading.load(turn.directory, editor, source, as_progress(progress)))
 
     def info(self) -> dict[str, Any]:
         """Settings, counts, sizes and readers."""
@@ -82,25 +82,25 @@ class Store(Writes):
         """Read everything afresh and test every invariant. The list is empty if the store is sound."""
         try:
             with self._read(Pool(room=0)) as reader:
-                return admin.check.find_faults(reader, self._options.memory, progress or ignore_progress)
+                return admin.check.find_faults(reader, self._options.memory, as_progress(progress))
         except CorruptStoreError as error:
             return [Fault(None, str(error))]
 
     def compact(self, *, progress: OnProgress | None = None) -> None:
         """Rebuild the store and give free space back. Readers go on meanwhile, and writers wait."""
         turn, memory = self._new_turn(), self._options.memory
-        turn.run(lambda editor: admin.rewrite.copy(editor.reader, turn.directory, memory, progress or ignore_progress))
+        turn.run(lambda editor: admin.rewrite.copy(editor.reader, turn.directory, memory, as_progress(progress)))
 
     def backup(self, path: str | os.PathLike[str], *, progress: OnProgress | None = None) -> None:
         """Write a compact copy of the current state, which opens as a store. Nobody waits for it."""
         with self._read(Pool(room=0)) as reader:
-            admin.copies.back_up(reader, as_path(path), self._options.memory, progress or ignore_progress)
+            admin.copies.back_up(reader, as_path(path), self._options.memory, as_progress(progress))
 
     def restore(self, path: str | os.PathLike[str], *, progress: OnProgress | None = None) -> None:
         """Check a backup and make it this store's state. Open handles, in any process, follow."""
         self._require_writable()
         memory, timeout = self._options.memory, self._options.timeout
-        admin.copies.restore(self._open_directory(), as_path(path), memory, timeout, progress or ignore_progress)
+        admin.copies.restore(self._open_directory(), as_path(path), memory, timeout, as_progress(progress))
 
     def _read(self, pool: Pool | None = None) -> "Reader":
         directory, pool = self._directory or self._open_directory(), self._pool if pool is None else pool

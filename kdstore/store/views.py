@@ -8,7 +8,6 @@ from kdstore import paging
 from kdstore.errors import CorruptStoreError, DuplicateIdError, InvalidInputError, MissingIdError
 from kdstore.interrupts import Block, Result
 from kdstore.paging.pool import Pool
-from kdstore.results import Floats
 from kdstore.storage.directory import Directory
 from kdstore.storage.environment import Environment
 from kdstore.storage.header import Header
@@ -133,9 +132,6 @@ class Transaction(Writes):
 
     def _header(self) -> Header:
         return self._flushed().draft.header
-
-    def _delete_boxes(self, lower: Floats, upper: Floats) -> int:
-        return self.delete(self.box(lower, upper).ids)
 
     def _require_open(self) -> "Editor":
         if self._editor is None:
