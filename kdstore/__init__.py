@@ -1,5 +1,6 @@
 """SQLite for points: a durable, updatable kd-tree on LMDB."""
 
+from kdstore import sources  # noqa: F401  It notes the files before any that kernels bake in is imported.
 from kdstore.errors import (
     BusyError,
     CorruptStoreError,

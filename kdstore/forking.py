@@ -14,6 +14,7 @@ from contextlib import AbstractContextManager
 # Each thread has a lock of its own, so threads never wait for each other. A fork takes them all.
 _locks: "dict[int, weakref.ref[threading.RLock]]" = {}
 _joining = threading.RLock()
+_foreign_locks: "list[threading.RLock]" = []
 _child_hooks: list[Callable[[], object]] = []
 
 
@@ -37,6 +38,16 @@ def postponed() -> AbstractContextManager[object]:
     return _thread.lock
 
 
+def is_postponed() -> bool:
+    """Tell whether this thread is inside `postponed`."""
+    return bool(_thread.lock._is_owned())  # type: ignore[attr-defined]
+
+
+def hold_during_forks(lock: "threading.RLock") -> None:
+    """Make every fork wait for another library's lock too. No thread may enter `postponed` while holding it."""
+    _foreign_locks.append(lock)
+
+
 def in_every_child(hook: Callable[[], object]) -> None:
     """Run `hook` in each forked child, before the child's own code."""
     _child_hooks.append(hook)
@@ -47,6 +58,8 @@ def _before_fork() -> None:
     for reference in _locks.copy().values():
         if (lock := reference()) is not None:
             _take(lock)
+    for lock in _foreign_locks:
+        _take(lock)
 
 
 def _take(lock: "threading.RLock") -> None:

@@ -32,7 +32,7 @@ class Forger:
         return np.fromfile(data_file(self.path), np.uint8, length, offset=at)
 
     def write(self, key, page):
-        seal(page, len(page), np.array([key]), np.array([0]), 1)
+        seal(page, len(page), np.array([key]), 1)
         overwrite(data_file(self.path), self.values[key][0], page.tobytes())
 
     @contextmanager

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from kdstore.kernels.jit import compiled, inlined, kernel
-from kdstore.kernels.memory import Bytes, Int64s, Struct, view
+from kdstore.kernels.memory import Bytes, Int64s, Struct, struct_view, view
 from kdstore.kernels.overlay import contains, first_not_below
 from kdstore.kernels.pager import has_bit
 from kdstore.kernels.pages import checksum, head_of, scramble
@@ -20,7 +20,7 @@ WHOLE_INDEX = 2  # tests all of the index, and the values of those keys
 EVERYTHING = 3  # tests all of the index and every value's header, and lists the keys
 
 DAMAGED_PAGE, PAGE_IN_USE, DISORDER, DAMAGED_FREE_LIST = range(4)
-MOST_PROBLEMS = 256
+MOST_PROBLEMS = 100
 
 # When deleting empties a page, LMDB joins it to a neighbour, and may then join the result to the next.
 _NEIGHBOURS = 2
@@ -45,7 +45,7 @@ class Audit(Struct):
     page_size: int
     last_page: int
     free: Int64s  # a bit for each page
-    used: Int64s  # the same, zeroed
+    used: Int64s  # the same
     changed: Int64s  # sorted keys, the deleted ones among them
     changed_count: int
     deleted: Int64s
@@ -60,6 +60,10 @@ class Audit(Struct):
     value_count: int
     value_room: int
     has_doubt: bool  # a page has a wrong checksum, so the link to it may be another value's
+
+
+SCRATCH_WORDS = 2 * MOST_PROBLEMS + btree.MAX_DEPTH * Level.dtype.itemsize // 8
+_as_levels = struct_view(Level)
 
 
 @compiled
@@ -246,8 +250,14 @@ def _walk(audit: Audit, root: int, depth: int, is_free_list: bool, least: int, g
 
 
 @kernel
-def audit_trees(audit: Audit, free_root: int, free_depth: int, root: int, depth: int, txn_id: int) -> tuple[int, int]:
-    """Walk the free list and the index of one commit. Returns the offset and length of its header."""
+def audit_trees(
+    audit: Audit, scratch: Int64s, free_root: int, free_depth: int, root: int, depth: int, txn_id: int
+) -> tuple[int, int]:
+    """Walk the free list and the index of one commit. Returns the offset and length of its header.
+
+    `scratch` is zeroed. It takes the problems, the path, and a bit for each page that is used.
+    """
+    audit.problems, audit.path, audit.used = scratch, _as_levels(scratch, 16 * MOST_PROBLEMS), scratch + SCRATCH_WORDS
     _walk(audit, free_root, free_depth, True, 0, txn_id)
     if audit.scope != MARK_FREE:
         _walk(audit, root, depth, False, RECORDS, MAX_ID)

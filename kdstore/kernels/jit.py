@@ -23,6 +23,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Result = TypeVar("Result")
 
 _OPTIONS = {"nopython": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_ARRAY = np.ndarray
 _SCALARS = {int: types.int64, bool: types.int64, np.int64: types.int64, float: types.float64}
 
 
@@ -93,7 +94,7 @@ class _Fragment(JITCodeLibrary):  # type: ignore[misc]
 class kernel(Generic[Result]):
     """A function that Python calls, with the GIL released. It is compiled for the types that it is given.
 
-    Arguments are ints, floats, C-contiguous arrays, or objects with a `numba_type` and a `handle`.
+    Arguments are ints, floats, C-contiguous arrays, or structs.
     """
 
     def __init__(self, function: Callable[..., Result], keeps_gil: bool = False) -> None:
@@ -104,32 +105,19 @@ class kernel(Generic[Result]):
         self._digest = digest_of_sources(function.__module__)
 
     def __call__(self, *args: Any) -> Result:
-        entry, values = self._prepare(args)
-        return entry(*values)
+        entry = self._entry(args)
+        return entry(args) if self._keeps_gil else entry(*args)
 
     def bound(self, *args: Any) -> Callable[[], Result]:
         """The call, ready to be made many times with no further checks."""
-        entry, values = self._prepare(args)
-        call = partial(entry, *values)
-        vars(call)["kept_alive"] = args
-        return call
+        return partial(self._entry(args), *([args] if self._keeps_gil else args))
 
-    def _prepare(self, args: tuple[Any, ...]) -> tuple[Callable[..., Result], list[Any]]:
-        kinds, values = [], []
-        for arg in args:
-            kind: Any = type(arg)
-            if kind is np.ndarray:
-                if not arg.flags.c_contiguous:
-                    raise ValueError(f"{self._function.__name__} was given an array that is not C-contiguous")
-                kind = arg.dtype
-            elif kind not in _SCALARS:
-                kind, arg = arg.numba_type.name, arg.handle
-            kinds.append(kind)
-            values.append(arg)
-        entry = self._entries.get(key := tuple(kinds))
+    def _entry(self, args: tuple[Any, ...]) -> Callable[..., Result]:
+        kinds = tuple([arg.dtype if type(arg) is _ARRAY else type(arg) for arg in args])
+        entry = self._entries.get(kinds)
         if entry is None:
-            entry = self._entries[key] = self._entry_for(args)
-        return entry, [tuple(values)] if self._keeps_gil else values
+            entry = self._entries[kinds] = self._entry_for(args)
+        return entry
 
     def _entry_for(self, args: tuple[Any, ...]) -> Callable[..., Result]:
         signature = tuple(

@@ -6,8 +6,9 @@ a number is read as int64 or float64, and no access assumes alignment.
 """
 
 import ctypes
+import inspect
 import operator
-from typing import Annotated, Any, ClassVar, Self, get_type_hints
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, cast, get_type_hints
 
 import numpy as np
 from llvmlite import ir
@@ -31,11 +32,13 @@ Int32 = Annotated[int, ctypes.c_int32]
 
 BYTE_POINTER = ir.IntType(8).as_pointer()
 _WORD = ir.IntType(64)
-# A NumPy array object begins with its data pointer.
-_ARRAY_DATA_AT = object.__basicsize__
+# An array object and a ctypes object both begin with their data pointer. Six words on, an array has its flags.
+_DATA_AT = object.__basicsize__
+_FLAGS_AT, _C_CONTIGUOUS = _DATA_AT + 48, 1
 # All of memory from its second word on, so that reading that pointer is one subscript.
-_words = memoryview((ctypes.c_int64 * 2**56).from_address(8)).cast("B").cast("q")
-_ARRAY_DATA_WORD = _ARRAY_DATA_AT // 8 - 1
+_bytes = memoryview((ctypes.c_int64 * 2**56).from_address(8)).cast("B")
+_words = _bytes.cast("q")
+_DATA_WORD = _DATA_AT // 8 - 1
 
 
 class PointerType(types.Type):  # type: ignore[misc]
@@ -47,64 +50,77 @@ class PointerType(types.Type):  # type: ignore[misc]
 class StructType(types.Type):  # type: ignore[misc]
     def __init__(self, struct: "type[Struct]") -> None:
         self.struct = struct
-        super().__init__(struct.__name__)
+        super().__init__(f"{struct.__module__}.{struct.__qualname__}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _struct_named, (self.name,)
 
 
 register_model(PointerType)(models.OpaqueModel)
 register_model(StructType)(models.OpaqueModel)
 
 
-class Struct:
+class _PointerField:
+    """Stores the address of an array or a struct, and keeps that alive. Reading the field gives it back."""
+
+    def __init__(self, name: str, address: Any) -> None:
+        self._name, self._store = name, address.__set__
+
+    def __set__(self, struct: "Struct", value: Any) -> None:
+        struct.__dict__[self._name] = value
+        self._store(struct, value if type(value) is int else _words[id(value) // 8 + _DATA_WORD])
+
+
+if TYPE_CHECKING:
+    from _ctypes import _PyCStructType
+else:
+    _PyCStructType = type(ctypes.Structure)
+
+
+class _StructClass(_PyCStructType):
+    fields: dict[str, tuple[int, Any]]
+
+    def __init__(cls, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        hints = get_type_hints(cls, include_extras=True)
+        stored = {name: _field_types(hints[name]) for name in inspect.get_annotations(cls) if cls.__name__ != "Struct"}
+        cls._fields_ = [(name, c_type) for name, (c_type, _) in stored.items()]
+        cls.fields = {**cls.fields, **{name: (getattr(cls, name).offset, stored[name][1]) for name in stored}}
+        for name, (_, kind) in stored.items():
+            if not isinstance(kind, types.Number):
+                setattr(cls, name, _PointerField(name, getattr(cls, name)))
+        cls.numba_type = _structs[cls.__module__, cls.__qualname__] = StructType(cast("type[Struct]", cls))
+        formats = [kind.name if isinstance(kind, types.Number) else "int64" for _, kind in cls.fields.values()]
+        offsets, size = [offset for offset, _ in cls.fields.values()], ctypes.sizeof(cast("type[Struct]", cls))
+        cls.dtype = np.dtype({"names": list(cls.fields), "formats": formats, "offsets": offsets, "itemsize": size})
+        _structs.setdefault(cls.dtype, cls.numba_type)
+
+
+_structs: dict[Any, StructType] = {}
+
+
+class Struct(ctypes.Structure, metaclass=_StructClass):
     """Annotate the fields. Python and kernels share an instance's memory, and arrays of them have `dtype`."""
 
     numba_type: ClassVar[StructType]
     dtype: ClassVar[np.dtype[Any]]
-    fields: ClassVar[dict[str, tuple[int, Any]]]
-    _memory_class: ClassVar[type[ctypes.Structure]]
+    fields: ClassVar[dict[str, tuple[int, Any]]] = {}
 
-    def __init_subclass__(cls) -> None:
-        hints = get_type_hints(cls, include_extras=True)
-        stored = {name: _field_types(hints[name]) for name in cls.__annotations__}
-        members = [(name, c_type) for name, (c_type, _) in stored.items()]
-        cls._memory_class = type(cls.__name__, (ctypes.Structure,), {"_fields_": members})
-        cls.fields = {name: (getattr(cls._memory_class, name).offset, stored[name][1]) for name in stored}
-        cls.numba_type = StructType(cls)
-        cls.dtype = np.dtype(cls._memory_class)
-        _structs[cls.dtype] = cls.numba_type
-
-    def __init__(self, **values: Any) -> None:
-        kept = vars(self)
-        kept["_memory"] = memory = self._memory_class()
-        kept["handle"] = ctypes.addressof(memory)
-        self._store(values)
-
-    def set(self, **values: Any) -> Self:
-        self._store(values)
-        return self
-
-    def _store(self, values: dict[str, Any]) -> None:
-        kept = vars(self)
-        memory = kept["_memory"]
-        for name, value in values.items():
-            if (kind := type(value)) is np.ndarray:
-                kept[name], value = value, _words[id(value) // 8 + _ARRAY_DATA_WORD]
-            elif kind is not int and isinstance(value, Struct):
-                kept[name], value = value, value.handle
-            setattr(memory, name, value)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._memory, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        self._store({name: value})
+    set = ctypes.Structure.__init__
 
 
-_structs: dict[np.dtype[Any], StructType] = {}
+def _struct_named(name: str) -> StructType:
+    return next(struct for struct in _structs.values() if struct.name == name)
 
 
 def address_of(array: np.ndarray[Any, Any]) -> int:
     """Much quicker than `array.ctypes.data`."""
-    return _words[id(array) // 8 + _ARRAY_DATA_WORD]
+    return _words[id(array) // 8 + _DATA_WORD]
+
+
+def bytes_at(address: int, size: int) -> memoryview:
+    """Return a view of memory that the caller keeps alive."""
+    return _bytes[address - 8 : address - 8 + size]
 
 
 def aligned(count: int, dtype: type = np.float64) -> np.ndarray[Any, Any]:
@@ -123,7 +139,7 @@ def _field_types(hint: Any) -> tuple[Any, Any]:
         return ctypes.c_int64, types.int64
     if hint is float:
         return ctypes.c_double, types.float64
-    if isinstance(hint, type) and issubclass(hint, Struct):
+    if isinstance(hint, _StructClass):
         return ctypes.c_int64, hint.numba_type
     detail = hint.__metadata__[0]
     if hint.__origin__ is int:
@@ -205,13 +221,22 @@ class _Fields(AttributeTemplate):  # type: ignore[misc]
     key = StructType
 
     def generic_resolve(self, struct: StructType, name: str) -> Any:
-        return _as_read(struct.struct.fields[name][1])
+        if name in struct.struct.fields:
+            return _as_read(struct.struct.fields[name][1])
+        constant = getattr(struct.struct, name)
+        return types.NumberClass(from_dtype(np.dtype(constant))) if isinstance(constant, type) else types.int64
 
 
 @lower_getattr_generic(StructType)
 def _get_field(context: Any, builder: Any, struct: StructType, address: Any, name: str) -> Any:
+    if name not in struct.struct.fields:
+        constant = getattr(struct.struct, name)
+        return context.get_dummy_value() if isinstance(constant, type) else _WORD(constant)
     offset, stored = struct.struct.fields[name]
-    return _load(context, builder, _at(builder, address, offset), stored)
+    value = _load(context, builder, _at(builder, address, offset), stored)
+    if getattr(struct.struct, "is_frozen", False):
+        value.set_metadata("invariant.load", builder.module.add_metadata([]))
+    return value
 
 
 @lower_setattr_generic(StructType)
@@ -220,16 +245,19 @@ def _set_field(context: Any, builder: Any, signature: Any, args: Any, name: str)
     _store(context, builder, _at(builder, args[0], offset), stored, args[1], signature.args[1])
 
 
-@unbox(PointerType)
-def _unbox_array(pointer: PointerType, array: Any, unboxer: Any) -> Any:
-    builder = unboxer.builder
-    data = _at(builder, builder.bitcast(array, BYTE_POINTER), _ARRAY_DATA_AT)
-    return NativeValue(builder.load(builder.bitcast(data, BYTE_POINTER.as_pointer())))
-
-
 @unbox(StructType)
-def _unbox_handle(struct: StructType, handle: Any, unboxer: Any) -> Any:
-    return NativeValue(unboxer.builder.inttoptr(unboxer.pyapi.long_as_longlong(handle), BYTE_POINTER))
+def _unbox_struct(kind: Any, value: Any, unboxer: Any) -> Any:
+    return NativeValue(_load(unboxer.context, unboxer.builder, _at(unboxer.builder, value, _DATA_AT), kind))
+
+
+@unbox(PointerType)
+def _unbox_array(kind: PointerType, array: Any, unboxer: Any) -> Any:
+    builder = unboxer.builder
+    flags = _load(unboxer.context, builder, _at(builder, array, _FLAGS_AT), types.int32)
+    has_gaps = cgutils.is_null(builder, builder.and_(flags, _WORD(_C_CONTIGUOUS)))
+    with cgutils.if_unlikely(builder, has_gaps):
+        unboxer.pyapi.err_set_string("PyExc_ValueError", "a kernel was given an array that is not C-contiguous")
+    return NativeValue(_unbox_struct(kind, array, unboxer).value, is_error=has_gaps)
 
 
 @intrinsic

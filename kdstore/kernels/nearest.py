@@ -12,12 +12,12 @@ from kdstore.kernels.pager import BYTES_AHEAD, fetch, fetch_ahead
 from kdstore.kernels.pages import Entry, entries_of, head_of
 from kdstore.kernels.scaling import least_distance_in
 from kdstore.kernels.search import (
-    WORK_PER_CALL,
     Filter,
     Frame,
     Search,
     begin_call,
     box_of,
+    is_time_to_return,
     measure_children,
     set_query,
 )
@@ -174,9 +174,9 @@ def find_nearest(
     """Answer the queries `order[start:stop]`, or as many as one call has time for. Returns where it stopped."""
     dim, count = search.pager.shape.dim, search.pager.root[0].count
     begin_call(search, rule, stop - start)
-    search.k, search.leaves, search.path_length, checks_before = max(1, min(k, count)), 0, 0, search.checks
+    search.k, search.leaves, search.path_length = max(1, min(k, count)), 0, 0
     for position in range(start, stop):
-        if (search.checks - checks_before) * (dim + 8) > WORK_PER_CALL:
+        if is_time_to_return(search):
             return position
         let_go_if_late(gil, search.pager.shape.page_bytes)  # a home leaf that queries share is not fetched again
         query = order[position]

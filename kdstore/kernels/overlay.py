@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from kdstore.kernels.jit import compiled, kernel
 from kdstore.kernels.memory import Bytes, Int64s, Pointer, Struct, copy
+from kdstore.kernels.pages import checksum, head_of
 
 
 class Place(Struct):
@@ -86,3 +87,10 @@ def find_live(overlay: Overlay, page_bytes: int, keys: Int64s, pages: Bytes, cou
         at, rows[live] = index_of(overlay, keys[row]), row
         live += at >= 0 and overlay.places[at].page == pages + row * page_bytes
     return live
+
+
+@kernel
+def seal_all(overlay: Overlay, page_bytes: int) -> None:
+    for at in range(overlay.size):
+        page = overlay.places[at].page
+        head_of(page).checksum = checksum(page, page_bytes, overlay.keys[at])

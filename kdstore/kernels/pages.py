@@ -165,7 +165,6 @@ def key_of(page: Bytes, page_bytes: int) -> int:
 
 
 @kernel
-def seal(pages: Bytes, page_bytes: int, keys: Int64s, rows: Int64s, count: int) -> None:
+def seal(pages: Bytes, page_bytes: int, keys: Int64s, count: int) -> None:
     for i in range(count):
-        page = pages + rows[i] * page_bytes
-        head_of(page).checksum = checksum(page, page_bytes, keys[rows[i]])
+        head_of(pages + i * page_bytes).checksum = checksum(pages + i * page_bytes, page_bytes, keys[i])

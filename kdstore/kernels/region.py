@@ -9,12 +9,12 @@ from kdstore.kernels.pager import fetch, fetch_ahead, read_ahead
 from kdstore.kernels.pages import entries_of, head_of, ids_of
 from kdstore.kernels.scaling import distance_to, is_point
 from kdstore.kernels.search import (
-    WORK_PER_CALL,
     Filter,
     Frame,
     Search,
     begin_call,
     box_of,
+    is_time_to_return,
     measure_children,
     measure_leaf,
     measured_axes,
@@ -184,9 +184,9 @@ def find_in_regions(
     dim, radius = search.pager.shape.dim, -1.0
     begin_call(search, rule, stop - start)
     hits.size = hits.size if start > 0 else 0
-    search.limit, checks_before = 0.0, search.checks
+    search.limit = 0.0
     for position in range(start, stop):
-        if (search.checks - checks_before) * (dim + 8) > WORK_PER_CALL:
+        if is_time_to_return(search):
             return position
         query, ahead = order[position], order[min(position + 4, stop - 1)]
         prefetch(lower + ahead * dim)

@@ -38,10 +38,12 @@ from kdstore.kernels.simd import (
     where,
 )
 from kdstore.kernels.space import BOX, EUCLIDEAN, GEO, MINKOWSKI, Space
+from kdstore.kernels.system import nanoseconds
 from kdstore.storage.layout import MAX_FANOUT, MAX_HEIGHT, Layout
 
-# A kernel returns to Python after comparing about this many coordinates, so that Ctrl-C is heard.
-WORK_PER_CALL = 200_000_000
+# A kernel returns to Python after about this long, so that Ctrl-C is heard.
+_NANOSECONDS_A_CALL = 50_000_000
+_CHECKS_A_CLOCK_READING = 20_000
 
 
 class Filter(Struct):
@@ -93,6 +95,8 @@ class Search(Struct):
     sure_limit: float  # in a ball, every reduced distance up to this matches
     radius: float
     checks: int  # points compared; it only ever counts up
+    next_reading: int  # the value of `checks` at which to read the clock
+    deadline: int  # 0 until the clock is first read
     # The best neighbours so far.
     k: int
     room: int  # the greatest k that the arrays suit
@@ -150,8 +154,18 @@ def _is_sparse(records: int, queries: int) -> bool:
 def begin_call(search: Search, rule: Filter, queries: int) -> None:
     pager = search.pager
     search.filter, search.is_sparse = rule, _is_sparse(pager.root[0].count, queries)
+    search.next_reading, search.deadline = search.checks + _CHECKS_A_CLOCK_READING, 0
     if queries > FEW_QUERIES:
         let_go(pager.gil)
+
+
+@inlined
+def is_time_to_return(search: Search) -> bool:
+    if search.checks < search.next_reading:
+        return False
+    now, search.next_reading = nanoseconds(), search.checks + _CHECKS_A_CLOCK_READING
+    search.deadline = search.deadline or now + _NANOSECONDS_A_CALL
+    return bool(now > search.deadline)
 
 
 @inlined

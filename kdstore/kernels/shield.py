@@ -5,7 +5,6 @@ compilation. Python runs signal handlers on the main thread alone, so the work i
 """
 
 import _thread
-import os
 import sys
 import threading
 from collections.abc import Callable
@@ -38,7 +37,7 @@ def shielded(work: Callable[[], Result]) -> Result:
     failures: list[BaseException] = []
     stop, has_begun = Stop(), _thread.allocate_lock()
     # A fork that is waiting for the caller would keep the new thread from postponing it too.
-    is_postponed = forking.postponed()._is_owned()  # type: ignore[attr-defined]
+    is_postponed = forking.is_postponed()
 
     def run() -> None:
         has_begun.release()
@@ -73,12 +72,6 @@ def stop_if_interrupted() -> None:
         raise _Abandoned
 
 
-def _before_fork() -> None:
-    """Wait for other users of Numba too, whose locks a child would inherit. `forking` releases them afterwards."""
-    # Threads postpone forks first and take Numba's lock second, so a fork must keep to that order.
-    forking._before_fork()
-    forking._take(global_compiler_lock._lock)
-    forking._take(ffi.lib._lock._lock)  # any thread takes this one when it collects LLVM's garbage
-
-
-os.register_at_fork(before=_before_fork)
+# A child would inherit these from any other user of Numba. Any thread takes the second when it collects LLVM's garbage.
+forking.hold_during_forks(global_compiler_lock._lock)
+forking.hold_during_forks(ffi.lib._lock._lock)

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from kdstore.errors import CorruptStoreError
 from kdstore.kernels import audit as kernels
 from kdstore.kernels.audit import EVERYTHING, MARK_FREE, NEAR_KEYS, WHOLE_INDEX
 from kdstore.results import Ints
-from kdstore.storage import btree, documents
+from kdstore.storage import documents
 from kdstore.storage.seal import Seal
 from kdstore.storage.snapshot import Snapshot
 
@@ -38,43 +38,18 @@ UNKNOWN = FreeList(_NO_KEYS, Seal(0, 0), [], is_trusted=False)
 class _Walk:
     """One run of the kernel over a commit, and what it found."""
 
-    def __init__(
-        self,
-        snapshot: Snapshot,
-        scope: int,
-        free: Ints,
-        changed: Ints = _NO_KEYS,
-        deleted: Ints = _NO_KEYS,
-        room: int = 0,
-    ) -> None:
-        meta, problems = snapshot.meta, np.empty((kernels.MOST_PROBLEMS, 2), np.int64)
-        self.values = np.empty(room, np.int64)
-        audit = kernels.Audit(
-            scope=scope,
-            file=snapshot.mapping.address,
-            file_bytes=len(snapshot.data),
-            page_size=meta.page_size,
-            last_page=meta.last_page,
-            free=free,
-            used=_no_pages(snapshot),
-            changed=changed,
-            changed_count=len(changed),
-            deleted=deleted,
-            deleted_count=len(deleted),
-            path=np.empty(btree.MAX_DEPTH, kernels.Level.dtype),
-            problems=problems,
-            values=self.values,
-            value_room=room,
+    def __init__(self, snapshot: Snapshot, scope: int, free: Ints, **given: Any) -> None:
+        meta, data = snapshot.meta, snapshot.data
+        scratch = np.zeros(kernels.SCRATCH_WORDS + len(free), np.int64)
+        self.audit = audit = kernels.Audit(
+            scope, snapshot.mapping.address, len(data), meta.page_size, meta.last_page, free=free, **given
         )
-        at, length = kernels.audit_trees(audit, meta.free_root, meta.free_depth, meta.root, meta.depth, meta.txn_id)
-        self.seal = Seal(zlib.crc32(snapshot.data[at : at + length]), audit.free_checksum)
-        self.value_count, self.has_doubt = audit.value_count, audit.has_doubt
-        self.problems = [_MESSAGES[kind].format(page) for kind, page in problems[: audit.problem_count].tolist()]
-        if (
-            scope in (WHOLE_INDEX, EVERYTHING)
-            and not self.problems
-            and (lost := meta.last_page - 1 - audit.counted_pages)
-        ):
+        trees = meta.free_root, meta.free_depth, meta.root, meta.depth
+        at, length = kernels.audit_trees(audit, scratch, *trees, meta.txn_id)
+        self.seal, self.problems = Seal(zlib.crc32(data[at : at + length]), audit.free_checksum), []
+        for place in range(0, 2 * audit.problem_count, 2):
+            self.problems.append(_MESSAGES[scratch.item(place)].format(scratch[place + 1]))
+        if scope >= WHOLE_INDEX and not self.problems and (lost := meta.last_page - 1 - audit.counted_pages):
             self.problems.append(f"{lost} of LMDB's pages are neither in use nor listed as free")
 
 
@@ -91,11 +66,12 @@ def make_seal(snapshot: Snapshot) -> Seal:
 
 def audit_file(snapshot: Snapshot) -> tuple[Ints, list[str]]:
     """Test that each page of the file is used once or is free. Returns every stored key, sorted, and the problems."""
-    free = _read_free_list(snapshot)
-    walk = _Walk(snapshot, EVERYTHING, free.bits, room=len(snapshot.data) // snapshot.meta.page_size)
-    if walk.value_count > len(walk.values):
-        walk = _Walk(snapshot, EVERYTHING, free.bits, room=walk.value_count)
-    return np.sort(walk.values[: walk.value_count]), list(dict.fromkeys(free.problems + walk.problems))
+    free, room = _read_free_list(snapshot), len(snapshot.data) // snapshot.meta.page_size
+    while True:
+        stored = np.empty(room, np.int64)
+        walk = _Walk(snapshot, EVERYTHING, free.bits, values=stored, value_room=room)
+        if (room := walk.audit.value_count) <= len(stored):
+            return np.sort(stored[:room]), list(dict.fromkeys(free.problems + walk.problems))
 
 
 def require_safe_to_change(snapshot: Snapshot, put: Sequence[Ints], deleted: Sequence[Ints]) -> None:
@@ -103,36 +79,36 @@ def require_safe_to_change(snapshot: Snapshot, put: Sequence[Ints], deleted: Seq
 
     The seal vouches for the free list, so it is enough to test the index near the keys. In any doubt, all of it is.
     """
-    changed, gone = _sorted([*put, *deleted]), _sorted(deleted)
+    changed = _sorted([*put, *deleted])
+    keys: dict[str, Any] = {"changed": changed, "changed_count": len(changed)}
     if snapshot.seal is not None:
-        walk = _Walk(snapshot, NEAR_KEYS, free_list(snapshot).bits, changed, gone, room=3 * len(changed))
-        is_sealed = walk.seal == snapshot.seal == free_list(snapshot).seal
-        if is_sealed and not (walk.problems or walk.has_doubt) and _are_sound_documents(snapshot, walk):
+        if deleted:
+            keys.update(deleted=(gone := _sorted(deleted)), deleted_count=len(gone))
+        free, values = free_list(snapshot), np.empty((len(changed), 3), np.int64)
+        walk = _Walk(snapshot, NEAR_KEYS, free.bits, **keys, values=values, value_room=values.size)
+        is_sound = walk.seal == snapshot.seal == free.seal and not (walk.problems or walk.audit.has_doubt)
+        if is_sound and (not (count := walk.audit.value_count) or _are_sound_documents(snapshot, values[:count])):
             return
     free = _read_free_list(snapshot)
-    if problems := free.problems or _Walk(snapshot, WHOLE_INDEX, free.bits, changed).problems:
+    if problems := free.problems or _Walk(snapshot, WHOLE_INDEX, free.bits, **keys).problems:
         raise CorruptStoreError(f"{problems[0]}, so nothing was written: compact, restore or salvage the store")
 
 
 def _read_free_list(snapshot: Snapshot) -> FreeList:
-    bits = _no_pages(snapshot)
+    bits = np.zeros(snapshot.meta.last_page // 64 + 1, np.int64)
     walk = _Walk(snapshot, MARK_FREE, bits)
     # Where the list is what is damaged, the pages that it names can still be read.
     is_trusted = not walk.problems and (snapshot.seal is None or snapshot.seal.free_list == walk.seal.free_list)
     return FreeList(bits, walk.seal, walk.problems, is_trusted)
 
 
-def _are_sound_documents(snapshot: Snapshot, walk: _Walk) -> bool:
+def _are_sound_documents(snapshot: Snapshot, values: Ints) -> bool:
     try:
-        for key, at, length in walk.values[: 3 * walk.value_count].reshape(-1, 3).tolist():
+        for key, at, length in values.tolist():
             documents.unseal(key, snapshot.data[at : at + length])
     except CorruptStoreError:
         return False
     return True
-
-
-def _no_pages(snapshot: Snapshot) -> Ints:
-    return np.zeros(snapshot.meta.last_page // 64 + 1, np.int64)
 
 
 def _sorted(parts: Sequence[Ints]) -> Ints:

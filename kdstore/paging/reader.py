@@ -39,7 +39,7 @@ class Reader:
         self.pool = pool
         self.pin = Pin()
         self.held: object = None  # whatever else must last as long as the call, such as a snapshot's pin
-        self.serial = 0
+        self.serial = self._file_serial = 0
         self.writer = None
         self.single: Any = None  # what `tree.single` keeps between calls
         self._root = np.zeros(1, Entry.dtype)
@@ -116,19 +116,22 @@ class Reader:
         header, snapshot = self.header, self.snapshot
         if header.layout is not self.layout and header.layout != self.layout:
             raise StorageError("the store was replaced by one with other settings: open it again")
-        self.serial, free_list = 0, audit.free_list(snapshot)
+        pager, self.serial = self._pager, 0
         self._root[0] = header.root, header.count, 0, -1, header.height, 0, 0, 0, 0, 0, 0
-        self._pager.set(
-            state=serial,
-            overlay=NO_OVERLAY if self.writer is None else self.writer.overlay,
-            has_records=header.record_pages > 0,
-            file=snapshot.mapping.address,
-            file_bytes=len(snapshot.data),
-            btree_page_bytes=snapshot.meta.page_size,
-            btree_root=snapshot.meta.root,
-            last_page=snapshot.meta.last_page * free_list.is_trusted,
-            free=free_list.bits,
-        )
+        pager.state, pager.has_records = serial, header.record_pages > 0
+        pager.overlay = NO_OVERLAY if self.writer is None else self.writer.overlay
+        if self._file_serial != snapshot.serial:
+            free_list, meta = audit.free_list(snapshot), snapshot.meta
+            self._file_serial = 0
+            pager.set(
+                file=snapshot.mapping.address,
+                file_bytes=len(snapshot.data),
+                btree_page_bytes=meta.page_size,
+                btree_root=meta.root,
+                last_page=meta.last_page * free_list.is_trusted,
+                free=free_list.bits,
+            )
+            self._file_serial = snapshot.serial
         self.serial = serial
 
 

@@ -4,16 +4,17 @@ import copy
 import os
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain, starmap
+from itertools import chain, repeat
 from typing import Any, Self
 
 import numpy as np
 
 from kdstore.errors import CorruptStoreError
-from kdstore.kernels.overlay import Overlay, Place, admit, evict, find_live
+from kdstore.kernels.memory import address_of, bytes_at
+from kdstore.kernels.overlay import Overlay, Place, admit, evict, find_live, seal_all
 from kdstore.kernels.pages import seal
 from kdstore.paging import audit
 from kdstore.results import Array, Ints, Label
@@ -28,6 +29,7 @@ NO_OVERLAY = Overlay(keys=np.empty(0, np.int64))
 _SPARE_PAGES = 256
 _COMMIT_BYTES = 8 << 20
 _LEAST_COMMIT_BYTES = 128 << 10
+_PYTHON_BYTES_A_DOCUMENT = 150
 _MOST_WAITING_COMMITS = 3  # enough to keep the disk busy while pages come in bursts
 
 
@@ -150,8 +152,8 @@ class Draft(Writer):
         puts = _Puts()
         for key, content in {**self.documents, keys.HEADER: self.header.pack()}.items():
             puts.add_document(key, content)
-        for page_keys, pages in self._held:
-            puts.add_pages(page_keys, pages, self._live_rows(page_keys, pages))
+        if self.overlay.size:
+            puts.add_overlay(self.overlay, self.header.layout.page_bytes)
         self.snapshot = _commit(self.environment, self.snapshot, puts, self._dropped)
         # The next call in this process then has no header to find and decode.
         self.snapshot.header, self.snapshot.is_ours = self.header, True
@@ -204,8 +206,7 @@ class Stream(Writer):
     def put_pages(self, page_keys: Ints, pages: Array) -> None:
         step = max(1, self.commit_bytes // pages.shape[1])
         for start in range(0, len(pages), step):
-            part = pages[start : start + step]
-            self._puts.add_pages(page_keys[start : start + step], part, np.arange(len(part)))
+            self._puts.add_pages(page_keys[start : start + step], pages[start : start + step])
             self._hand_over(self.commit_bytes)
 
     def put_document(self, key: int, content: bytes) -> None:
@@ -258,26 +259,32 @@ class _Puts:
     def __init__(self) -> None:
         self._documents: list[tuple[bytes, bytes]] = []
         self._document_keys: list[int] = []
-        self._pages: list[tuple[Ints, Array, Ints]] = []
+        self._pages: list[tuple[Ints, Sequence[int], int, object]] = []  # keys, addresses, their size, and their owner
         self.nbytes = 0
 
     def add_document(self, key: int, content: bytes) -> None:
         self._documents.append((keys.encode(key), documents.seal(key, content)))
         self._document_keys.append(key)
-        self.nbytes += len(content) + 150
+        self.nbytes += len(content) + _PYTHON_BYTES_A_DOCUMENT
 
-    def add_pages(self, page_keys: Ints, pages: Array, rows: Ints) -> None:
-        seal(pages, pages.shape[1], page_keys, rows, len(rows))
-        self._pages.append((page_keys[rows], pages, rows))
-        self.nbytes += len(rows) * pages.shape[1]
+    def add_pages(self, page_keys: Ints, pages: Array) -> None:
+        size, start = pages.shape[1], address_of(pages)
+        seal(pages, size, page_keys, len(pages))
+        self._pages.append((page_keys, range(start, start + pages.nbytes, size), size, pages))
+        self.nbytes += pages.nbytes
 
-    def key_arrays(self) -> list[Ints]:
-        return [np.array(self._document_keys, np.int64), *(page_keys for page_keys, _, _ in self._pages)]
+    def add_overlay(self, overlay: Overlay, page_bytes: int) -> None:
+        """The draft must keep the pages until the commit is over."""
+        seal_all(overlay, page_bytes)
+        addresses = overlay.places.view(np.int64)[: overlay.size].tolist()
+        self._pages.append((overlay.keys[: overlay.size], addresses, page_bytes, overlay))
+
+    def key_arrays(self) -> list[Any]:
+        return [*(part[0] for part in self._pages), *([self._document_keys] if self._document_keys else [])]
 
     def __iter__(self) -> Iterator[tuple[bytes, Any]]:
-        return chain(chain.from_iterable(starmap(self._views, self._pages)), self._documents)
-
-    @staticmethod
-    def _views(page_keys: Ints, pages: Array, rows: Ints) -> Iterator[tuple[bytes, Any]]:
-        size, data = pages.shape[1], pages.reshape(-1).data
-        return zip(keys.encode_all(page_keys), (data[at : at + size] for at in (rows * size).tolist()), strict=True)
+        pages = [
+            zip(keys.encode_all(page_keys), map(bytes_at, addresses, repeat(size)), strict=True)
+            for page_keys, addresses, size, _ in self._pages
+        ]
+        return chain(*pages, self._documents)

@@ -21,6 +21,7 @@ from kdstore.results import Ints
 from kdstore.storage import keys
 from kdstore.storage.descriptor import Descriptor
 from kdstore.storage.files import write_file
+from kdstore.storage.lock import replaced
 from kdstore.storage.mapping import Mapping, file_size
 
 Puts = Iterable[tuple[bytes, Any]]
@@ -72,7 +73,7 @@ class Committer:
 
     def _begin(self, txn_id: int, write: bool) -> lmdb.Transaction:
         assert self._lmdb is not None
-        self._lock_file.view[self._announced_at :].cast("q")[0] = txn_id
+        self._announced[0] = txn_id
         txn = self._lmdb.begin(write=write)
         if txn.id() != txn_id + write:
             raise _unknown_build()
@@ -82,6 +83,8 @@ class Committer:
         self.close()
         if (other := _open_environments.pop(self._identity, None)) is not None:
             other.close()
+        if not self._data.is_at(path):
+            raise replaced(os.path.dirname(os.path.dirname(path)))
         if not os.access(folder := os.path.dirname(path), os.W_OK, effective_ids=True):
             raise ReadOnlyError(f"this user cannot write to {folder}")
         lock_path = f"{path}-lock"
@@ -105,9 +108,10 @@ class Committer:
             _remove(lock_path)
         announcement, content = (self._lmdb.info()["last_txnid"], 1), self._lock_file.view
         places = range(8, _LOCK_FILE_BYTES - _ANNOUNCEMENT.size, 8)
-        self._announced_at = next((at for at in places if _ANNOUNCEMENT.unpack_from(content, at) == announcement), 0)
-        if not self._announced_at:
+        at = next((at for at in places if _ANNOUNCEMENT.unpack_from(content, at) == announcement), None)
+        if at is None:
             raise _unknown_build()
+        self._announced = content[at:].cast("q")
         self._map_bytes = map_bytes
 
 

@@ -148,18 +148,17 @@ class Directory:
     def environment_for_writer(self) -> Environment:
         """The current generation, with whatever a killed writer left behind cleared away."""
         environment = self._environment
-        if (
-            environment is None
-            or not (self._is_current(environment) and environment.is_intact())
-            or environment.retired[0]
-        ):
+        with translated(self.path):
+            has_debris = len(os.listdir(self.path)) > _USUAL_ENTRIES
+            # With no other generation beside it, the pointer can name no other.
+            is_known = environment is not None and not has_debris and self._holds(environment)
+        if environment is None or not (is_known and environment.is_intact()) or environment.retired[0]:
             environment = self.current()
         if not environment.handle.writable:
             raise ReadOnlyError(f"this user cannot write to {self.path}")
         with translated(self.path):
             if environment.retired[0]:
                 generation.set_retired(environment.path, False)
-            has_debris = len(os.listdir(self.path)) > _USUAL_ENTRIES
             # A writer may have been killed between a rename that this commit relies on and its sync.
             if has_debris or not self._is_synced:
                 sync_path(self.path)
@@ -171,8 +170,9 @@ class Directory:
 
     def require_current(self, environment: Environment) -> None:
         """After a commit: prove that it went to the store that is at the path now."""
-        if not self._is_current(environment):
-            raise replaced(self.path)
+        with translated(self.path):
+            if not (self._holds(environment) and self._pointer_content() == environment.name):
+                raise replaced(self.path)
         self._trusted_until = monotonic() + _TRUST_SECONDS
 
     def new_generation(self, layout: Layout, fill: Callable[[Environment], Result], model: str | None = None) -> Result:
@@ -248,16 +248,17 @@ class Directory:
             raise replaced(self.path)
 
     def _pointer_content(self) -> str | None:
-        with suppress(FileNotFoundError):
+        try:
             return self._current_name()
-        return None
+        except FileNotFoundError:
+            return None
 
     def _current_name(self) -> str:
         return read_start(self._pointer, _POINTER_BYTES).decode(errors="replace").strip()
 
     def _seems_current(self, environment: Environment) -> bool:
         """Tell, without letting go of the GIL, whether the path still leads to the environment's data."""
-        name = environment.path.rpartition("/")[2]
+        name = environment.name
         try:
             return self._current_name() == name and environment.matches(os.fsencode(f"{self.path}/{name}/{DATA_FILE}"))
         except (FileNotFoundError, NotADirectoryError):
@@ -265,15 +266,10 @@ class Directory:
         except OSError:
             return True  # a process that is out of descriptors, or has given up its rights, can still read
 
-    def _is_current(self, environment: Environment) -> bool:
+    def _holds(self, environment: Environment) -> bool:
         """False after a fork, and if someone has replaced the directory, even by a copy of itself."""
-        name, handle = environment.path.rpartition("/")[2], environment.handle
-        with translated(self.path):
-            return (
-                handle.is_open
-                and handle.data.is_at(f"{self.path}/{name}/{DATA_FILE}")
-                and self._pointer_content() == name
-            )
+        handle = environment.handle
+        return handle.is_open and handle.data.is_at(f"{self.path}/{environment.name}/{DATA_FILE}")
 
     def _points_at(self, path: str) -> bool:
         """By name alone, since one store can be reached by many paths."""

@@ -21,6 +21,8 @@ from kdstore.storage.readers import Pin, Slots
 from kdstore.storage.seal import Seal
 from kdstore.storage.snapshot import Snapshot
 
+_SIGNATURE_BYTES = 32  # the start of a meta page, which no commit changes
+
 _environments: "weakref.WeakValueDictionary[tuple[int, int], Environment]" = weakref.WeakValueDictionary()
 
 
@@ -32,7 +34,7 @@ class Environment:
     """
 
     def __init__(self, path: str) -> None:
-        self.path = path
+        self.path, self.name = path, os.path.basename(path)
         self.handle = handle = Handle(path)
         handle.close_with(self)
         self.retired = handle.retired
@@ -42,7 +44,8 @@ class Environment:
         self._mapping = Mapping.with_room_to_grow(handle.data.fd, file_size(handle.data.fd))
         self._metas = Mapping(handle.data.fd, 2 * handle.page_size)
         self._words, self._txn_id_at = self._metas.view.cast("q"), survey.txn_id_words(handle.page_size)
-        self._signatures = survey.signatures(self._metas.view, handle.page_size)
+        self._meta_pages = [self._metas.view[at : at + survey.META_BYTES] for at in (0, handle.page_size)]
+        self._signatures = [page[:_SIGNATURE_BYTES].tobytes() for page in self._meta_pages]
         self._newest: Snapshot | None = None
 
     @staticmethod
@@ -53,7 +56,7 @@ class Environment:
             if environment is None or not (environment.handle.is_open and environment._follows_its_file()):
                 environment = Environment(path)
                 _environments[environment.handle.data.identity] = environment
-            environment.path = path  # the store may have been renamed since it was first opened
+            environment.path, environment.name = path, os.path.basename(path)  # it may have been renamed
             return environment
 
     def pin(self, pin: Pin) -> Snapshot:
@@ -91,11 +94,13 @@ class Environment:
 
         def commit() -> Snapshot:
             self.require_unforked()
-            if not handle.data.is_at(path):
-                raise replaced(os.path.dirname(self.path))
             if not self.is_intact():
                 raise self._damaged()
-            if not turn.open(path, os.O_RDWR).lock_byte(newest + 1, fcntl.F_WRLCK) or self._newest_id() != newest:
+            try:
+                turn.open(path, os.O_RDWR)
+            except (FileNotFoundError, NotADirectoryError):
+                raise replaced(os.path.dirname(self.path)) from None
+            if not turn.lock_byte(newest + 1, fcntl.F_WRLCK) or self._newest_id() != newest:
                 raise BusyError(
                     f"another writer changed {os.path.dirname(self.path)} during this write, without the write lock"
                 )
@@ -130,7 +135,8 @@ class Environment:
             raise StorageError("a write cannot go on in a forked child")
 
     def _newest_id(self) -> int:
-        return max(self._words[at] for at in self._txn_id_at)
+        first, second = self._txn_id_at
+        return max(self._words[first], self._words[second])
 
     def _try_to_pin(self, pin: Pin) -> Snapshot | None:
         """None means that a commit came between, and that the caller should try again."""
@@ -176,14 +182,15 @@ class Environment:
 
     def is_intact(self) -> bool:
         """False if the file was cut or overwritten. Commits replace a meta page only by one with a later id."""
-        newest = self._newest
-        if file_size(self.handle.data.fd) < (self._metas.capacity if newest is None else len(newest.data)):
+        newest, size = self._newest, file_size(self.handle.data.fd)
+        if size < (self._metas.capacity if newest is None else len(newest.data)):
             return False
-        return survey.signatures(self._metas.view, self.handle.page_size) == self._signatures and (
-            newest is None
-            or survey.meta_bytes(self._metas.view, self.handle.page_size, newest.txn_id) == newest.meta.content
-            or self._newest_id() > newest.txn_id
-        )
+        first, second = map(bytes, self._meta_pages)
+        if not (first.startswith(self._signatures[0]) and second.startswith(self._signatures[1])):
+            return False
+        if newest is None or (second if newest.txn_id & 1 else first) == newest.meta.content:
+            return True
+        return self._newest_id() > newest.txn_id
 
     def _damaged(self) -> CorruptStoreError:
         return CorruptStoreError(f"LMDB's meta pages in {self.path} are damaged")

@@ -56,6 +56,9 @@ class Handle:
 
     def pinned(self) -> list[int]:
         """Return the transaction id that each reader holds, in all processes."""
+        # Every other process that has the file open holds some lock on it.
+        if self.readers.is_idle() and self.data.find_lock(_TABLE_LOCKS_AT, 2**63 - 1) is None:
+            return []
         return self.readers.pinned() + readers.pinned_by_locks(self.data)
 
     def free_if_abandoned(self, patience: float = 0) -> None:

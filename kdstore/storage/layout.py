@@ -9,8 +9,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from kdstore import sources  # noqa: F401  Kernels bake this module in, so the files must be noted as they are now.
-
 OS_PAGE = 4096
 LMDB_HEADER = 16
 BIN_HEADER = 5

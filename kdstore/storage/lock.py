@@ -8,7 +8,6 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 
 from kdstore.errors import BusyError, StorageError, StoreNotFoundError
 from kdstore.interrupts import Result, with_cleanup
@@ -66,9 +65,11 @@ class WriteLock:
                 "inside transaction(), write through the transaction and not through the store"
             )
         # The next in line locks a file, so that a busy writer cannot take turn after turn ahead of it.
-        with suppress(FileNotFoundError):
-            self._queue.open(f"{self._path}/{WRITE_LOCK_FILE}")
-        if not ((self._queue.fd < 0 or self._queue.lock(deadline)) and self._directory.lock(deadline)):
+        try:
+            is_next = self._queue.open(f"{self._path}/{WRITE_LOCK_FILE}").lock(deadline)
+        except FileNotFoundError:
+            is_next = True
+        if not (is_next and self._directory.lock(deadline)):
             raise BusyError(f"another writer held {self._path} for more than {self._timeout} s")
         self._queue.unlock_and_close()
         self._thread, _holders[identity] = threading.get_ident(), weakref.ref(self)

@@ -102,6 +102,10 @@ class Slots:
         claim.readers, self._slots[claim.place] = None, 0
         self._free.append(claim.place)
 
+    def is_idle(self) -> bool:
+        """Tell whether this process uses none of its slots."""
+        return len(self._free) == len(self._own_blocks) * _LINE_SLOTS
+
     def pinned(self) -> list[int]:
         """Return the transaction id that each live reader holds, and clear the slots of dead ones."""
         # Blocks are taken from the front, so the rest of the table is seldom worth reading.
@@ -177,6 +181,9 @@ class ByteLocks:
     def release(self, claim: _Claim) -> None:
         self.file.lock_byte(claim.place, fcntl.F_UNLCK)
         claim.readers = None
+
+    def is_idle(self) -> bool:
+        return True
 
     def pinned(self) -> list[int]:
         """Return the transaction id that each live reader with a slot holds."""

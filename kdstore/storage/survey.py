@@ -21,7 +21,7 @@ _ORDER_FLAGS, _INTEGER_KEYS = 0x7F, 0x08
 _MOST_PAGES = 2**33
 MOST_COMMITS = 2**41  # of one generation: a million a second for 25 days, or a thousand for 70 years
 _META_PAGE = 8
-_SIGNATURE_BYTES, META_BYTES = 32, 152
+META_BYTES = 152
 # From its start: the page's number and kind; the magic number; the free list's page size, flags and root; the index's
 # root; and the last page.
 _BLANK_META = struct.Struct("<q2xH4x q16x IH34xq 40xq q")
@@ -62,11 +62,6 @@ def read_meta(data: Any, page_size: int, txn_id: int) -> Meta:
     words = memoryview(content)[_FREE_COUNTS_AT:].cast("q").tolist()
     depths = btree.read_u16(content, _FREE_DEPTH_AT), btree.read_u16(content, _DEPTH_AT)
     return Meta(page_size, words[4], words[10], sum(words[6:9]), words[11], words[12], *depths, content)
-
-
-def signatures(data: Any, page_size: int) -> tuple[bytes, bytes]:
-    """Copy the start of each meta page, which no commit changes."""
-    return bytes(data[:_SIGNATURE_BYTES]), bytes(data[page_size : page_size + _SIGNATURE_BYTES])
 
 
 def txn_id_words(page_size: int) -> tuple[int, int]:

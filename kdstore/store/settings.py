@@ -9,7 +9,7 @@ import numpy as np
 
 from kdstore.errors import InvalidInputError
 from kdstore.storage.layout import Layout
-from kdstore.store.arguments import as_count, as_distance, as_real, show
+from kdstore.store.arguments import as_count, as_distance, as_flag, as_real, show
 
 DEFAULT_MEMORY = "512MiB"
 MAX_DIM = 1024
@@ -30,7 +30,7 @@ class Options(NamedTuple):
 
 def as_options(readonly: bool, memory: Any, timeout: Any) -> Options:
     seconds = math.inf if timeout is None else as_distance(timeout, "timeout", may_be_infinite=True)
-    return Options(bool(readonly), _as_bytes(memory), None if seconds == math.inf else seconds)
+    return Options(as_flag(readonly, "readonly"), _as_bytes(memory), None if seconds == math.inf else seconds)
 
 
 def as_path(path: Any) -> str:
