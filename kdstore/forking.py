@@ -4,6 +4,7 @@ A forked child has only the thread that forked. A lock that any other thread hel
 that is being imported, would stay locked in the child for ever.
 """
 
+import _thread
 import logging  # noqa: F401  Its fork hooks must be older than ours, so that they run inside them.
 import os
 import threading
@@ -25,22 +26,36 @@ class _ThreadState(threading.local):
         self.has_joined = False
 
 
-_thread = _ThreadState()
+_this = _ThreadState()
 
 
 def postponed() -> AbstractContextManager[object]:
     """Return a context in which no other thread can fork. Inside it, never wait for a thread that has yet to enter."""
-    if not _thread.has_joined:
+    if not _this.has_joined:
         with _joining:
-            key = id(_thread.lock)
-            _locks[key] = weakref.ref(_thread.lock, lambda _: _locks.pop(key, None))
-            _thread.has_joined = True
-    return _thread.lock
+            key = id(_this.lock)
+            _locks[key] = weakref.ref(_this.lock, lambda _: _locks.pop(key, None))
+            _this.has_joined = True
+    return _this.lock
+
+
+def without_waiting(work: Callable[[], object]) -> None:
+    """Call `work`, which enters `postponed`, here if no fork is under way, and else on a thread that can wait for it.
+
+    A finaliser runs in whichever thread the collector does, and that may hold a lock which the fork is waiting for.
+    """
+    lock = _this.lock if _this.has_joined else _joining
+    [is_free] = map(lock.acquire, [False])  # leaves Ctrl-C no gap before the `try`
+    try:
+        work() if is_free else _thread.start_new_thread(work, ())
+    finally:
+        if is_free:
+            lock.release()
 
 
 def is_postponed() -> bool:
     """Tell whether this thread is inside `postponed`."""
-    return bool(_thread.lock._is_owned())  # type: ignore[attr-defined]
+    return bool(_this.lock._is_owned())  # type: ignore[attr-defined]
 
 
 def hold_during_forks(lock: "threading.RLock") -> None:
@@ -64,13 +79,13 @@ def _before_fork() -> None:
 
 def _take(lock: "threading.RLock") -> None:
     # Listed first: Python forks even if Ctrl-C interrupts this hook, and a lock that is not listed would stay taken.
-    _thread.taken_for_fork.append(lock)
+    _this.taken_for_fork.append(lock)
     lock.acquire()
 
 
 def _after_fork() -> None:
-    while _thread.taken_for_fork:
-        lock = _thread.taken_for_fork.pop()
+    while _this.taken_for_fork:
+        lock = _this.taken_for_fork.pop()
         if lock._is_owned():  # type: ignore[attr-defined]
             lock.release()
 

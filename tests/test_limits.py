@@ -16,7 +16,7 @@ from soaking.children import Child
 from soaking.flips import data_file
 
 import kdstore
-from kdstore.storage import committer, mapping
+from kdstore.storage import committer, mapping, readers
 
 folder = harness.folder
 needs_root = pytest.mark.skipif(os.getuid() != 0, reason="only root can act as two users")
@@ -109,6 +109,25 @@ def test_a_reader_without_leave_to_write_keeps_its_snapshot_and_holds_no_writer_
         db.insert([0, 0])
         turns.wait()
         assert reader.result() == 301
+
+
+def test_a_read_only_users_calls_do_not_undo_the_pin_of_its_snapshot(folder, monkeypatch):
+    make_store(folder / "s").close()
+    set_access(folder / "s", 0o555, 0o444)
+    monkeypatch.setattr(readers, "_PIN_BITS", 4)
+
+    def read():
+        with kdstore.open(folder / "s") as db, db.snapshot():
+            return {(len(db), db.info()["readers"]) for _ in range(20)}
+
+    assert as_nobody(read) == {(292, 1)}
+
+
+def test_a_user_who_may_write_the_files_but_not_the_folders_can_commit(folder):
+    make_store(folder / "s").close()
+    set_access(folder / "s", 0o555, 0o666)
+    assert as_nobody(lambda: kdstore.open(folder / "s").insert([0, 0])) == 300
+    assert len(sound_contents(folder / "s")) == 293
 
 
 def restore_after_losing(name):

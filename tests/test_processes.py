@@ -17,12 +17,15 @@ import harness
 import numpy as np
 import pytest
 from harness import contents, has_no_debris, in_child, make_store, points, sound_contents
+from numba.core.compiler_lock import global_compiler_lock
 from soaking import flips, kills, traffic
 from soaking.children import Child
 from soaking.ledger import Ledger
 
 import kdstore
-from kdstore.storage.readers import MAX_READERS
+from kdstore.storage.environment import Environment
+from kdstore.storage.readers import MAX_READERS, Slots
+from kdstore.storage.snapshot import Snapshot
 
 folder = harness.folder
 fork = multiprocessing.get_context("fork")
@@ -324,3 +327,46 @@ def test_a_child_does_not_release_what_its_parents_other_threads_keep_in_their_l
             in_child(len, inherited)
     finally:
         turns.wait(), thread.join()
+
+
+def test_a_fork_does_not_deadlock_with_a_compiling_thread_that_drops_a_written_store(folder):
+    def fork_meanwhile():
+        stores, is_compiling = [make_store(folder / "s")], threading.Event()
+        stores[0].insert([0, 0])
+
+        def compile_and_collect():
+            with global_compiler_lock:
+                is_compiling.set(), time.sleep(0.1), stores.clear()
+
+        threading.Thread(target=compile_and_collect).start()
+        is_compiling.wait()
+        return in_child(lambda: kdstore.open(folder / "s").insert([1, 1]))
+
+    assert Child(fork_meanwhile).result(30) == 301
+
+
+def test_a_reader_that_arrives_as_a_removed_generation_is_cut_touches_none_of_it(folder, monkeypatch):
+    def race():
+        db, hold = make_store(folder / "s"), Slots.hold
+        db.close()
+        flips.data_file(db.path).with_name("lock.mdb").unlink()  # which leaves the last commit without a seal
+
+        def hold_late(slots, pin, txn_id):
+            monkeypatch.setattr(Slots, "hold", hold)
+            in_child(lambda: kdstore.open(db.path).compact())
+            hold(slots, pin, txn_id)
+
+        snapshot_of = Environment._snapshot_of
+        sizes = [flips.data_file(db.path).stat().st_size]
+        monkeypatch.setattr(Slots, "hold", hold_late)
+        # As if the size had been read just before the cut.
+        monkeypatch.setattr(
+            Environment,
+            "_snapshot_of",
+            lambda self, meta: (
+                Snapshot(self._mapping, sizes[0], meta) if self.handle.is_removed() else snapshot_of(self, meta)
+            ),
+        )
+        return len(kdstore.open(db.path))
+
+    assert in_child(race) == 292

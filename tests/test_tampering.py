@@ -17,6 +17,7 @@ from soaking.flips import data_file
 import kdstore
 from kdstore.cli.creating import new_store
 from kdstore.storage.committer import Committer
+from kdstore.storage.directory import Directory
 
 folder = harness.folder
 
@@ -102,15 +103,52 @@ def test_every_call_on_a_removed_store_fails(live):
 def test_calls_and_snapshots_on_a_store_that_is_cut_short_fail_and_do_not_crash(folder):
     def cut(size):
         db = make_store(folder / str(size))
-        view = db.snapshot()
+        view, stream = db.snapshot(), db.iter_box()
         contents(view), contents(db)
         os.truncate(data_file(db.path), size)
-        for call in (lambda: tags(db), lambda: db.insert([0, 0]), lambda: contents(view)):
+        for call in (
+            lambda: tags(db),
+            lambda: db.insert([0, 0]),
+            lambda: contents(view),
+            lambda: len(view),
+            lambda: next(stream),
+        ):
             with pytest.raises(kdstore.CorruptStoreError, match="truncated"):
                 call()
 
+    def cut_in_a_transaction():
+        db = make_store(folder / "s")
+        with pytest.raises(kdstore.CorruptStoreError, match="truncated"), db.transaction() as tx:
+            tx.insert([0, 0])
+            os.truncate(data_file(db.path), 0)
+            with pytest.raises(kdstore.CorruptStoreError, match="truncated"):
+                tx.get([0])
+
     for size in (0, 3 * 4096):
         in_child(cut, size)
+    in_child(cut_in_a_transaction)
+
+
+def test_changing_a_link_to_a_store_leaves_handles_on_its_own_path_alone(live):
+    live.resolve().chmod(0o700)
+    db, linked = kdstore.open(live.resolve()), kdstore.open(live)
+    by_link(live, tagged(live.with_name("new"), "new"))
+    db.insert([1, 1], payloads="more")
+    db.backup(live.with_name("backup"))
+    assert (sorted(tags(db)), tags(linked)) == (["more", "old"], ["new"])
+    assert live.with_name("backup").stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize(("owner", "step"), [(Directory, "environment_for_writer"), (lmdb, "open")])
+def test_a_swap_between_the_steps_of_a_write_leaves_the_new_store_alone(live, monkeypatch, owner, step):
+    copy, real = shutil.copytree(live, live.with_name("copy")), getattr(owner, step)
+    with kdstore.open(copy) as other:
+        other.update(0, payloads="new")
+    db = kdstore.open(live)
+    monkeypatch.setattr(owner, step, lambda *args, **options: (by_link(live, copy), real(*args, **options))[1])
+    with pytest.raises(kdstore.StorageError, match="moved, removed or replaced"):
+        db.insert([1, 1])
+    assert tags(db) == ["new"]
 
 
 @pytest.mark.parametrize("swap", SWAPS)

@@ -7,6 +7,7 @@ a commit, it tells LMDB what LMDB would have read in a shared one: the newest co
 import mmap
 import os
 import struct
+import tempfile
 import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext, suppress
@@ -16,11 +17,11 @@ from typing import Any
 import lmdb
 
 from kdstore import forking
-from kdstore.errors import ReadOnlyError, StorageError
+from kdstore.errors import StorageError
 from kdstore.results import Ints
 from kdstore.storage import keys
 from kdstore.storage.descriptor import Descriptor
-from kdstore.storage.files import write_file
+from kdstore.storage.files import DATA_FILE, write_file
 from kdstore.storage.lock import replaced
 from kdstore.storage.mapping import Mapping, file_size
 
@@ -83,10 +84,26 @@ class Committer:
         self.close()
         if (other := _open_environments.pop(self._identity, None)) is not None:
             other.close()
-        if not self._data.is_at(path):
-            raise replaced(os.path.dirname(os.path.dirname(path)))
-        if not os.access(folder := os.path.dirname(path), os.W_OK, effective_ids=True):
-            raise ReadOnlyError(f"this user cannot write to {folder}")
+        folder = os.path.dirname(path)
+        self._require_at(path)
+        # LMDB puts its lock file beside the path that it is given.
+        if os.access(folder, os.W_OK, effective_ids=True):
+            self._lmdb = self._open_privately(path, map_bytes)
+        else:
+            with tempfile.TemporaryDirectory() as scratch:
+                os.symlink(path, link := os.path.join(scratch, DATA_FILE))
+                self._lmdb = self._open_privately(link, map_bytes)
+        _open_environments[self._identity] = self._lmdb
+        self._require_at(path)
+        announcement, content = (self._lmdb.info()["last_txnid"], 1), self._lock_file.view
+        places = range(8, _LOCK_FILE_BYTES - _ANNOUNCEMENT.size, 8)
+        at = next((at for at in places if _ANNOUNCEMENT.unpack_from(content, at) == announcement), None)
+        if at is None:
+            raise _unknown_build()
+        self._announced = content[at:].cast("q")
+        self._map_bytes = map_bytes
+
+    def _open_privately(self, path: str, map_bytes: int) -> lmdb.Environment:
         lock_path = f"{path}-lock"
         try:
             _remove(lock_path)  # a killed writer's
@@ -94,7 +111,7 @@ class Committer:
             write_file(lock_path, bytes(_LOCK_FILE_BYTES), sync=False)
             lock_file = Descriptor().open(lock_path, os.O_RDWR)
             self._lock_file = Mapping(lock_file.fd, _LOCK_FILE_BYTES, writable=True)
-            self._lmdb = _open_environments[self._identity] = lmdb.open(
+            return lmdb.open(
                 path,
                 subdir=False,
                 map_size=-(-map_bytes // mmap.PAGESIZE) * mmap.PAGESIZE,
@@ -106,13 +123,11 @@ class Committer:
             )
         finally:
             _remove(lock_path)
-        announcement, content = (self._lmdb.info()["last_txnid"], 1), self._lock_file.view
-        places = range(8, _LOCK_FILE_BYTES - _ANNOUNCEMENT.size, 8)
-        at = next((at for at in places if _ANNOUNCEMENT.unpack_from(content, at) == announcement), None)
-        if at is None:
-            raise _unknown_build()
-        self._announced = content[at:].cast("q")
-        self._map_bytes = map_bytes
+
+    def _require_at(self, path: str) -> None:
+        """LMDB opens by path, and must not get another store's file."""
+        if not self._data.is_at(path):
+            raise replaced(os.path.dirname(os.path.dirname(path)))
 
 
 def _remove(path: str) -> None:

@@ -40,7 +40,7 @@ class Descriptor:
         # Ctrl-C can come after any call, and on entry to any Python function, `__del__` included. So the descriptor is
         # opened and stored by one call into C, and closed by another.
         opened, key = list[int](), object()
-        self._closer = zip(map(_open_descriptors.pop, [key]), map(os.close, opened), strict=False)
+        self._closer = zip(map(_open_descriptors.pop, [key], [None]), map(os.close, opened), strict=False)
         with forking.postponed():
             self._process, _open_descriptors[key] = os.getpid(), weakref.ref(self, partial(next, self._closer))
             opened.extend(map(os.open, [path], [flags], [0o666]))

@@ -97,7 +97,7 @@ class Directory:
                 self._trusted_until = monotonic() + _TRUST_SECONDS
             snapshot = environment.pin(pin)
             # Asked after pinning, so that whoever retires a generation sees every reader that goes on with it.
-            if not environment.retired[0] or self._points_at(environment.path):
+            if not environment.retired[0] or (self._holds(environment) and self._points_at(environment.path)):
                 return environment, snapshot
             pin.clear()
 
@@ -157,6 +157,7 @@ class Directory:
         if not environment.handle.writable:
             raise ReadOnlyError(f"this user cannot write to {self.path}")
         with translated(self.path):
+            self._require_lock()
             if environment.retired[0]:
                 generation.set_retired(environment.path, False)
             # A writer may have been killed between a rename that this commit relies on and its sync.

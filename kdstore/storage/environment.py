@@ -1,4 +1,4 @@
-"""One generation, shared by a process's stores and threads: pinning its newest commit, and making the next."""
+"""One generation, shared by the threads and stores that opened it by one path: pinning commits, and making them."""
 
 import fcntl
 import os
@@ -23,7 +23,7 @@ from kdstore.storage.snapshot import Snapshot
 
 _SIGNATURE_BYTES = 32  # the start of a meta page, which no commit changes
 
-_environments: "weakref.WeakValueDictionary[tuple[int, int], Environment]" = weakref.WeakValueDictionary()
+_environments: "weakref.WeakValueDictionary[tuple[str, tuple[int, int]], Environment]" = weakref.WeakValueDictionary()
 
 
 class Environment:
@@ -52,11 +52,10 @@ class Environment:
     def at(path: str) -> "Environment":
         data_path = os.path.join(path, DATA_FILE)
         with forking.postponed(), translated(path):
-            environment = _environments.get(identity_of(os.stat(data_path)))
+            environment = _environments.get((path, identity_of(os.stat(data_path))))
             if environment is None or not (environment.handle.is_open and environment._follows_its_file()):
                 environment = Environment(path)
-                _environments[environment.handle.data.identity] = environment
-            environment.path, environment.name = path, os.path.basename(path)  # it may have been renamed
+                _environments[path, environment.handle.data.identity] = environment
             return environment
 
     def pin(self, pin: Pin) -> Snapshot:
@@ -161,6 +160,8 @@ class Environment:
 
     def _passes_for_newest(self, snapshot: Snapshot) -> bool:
         """One wrong bit in a transaction id can make the older of the two commits look like the newer."""
+        if self.handle.is_removed():
+            return True  # its pages may be cut off at any moment, and the caller will not use them
         view, page_size, successor = self._metas.view, self.handle.page_size, snapshot.txn_id + 1
         is_replaced = survey.follows(snapshot.data, survey.read_meta(view, page_size, successor), snapshot.meta)
         is_sound = survey.is_sound_meta(view, page_size, snapshot.txn_id % 2)

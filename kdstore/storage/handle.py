@@ -52,7 +52,7 @@ class Handle:
         if self.is_open and self._process == os.getpid():
             self.free_if_abandoned()
             self.is_open = False
-            self.committer.close()
+            forking.without_waiting(self.committer.close)
 
     def pinned(self) -> list[int]:
         """Return the transaction id that each reader holds, in all processes."""
@@ -61,14 +61,17 @@ class Handle:
             return []
         return self.readers.pinned() + readers.pinned_by_locks(self.data)
 
+    def is_removed(self) -> bool:
+        """Tell whether a writer has retired and removed the generation."""
+        return os.fstat(self.data.fd).st_nlink == 0 and self.retired[0] != 0
+
     def free_if_abandoned(self, patience: float = 0) -> None:
         """Give back a removed generation's space, which idle processes would hold until their next call.
 
         Whoever pins it from now on finds it retired, and reads nothing but its meta pages.
         """
         with suppress(OSError):  # the space then comes back when the last process closes the file
-            is_removed = self.is_open and os.fstat(self.data.fd).st_nlink == 0 and self.retired[0]
-            if is_removed and self.writable and wait_until(lambda: not self.pinned(), patience):
+            if self.is_open and self.is_removed() and self.writable and wait_until(lambda: not self.pinned(), patience):
                 os.ftruncate(self.data.fd, 2 * self.page_size)
 
     def _require_one_table(self, path: str) -> None:

@@ -127,21 +127,17 @@ class Slots:
 
     def _join(self) -> bool:
         """Mark the table as in use, and lay it out anew if it is not ours. Returns False if that must wait."""
-        if self.file.lock_byte(_IN_USE_AT, fcntl.F_RDLCK) and self._is_ours():
+        if self.file.lock_byte(_IN_USE_AT, fcntl.F_RDLCK) and _is_ours(self.file):
             return True
         self.file.lock_byte(_IN_USE_AT, fcntl.F_UNLCK)
         _require_no_lmdb(self.file, self._folder)
         if not self.take_alone():
             return False
-        if not self._is_ours():
+        if not _is_ours(self.file):
             # In full, since a store into an unallocated page of a map is fatal on a full disk.
             with open(self.file.fd, "wb", closefd=False) as table:
                 table.write(BLANK_TABLE)
         return self.file.lock_byte(_IN_USE_AT, fcntl.F_RDLCK)
-
-    def _is_ours(self) -> bool:
-        fd = self.file.fd
-        return os.pread(fd, _LINE_BYTES, 0) == BLANK_TABLE[:_LINE_BYTES] and os.fstat(fd).st_size >= TABLE_BYTES
 
     def _claim_block(self) -> int:
         """Return the first slot of a new block, and list the others as free."""
@@ -151,7 +147,7 @@ class Slots:
                     self._own_blocks.add(block)
                     self._free.extend(range(block * _LINE_SLOTS + 1, (block + 1) * _LINE_SLOTS))
                     return block * _LINE_SLOTS
-        raise BusyError(f"{self._folder} has too many readers at once: close some snapshots or iterators")
+        raise _too_many_readers(self._folder)
 
     def _take(self, block: int) -> bool:
         """Lock and clear a block, unless a live process owns it."""
@@ -170,17 +166,26 @@ class ByteLocks:
         self.file = Descriptor().open(os.path.join(folder, DATA_FILE))
         # Even, so that no two locks of one descriptor touch and merge. Random, so that processes seldom share one.
         self._numbers = itertools.count(2 * int.from_bytes(os.urandom(4)), 2)
+        self._held: dict[int, int] = {}  # for each byte, the claim that has it
         with suppress(FileNotFoundError, PermissionError):
-            _require_no_lmdb(Descriptor().open(self._table), folder)
+            _require_no_lmdb(table := Descriptor().open(self._table), folder)
+            if _is_ours(table) and table.lock_byte(_IN_USE_AT, fcntl.F_RDLCK):
+                self._in_use = table
 
     def hold(self, pin: Pin, txn_id: int) -> None:
-        place = _PIN_LOCKS_AT + (txn_id << _PIN_BITS) + next(self._numbers) % (1 << _PIN_BITS)
+        for number in itertools.islice(self._numbers, 1 << _PIN_BITS):
+            place = _PIN_LOCKS_AT + (txn_id << _PIN_BITS) + number % (1 << _PIN_BITS)
+            if self._held.setdefault(place, id(pin.claim)) == id(pin.claim):
+                break
+        else:
+            raise _too_many_readers(os.path.dirname(self._table))
         pin.claim.place, pin.claim.readers = place, self
         self.file.lock_byte(place, fcntl.F_RDLCK)
 
     def release(self, claim: _Claim) -> None:
         self.file.lock_byte(claim.place, fcntl.F_UNLCK)
         claim.readers = None
+        del self._held[claim.place]
 
     def is_idle(self) -> bool:
         return True
@@ -204,6 +209,15 @@ class ByteLocks:
 def pinned_by_locks(data: Descriptor) -> list[int]:
     """Return the transaction id that each reader without a slot holds."""
     return [at - _PIN_LOCKS_AT >> _PIN_BITS for at in data.locked_bytes(_PIN_LOCKS_AT, 2**63 - 1)]
+
+
+def _is_ours(table: Descriptor) -> bool:
+    has_signature = os.pread(table.fd, _LINE_BYTES, 0) == BLANK_TABLE[:_LINE_BYTES]
+    return has_signature and os.fstat(table.fd).st_size >= TABLE_BYTES
+
+
+def _too_many_readers(folder: str) -> BusyError:
+    return BusyError(f"{folder} has too many readers at once: close some snapshots or iterators")
 
 
 def _require_no_lmdb(table: Descriptor, folder: str) -> None:

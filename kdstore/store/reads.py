@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
@@ -206,7 +206,7 @@ class Reads(ABC):
         arguments.require_ordered(lower, upper, self._layout)
         payloads = as_flag(payloads, "payloads")
         reader, rule = self._begin_stream(labels, among, exclude)
-        return _holding(reader, store.retrieval.batches_in_box(reader, lower, upper, rule, payloads))
+        return _holding(reader, zip(store.retrieval.batches_in_box(reader, lower, upper, rule, payloads)))
 
     def cells(self, limit: int = 4096) -> Cells:
         """The deepest cut through the tree that has at most `limit` cells."""
@@ -330,13 +330,16 @@ def _narrow(
     return store.retrieval.narrow(reader, labels, among, exclude, workers, labelled_only)
 
 
-def _holding(reader: "Reader", items: Iterator[Item]) -> Iterator[Item]:
-    """Keeps the reader, and so its snapshot, until the stream ends or is dropped."""
+def _holding(reader: "Reader", chunks: Iterator[Iterable[Item]]) -> Iterator[Item]:
+    """Yield the items of each chunk. It keeps the reader, and so its snapshot, until it ends or is dropped."""
     with reader:
-        handle = reader.environment.handle
-        while True:
-            if not handle.is_open:
-                raise InvalidInputError("an iterator does not survive fork: make a new one in the child")
-            if (item := next(items, None)) is None:
+        environment, items = reader.environment, iter(list[Item]())
+        while environment.handle.is_open:
+            if (item := next(items, None)) is not None:
+                yield item
+                continue
+            environment.require_uncut(reader.snapshot)
+            if (chunk := next(chunks, None)) is None:
                 return
-            yield item
+            items = iter(chunk)
+        raise InvalidInputError("an iterator does not survive fork: make a new one in the child")

@@ -43,7 +43,6 @@ class Snapshot(Reads):
 
     def _read(self) -> "Reader":
         pin, environment, state = self._require_open()
-        environment.require_uncut(state)
         reader = paging.reader.take_reader(self._layout, self._pool)
         reader.held = pin
         return reader.attach(environment, state)
@@ -58,6 +57,7 @@ class Snapshot(Reads):
             raise InvalidInputError("the snapshot is closed")
         if not held[1].handle.is_open:
             raise InvalidInputError("a snapshot does not survive fork: take a new one in the child")
+        held[1].require_uncut(held[2])
         return held
 
 
@@ -84,6 +84,7 @@ class Transaction(Writes):
         with self._lock_for_call():
             self._require_open()
             self._editor = None
+            editor.draft.environment.require_uncut(editor.draft.snapshot)
             editor.commit()
 
     def _end(self) -> None:
@@ -100,6 +101,7 @@ class Transaction(Writes):
     def _edit(self, change: "Callable[[Editor], Result]") -> Result:
         with self._lock_for_call():
             editor = self._require_open()
+            editor.draft.environment.require_uncut(editor.draft.snapshot)
             self._is_sound = False
             try:
                 result = change(editor)

@@ -96,13 +96,13 @@ def nearest(
     return result
 
 
-def stream_nearest(reader: Reader, query: Floats, rule: Filter) -> Iterator[tuple[float, int]]:
+def stream_nearest(reader: Reader, query: Floats, rule: Filter) -> Iterator[Iterator[tuple[float, int]]]:
     """Ever larger searches, each for the neighbours that follow the last one given out. It changes `rule`."""
     k = 16
     while True:
         distances, ids = nearest(reader, query, k, math.inf, EXACT, rule, 1)
         count = int(np.count_nonzero(ids >= 0))
-        yield from zip(distances[0, :count].tolist(), ids[0, :count].tolist(), strict=True)
+        yield zip(distances[0, :count].tolist(), ids[0, :count].tolist(), strict=True)
         if count < k:
             return
         rule.set(is_active=True, after_distance=distances.item(-1), after_id=ids.item(-1))
