@@ -1,6 +1,5 @@
 """SQLite for points: a durable, updatable kd-tree on LMDB."""
 
-from kdstore import sources  # noqa: F401  It notes the files before any that kernels bake in is imported.
 from kdstore.errors import (
     BusyError,
     CorruptStoreError,
@@ -12,6 +11,7 @@ from kdstore.errors import (
     StorageError,
     StoreNotFoundError,
 )
+from kdstore.jit import sources  # noqa: F401  It notes the files before any that kernels bake in is imported.
 from kdstore.results import Batch, Cells, Fault, Groups, Neighbors, Progress
 from kdstore.store.opening import open, restore, salvage
 from kdstore.store.store import Store

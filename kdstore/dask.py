@@ -12,9 +12,9 @@ import numpy as np
 from kdstore.axes import store_order
 from kdstore.errors import InvalidInputError
 from kdstore.extras import needing
+from kdstore.inputs.arguments import as_count, as_distance, is_bare, show
+from kdstore.inputs.arrays import as_list, require_no_unit
 from kdstore.results import Array, Batch, Neighbors, OnProgress
-from kdstore.store.arguments import as_count, as_distance, is_bare, show
-from kdstore.store.arrays import as_list, require_no_unit
 from kdstore.store.store import Store
 
 with needing("dask"):

@@ -11,8 +11,8 @@ from kdstore.axes import axis_names
 from kdstore.errors import InvalidInputError
 from kdstore.extras import require
 from kdstore.formats.streams import FilePath, new_file, suffix
+from kdstore.inputs.arguments import as_queries
 from kdstore.results import Array, Cells
-from kdstore.store.arguments import as_queries
 
 if TYPE_CHECKING:
     from kdstore import Snapshot, Store

@@ -7,9 +7,9 @@ import numpy as np
 from kdstore.axes import store_order
 from kdstore.errors import InvalidInputError
 from kdstore.extras import needing
+from kdstore.inputs.arguments import as_choice, as_count, show
+from kdstore.inputs.arrays import column_names
 from kdstore.results import Array, Batch, Floats, Ints, Neighbors
-from kdstore.store.arguments import as_choice, as_count, show
-from kdstore.store.arrays import column_names
 from kdstore.store.reads import Reads
 from kdstore.store.store import Store
 from kdstore.temporary import is_temporary, temporary_store

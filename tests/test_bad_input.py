@@ -17,7 +17,7 @@ from scipy import sparse
 
 import kdstore
 from kdstore import Batch, InvalidInputError, formats
-from kdstore.store import packing
+from kdstore.inputs import packing
 
 POINTS = [[0, 0], [1, 1], [2, 2]]
 

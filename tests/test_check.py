@@ -11,7 +11,7 @@ from harness import in_child, make_store, overwrite, points, stored_values
 from soaking.flips import Probe, data_file
 
 import kdstore
-from kdstore.kernels.pages import Entry, Head, seal
+from kdstore.pages.page import Entry, Head, seal
 from kdstore.storage import documents, keys
 from kdstore.storage.directory import Directory
 from kdstore.storage.layout import HEAD_AT

@@ -21,9 +21,9 @@ from numba.core import config, event
 from numba.core.compiler_lock import global_compiler_lock
 
 import kdstore
-from kdstore import forking, sources
-from kdstore.kernels import cache
-from kdstore.kernels.jit import compiled, kernel
+from kdstore import forking
+from kdstore.jit import cache, sources
+from kdstore.jit.compiling import compiled, kernel
 
 PACKAGE = Path(kdstore.__file__).parent
 YEAR = 365 * 24 * 3600
@@ -101,7 +101,7 @@ def test_a_full_disk_is_logged_and_leaves_nothing_behind(kept, caplog):
         ("sys.hexversion", 99),
         ("numba.core.config.LOOP_VECTORIZE", 0),
         ("numba.core.config.BOUNDSCHECK", 1),
-        ("kdstore.kernels.jit._target", lambda: ("another", "processor")),
+        ("kdstore.jit.compiling._target", lambda: ("another", "processor")),
     ],
 )
 def test_versions_share_a_folder_and_not_their_code(kept, monkeypatch, name, value):
@@ -152,8 +152,11 @@ def test_every_module_that_kernels_import_counts_as_their_source():
             if isinstance(node, ast.ImportFrom) and node.module.startswith("kdstore"):
                 is_package = PACKAGE.parent.joinpath(*node.module.split(".")).is_dir()
                 imported |= {f"{node.module}.{name.name}" for name in node.names} if is_package else {node.module}
-    outside = {name.removeprefix("kdstore.") for name in imported if not name.startswith("kdstore.kernels.")}
-    never_compiled = {"forking", "results", "sources", "threads"}
+    outside = {name.removeprefix("kdstore.") for name in imported if name.split(".")[1] not in sources.PACKAGES}
+    never_compiled = {"forking", "lazy", "machine", "results", "threads"}
+    never_compiled |= {
+        f"storage.{name}" for name in ["documents", "environment", "faults", "header", "readers", "seal", "snapshot"]
+    }
     assert outside - never_compiled == set(sources.SHARED_MODULES)
 
 
@@ -172,7 +175,7 @@ def test_an_array_with_gaps_is_refused():
 
 class TestAnInstall:
     PROBE = """
-from kdstore.kernels.jit import kernel
+from kdstore.jit.compiling import kernel
 from kdstore.storage.keys import FIRST_PAGE
 
 @kernel

@@ -17,8 +17,8 @@ from harness import contents, make_store, points
 from soaking.flips import data_file
 
 import kdstore
-from kdstore.kernels.pager import Pager, seek_all
-from kdstore.paging import audit
+from kdstore.pages import audit
+from kdstore.pages.pager import Pager, seek_all
 from kdstore.storage import btree, keys, survey
 from kdstore.storage.directory import Directory
 from kdstore.storage.readers import Pin

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from harness import in_child
 
-from kdstore.paging.writer import Writer
+from kdstore.pages.writer import Writer
 
 
 def pages_before_a_guard(writer, count):

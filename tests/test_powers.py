@@ -10,9 +10,9 @@ import pytest
 from scipy.spatial import KDTree
 
 import kdstore
-from kdstore.kernels.nearest import find_nearest
-from kdstore.kernels.region import find_in_regions
-from kdstore.tree import search
+from kdstore.query import batch as search
+from kdstore.query.nearest import find_nearest
+from kdstore.query.traversal import find_in_regions
 
 POWERS = [1.0001, 1.5, 2, 2.7, 3, 5, 20, 100, 256, 257, 1e4, 1e18, 1e300]
 

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import kdstore
-from kdstore.tree.box_set import BoxSet
+from kdstore.query.box_set import BoxSet
 
 
 @pytest.fixture

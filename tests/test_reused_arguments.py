@@ -5,7 +5,7 @@ import pytest
 from model import Model, filled
 
 from kdstore import Batch, InvalidInputError
-from kdstore.paging.reader import Reader
+from kdstore.pages.reader import Reader
 
 COUNT = 300
 

@@ -11,9 +11,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 from model import Model, filled, on_globe, records_in
 
 import kdstore
+from kdstore.query import sweep_plan as sweep
 from kdstore.storage.directory import Directory
 from kdstore.storage.layout import Layout
-from kdstore.tree import sweep
 
 IDS = np.array([*range(150), *range(2**40, 2**40 + 150 * 7, 7)])
 LABELS = [None, None, "a", "b", "c", "d", "e"]

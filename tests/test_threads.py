@@ -17,7 +17,7 @@ from harness import contents, has_no_debris, in_child, make_store, points, sound
 from soaking.ledger import LANES, Ledger
 
 import kdstore
-from kdstore.paging.reader import Reader
+from kdstore.pages.reader import Reader
 from kdstore.storage.readers import MAX_READERS
 
 folder = harness.folder

@@ -7,12 +7,12 @@ from functools import partial
 import numpy as np
 
 from kdstore.errors import CorruptStoreError
-from kdstore.kernels.branches import find_rebuilds, summarise_pages
-from kdstore.kernels.table import fingerprint
-from kdstore.paging.audit import audit_file
-from kdstore.paging.reader import DamagedPageError, Reader
-from kdstore.paging.rows import Rows, absent_from, is_ascending, offsets_of, repeats_in
+from kdstore.pages.audit import audit_file
+from kdstore.pages.branch import find_rebuilds, summarise_pages
+from kdstore.pages.reader import DamagedPageError, Reader
+from kdstore.pages.rows import Rows, absent_from, is_ascending, offsets_of, repeats_in
 from kdstore.records import labels, payloads, table
+from kdstore.records.blocks import fingerprint
 from kdstore.results import Array, Fault, Ints, OnProgress, Progress
 from kdstore.storage import keys
 from kdstore.tree.outline import Outline, children_of

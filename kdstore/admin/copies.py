@@ -5,16 +5,17 @@ import shutil
 from collections.abc import Callable
 from contextlib import suppress
 
-from kdstore.admin import check, rewrite
+from kdstore.admin import check
 from kdstore.errors import BusyError, CorruptStoreError, InvalidInputError, StoreNotFoundError
 from kdstore.interrupts import Result, with_cleanup
-from kdstore.paging.reader import Reader, take_reader
+from kdstore.pages.reader import Reader, take_reader
 from kdstore.results import OnProgress
 from kdstore.storage.directory import Directory
 from kdstore.storage.faults import translated
 from kdstore.storage.files import DISPOSABLE, POINTER_FILE, WRITE_LOCK_FILE, copy_access, sync_parents, write_file
 from kdstore.storage.lock import WriteLock
 from kdstore.storage.readers import Pin
+from kdstore.write import rewrite
 
 
 def back_up(source: Reader, path: str, memory: int, progress: OnProgress) -> None:

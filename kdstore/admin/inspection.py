@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from kdstore.errors import CorruptStoreError, InvalidInputError
-from kdstore.kernels.pages import Entry, Head
-from kdstore.paging.reader import Reader
+from kdstore.pages.page import Entry, Head
+from kdstore.pages.reader import Reader
 from kdstore.records import labels
 from kdstore.results import Array
 from kdstore.storage import btree, keys

@@ -10,16 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from kdstore.admin import copies, rewrite
-from kdstore.admin.wreck import Wreck
+from kdstore.admin import copies
+from kdstore.admin.damaged_file import Wreck
 from kdstore.errors import CorruptStoreError
-from kdstore.paging.reader import Reader
-from kdstore.paging.rows import Rows
-from kdstore.paging.writer import Stream
+from kdstore.pages.reader import Reader
+from kdstore.pages.rows import Rows
+from kdstore.pages.writer import Stream
 from kdstore.records import labels, payloads
 from kdstore.results import Array, Ints, Label, OnProgress
 from kdstore.storage import keys
 from kdstore.storage.directory import Directory
+from kdstore.write import rewrite
 
 
 def salvage(directory: Directory, dest: str, memory: int, progress: OnProgress) -> dict[str, Any]:

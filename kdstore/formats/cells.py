@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from kdstore import globe
 from kdstore.axes import GLOBE
 from kdstore.errors import InvalidInputError
 from kdstore.formats.table import Column
 from kdstore.results import Array, Floats, Ints, Label
+from kdstore.space import geo as globe
 from kdstore.storage.layout import Layout
 
 Complain = Callable[[int, str], None]

@@ -8,8 +8,8 @@ import msgpack
 import numpy as np
 
 from kdstore.errors import CorruptStoreError, InvalidInputError
-from kdstore.paging.reader import Reader
-from kdstore.paging.writer import Writer
+from kdstore.pages.reader import Reader
+from kdstore.pages.writer import Writer
 from kdstore.results import Array, Label
 from kdstore.storage import keys
 

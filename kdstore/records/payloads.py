@@ -9,9 +9,9 @@ import msgpack
 import numpy as np
 
 from kdstore.errors import CorruptStoreError
-from kdstore.paging.reader import Reader
-from kdstore.paging.rows import Rows, offsets_of
-from kdstore.paging.writer import Writer
+from kdstore.pages.reader import Reader
+from kdstore.pages.rows import Rows, offsets_of
+from kdstore.pages.writer import Writer
 from kdstore.results import Array, Ints
 from kdstore.storage import keys
 from kdstore.storage.layout import INLINE_PAYLOAD_BYTES

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 
-from kdstore.paging.rows import Rows, in_chunks
-from kdstore.paging.spill import Spill
+from kdstore.pages.rows import Rows, in_chunks
+from kdstore.pages.spill import Spill
 
 _FAN_IN = 32
 

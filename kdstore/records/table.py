@@ -4,7 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kdstore.kernels.table import (
+from kdstore.pages.reader import Reader
+from kdstore.pages.rows import Rows
+from kdstore.pages.writer import Writer
+from kdstore.records.blocks import (
     Stretch,
     cut_into_blocks,
     locate_blocks,
@@ -13,9 +16,6 @@ from kdstore.kernels.table import (
     read_stretches,
     write_blocks,
 )
-from kdstore.paging.reader import Reader
-from kdstore.paging.rows import Rows
-from kdstore.paging.writer import Writer
 from kdstore.results import Array, Ints
 from kdstore.storage.keys import MAX_ID, RECORDS
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from kdstore import admin
 from kdstore.errors import InvalidInputError, StoreNotFoundError
+from kdstore.inputs.arguments import as_progress
 from kdstore.results import OnProgress
 from kdstore.storage.directory import Directory
-from kdstore.store.arguments import as_progress
 from kdstore.store.settings import DEFAULT_MEMORY, as_options, as_path, as_settings, new_layout
 from kdstore.store.store import Store
 

@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
 
-from kdstore import records, store, tree
+from kdstore import query, records, tree
 from kdstore.errors import InvalidInputError
+from kdstore.inputs import arguments
+from kdstore.inputs.arguments import FLOAT64, as_choice, as_count, as_flag, as_id_filter, as_ids, as_queries, as_workers
+from kdstore.inputs.columns import as_labels
 from kdstore.results import Batch, Cells, Floats, Groups, Neighbors
 from kdstore.storage.layout import Layout
-from kdstore.store import arguments
-from kdstore.store.arguments import FLOAT64, as_choice, as_count, as_flag, as_id_filter, as_ids, as_queries, as_workers
-from kdstore.store.columns import as_labels
 
 if TYPE_CHECKING:
-    from kdstore.kernels.search import Filter
-    from kdstore.paging.reader import Reader
+    from kdstore.pages.reader import Reader
+    from kdstore.query.search import Filter
     from kdstore.storage.header import Header
 
 Item = TypeVar("Item")
@@ -71,7 +71,7 @@ class Reads(ABC):
         as_choice(missing, "missing", "raise", "skip")
         wanted, payloads = as_ids(ids, least=-1)[0], as_flag(payloads, "payloads")
         with self._read() as reader:
-            return store.retrieval.get(reader, wanted, payloads, missing == "skip")
+            return query.retrieval.get(reader, wanted, payloads, missing == "skip")
 
     def nearest(
         self,
@@ -92,10 +92,10 @@ class Reads(ABC):
         is_simple = type(k) is int and max_distance is math.inf and max_checks is None
         if is_simple and labels is exclude is None and self._is_one(x, workers):
             if among is None:
-                neighbors = tree.single.nearest(self._read(), x, k)
+                neighbors = query.single.nearest(self._read(), x, k)
             else:
                 among = as_id_filter(among, "among")
-                neighbors = tree.single.nearest_among(self._read(), x, k, among)
+                neighbors = query.single.nearest_among(self._read(), x, k, among)
             if neighbors is not None:
                 return neighbors
         queries, is_single = as_queries(x, self._layout)
@@ -105,9 +105,9 @@ class Reads(ABC):
         with self._read() as reader, self._naming_bad(queries):
             rule = self._filter(reader, labels, among, exclude, workers)
             if not is_single:
-                return tree.search.nearest(reader, queries, k, reach, budget, rule, workers)
+                return query.batch.nearest(reader, queries, k, reach, budget, rule, workers)
             k = max(1, min(k, reader.header.count))
-            distances, ids = tree.search.nearest(reader, queries, k, reach, budget, rule, workers)
+            distances, ids = query.batch.nearest(reader, queries, k, reach, budget, rule, workers)
         found = int(np.count_nonzero(ids >= 0))
         return Neighbors(distances[0, :found].copy(), ids[0, :found].copy())
 
@@ -176,16 +176,16 @@ class Reads(ABC):
         k, workers = as_count(k, "k"), as_workers(workers)
         with self._read() as reader, self._naming_bad(queries):
             rule = self._filter(reader, labels, among, exclude, workers, labelled_only=True)
-            winners = store.retrieval.classify(reader, queries, k, rule, weights == "distance", workers)
+            winners = query.retrieval.classify(reader, queries, k, rule, weights == "distance", workers)
         return winners.item(0) if is_single else winners
 
     def iter_nearest(
         self, x: Any, *, labels: Any = None, among: Any = None, exclude: Any = None
     ) -> Iterator[tuple[float, int]]:
         """`(distance, id)` of every record, nearest first, from the state at the time of this call."""
-        query = self._one_query(x)
+        point = self._one_query(x)
         reader, rule = self._begin_stream(labels, among, exclude)
-        return _holding(reader, tree.search.stream_nearest(reader, query, rule))
+        return _holding(reader, query.batch.stream_nearest(reader, point, rule))
 
     def iter_box(
         self,
@@ -206,7 +206,7 @@ class Reads(ABC):
         arguments.require_ordered(lower, upper, self._layout)
         payloads = as_flag(payloads, "payloads")
         reader, rule = self._begin_stream(labels, among, exclude)
-        return _holding(reader, zip(store.retrieval.batches_in_box(reader, lower, upper, rule, payloads)))
+        return _holding(reader, zip(query.retrieval.batches_in_box(reader, lower, upper, rule, payloads)))
 
     def cells(self, limit: int = 4096) -> Cells:
         """The deepest cut through the tree that has at most `limit` cells."""
@@ -215,9 +215,9 @@ class Reads(ABC):
 
     def visited(self, x: Any, k: int = 1) -> Cells:
         """The leaves that an exact search for the k nearest scans, in that order."""
-        query = self._one_query(x)
+        point = self._one_query(x)
         with self._read() as reader:
-            return tree.walk.as_cells(reader, tree.search.visited_leaves(reader, query, as_count(k, "k")))
+            return tree.walk.as_cells(reader, query.batch.visited_leaves(reader, point, as_count(k, "k")))
 
     def sample(self, count: int) -> np.ndarray[Any, Any]:
         """That many points, or all, spread evenly over the store. The same state gives the same sample."""
@@ -228,33 +228,33 @@ class Reads(ABC):
         self, x: Any, radius: Any, labels: Any, among: Any, exclude: Any, workers: int, listed: bool, sort: bool = False
     ) -> Any:
         if not sort and labels is among is exclude is None and self._is_one(x, workers) and _is_radius(radius):
-            answer = tree.single.region(self._read(), x, x, radius, listed)
+            answer = query.single.region(self._read(), x, x, radius, listed)
             if answer is not None:
                 return answer
         (centres, is_single), workers = as_queries(x, self._layout), as_workers(workers)
-        balls = tree.search.Regions(centres, centres, arguments.as_radii(radius, len(centres)))
+        balls = query.batch.Regions(centres, centres, arguments.as_radii(radius, len(centres)))
         with self._read() as reader, self._naming_bad(centres):
             rule = self._filter(reader, labels, among, exclude, workers)
             if not listed:
-                counts = tree.search.count_in(reader, balls, rule, workers)
+                counts = query.batch.count_in(reader, balls, rule, workers)
                 return counts.item(0) if is_single else counts
-            groups = tree.search.list_in(reader, balls, rule, workers, sort)
+            groups = query.batch.list_in(reader, balls, rule, workers, sort)
         return Neighbors(groups.distances, groups.ids) if is_single and groups.distances is not None else groups
 
     def _in_boxes(self, lo: Any, hi: Any, labels: Any, among: Any, exclude: Any, workers: int, listed: bool) -> Any:
         if labels is among is exclude is None and self._is_one(lo, workers) and self._is_one(hi, workers):
-            answer = tree.single.region(self._read(), lo, hi, None, listed)
+            answer = query.single.region(self._read(), lo, hi, None, listed)
             if answer is not None:
                 return answer
         lower, upper, offsets, is_single = arguments.as_boxes(lo, hi, self._layout)
-        boxes, workers = tree.search.Regions(lower, upper), as_workers(workers)
+        boxes, workers = query.batch.Regions(lower, upper), as_workers(workers)
         with self._read() as reader, self._naming_bad(lower, upper):
             rule = self._filter(reader, labels, among, exclude, workers)
             if not listed:
-                counts = tree.search.count_in(reader, boxes, rule, workers)
+                counts = query.batch.count_in(reader, boxes, rule, workers)
                 counts = counts if offsets is None else np.add.reduceat(counts, offsets[:-1])
                 return counts.item(0) if is_single else counts
-            groups = tree.search.list_in(reader, boxes, rule, workers)
+            groups = query.batch.list_in(reader, boxes, rule, workers)
         if is_single:
             return groups.ids
         return groups if offsets is None else Groups(groups.ids, groups.offsets[offsets])
@@ -282,7 +282,7 @@ class Reads(ABC):
         self, reader: "Reader", labels: Any, among: Any, exclude: Any, workers: int, labelled_only: bool = False
     ) -> "Filter":
         if labels is None and among is None and exclude is None and not labelled_only:
-            return tree.search.EVERYTHING
+            return query.batch.EVERYTHING
         return _narrow(reader, labels, among, exclude, workers, labelled_only)
 
     def _begin_stream(self, labels: Any, among: Any, exclude: Any) -> "tuple[Reader, Filter]":
@@ -327,7 +327,7 @@ def _narrow(
     labels = None if labels is None else as_labels(labels)
     among = None if among is None else as_id_filter(among, "among")
     exclude = None if exclude is None else as_id_filter(exclude, "exclude")
-    return store.retrieval.narrow(reader, labels, among, exclude, workers, labelled_only)
+    return query.retrieval.narrow(reader, labels, among, exclude, workers, labelled_only)
 
 
 def _holding(reader: "Reader", chunks: Iterator[Iterable[Item]]) -> Iterator[Item]:

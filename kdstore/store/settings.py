@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kdstore.errors import InvalidInputError
+from kdstore.inputs.arguments import as_count, as_distance, as_flag, as_real, show
 from kdstore.storage.layout import Layout
-from kdstore.store.arguments import as_count, as_distance, as_flag, as_real, show
 
 DEFAULT_MEMORY = "512MiB"
 MAX_DIM = 1024

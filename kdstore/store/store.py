@@ -4,24 +4,24 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
-from kdstore import admin, paging, store
+from kdstore import admin, pages, write
 from kdstore.admin.info import describe
 from kdstore.errors import CorruptStoreError, InvalidInputError, ReadOnlyError
+from kdstore.inputs.arguments import as_count, as_progress
 from kdstore.interrupts import Block, Result
-from kdstore.paging.pool import Pool
+from kdstore.pages.pool import Pool
 from kdstore.results import Fault, Floats, OnProgress
 from kdstore.storage.directory import Directory
 from kdstore.storage.header import Header
 from kdstore.storage.readers import Pin
-from kdstore.store.arguments import as_count, as_progress
 from kdstore.store.settings import Options, as_path
 from kdstore.store.turn import Turn
 from kdstore.store.views import Snapshot, Transaction, TransactionBlock
 from kdstore.store.writes import Writes
 
 if TYPE_CHECKING:
-    from kdstore.paging.reader import Reader
-    from kdstore.store.editor import Editor
+    from kdstore.pages.reader import Reader
+    from kdstore.write.editor import Editor
 
 
 class Store(Writes):
@@ -65,7 +65,7 @@ class Store(Writes):
     def load(self, source: Any, *, progress: OnProgress | None = None) -> int:
         """Insert an array, a `Batch`, or an iterable of them, of any size. Returns the number of records."""
         turn = self._new_turn()
-        return turn.run(lambda editor: store.loading.load(turn.directory, editor, source, as_progress(progress)))
+        return turn.run(lambda editor: write.load.load(turn.directory, editor, source, as_progress(progress)))
 
     def info(self) -> dict[str, Any]:
         """Settings, counts, sizes and readers."""
@@ -89,7 +89,7 @@ class Store(Writes):
     def compact(self, *, progress: OnProgress | None = None) -> None:
         """Rebuild the store and give free space back. Readers go on meanwhile, and writers wait."""
         turn, memory = self._new_turn(), self._options.memory
-        turn.run(lambda editor: admin.rewrite.copy(editor.reader, turn.directory, memory, as_progress(progress)))
+        turn.run(lambda editor: write.rewrite.copy(editor.reader, turn.directory, memory, as_progress(progress)))
 
     def backup(self, path: str | os.PathLike[str], *, progress: OnProgress | None = None) -> None:
         """Write a compact copy of the current state, which opens as a store. Nobody waits for it."""
@@ -104,7 +104,7 @@ class Store(Writes):
 
     def _read(self, pool: Pool | None = None) -> "Reader":
         directory, pool = self._directory or self._open_directory(), self._pool if pool is None else pool
-        reader = pool.take() or paging.reader.Reader(self._layout, pool)
+        reader = pool.take() or pages.reader.Reader(self._layout, pool)
         try:
             reader.environment, reader.committed = directory.pin(reader.pin)
         except BaseException:
@@ -134,7 +134,7 @@ class Store(Writes):
 
     def _delete_boxes(self, lower: Floats, upper: Floats) -> int:
         turn = self._new_turn()
-        return turn.run(lambda editor: store.loading.delete_box(turn.directory, editor, lower, upper))
+        return turn.run(lambda editor: write.load.delete_box(turn.directory, editor, lower, upper))
 
     def _open_directory(self) -> Directory:
         directory = self._directory

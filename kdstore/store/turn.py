@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from kdstore import paging, store
+from kdstore import pages, write
 from kdstore.errors import CorruptStoreError
 from kdstore.interrupts import Result, with_cleanup
-from kdstore.paging.pool import Pool
+from kdstore.pages.pool import Pool
 from kdstore.storage.directory import Directory
 from kdstore.storage.layout import Layout
 from kdstore.store.settings import Options
 
 if TYPE_CHECKING:
-    from kdstore.store.editor import Editor
+    from kdstore.write.editor import Editor
 
 
 class Turn:
@@ -29,9 +29,9 @@ class Turn:
         """Wait for the lock. Call `end` afterwards, even if this raises."""
         self._lock.acquire()
         environment = self.directory.environment_for_writer()
-        draft = paging.writer.Draft.begin(environment, self._memory)
-        reader = paging.reader.take_reader(self._layout, self._pool).attach(environment, draft.snapshot, draft)
-        self._editor = editor = store.editor.Editor(reader, draft)
+        draft = pages.writer.Draft.begin(environment, self._memory)
+        reader = pages.reader.take_reader(self._layout, self._pool).attach(environment, draft.snapshot, draft)
+        self._editor = editor = write.editor.Editor(reader, draft)
         return editor
 
     def use(self, work: "Callable[[Editor], Result]", editor: "Editor") -> Result:
@@ -39,7 +39,7 @@ class Turn:
         base = editor.draft.snapshot
         try:
             result = work(editor)
-        except paging.reader.DamagedPageError as error:
+        except pages.reader.DamagedPageError as error:
             raise CorruptStoreError(editor.reader.explain(error)) from None
         if editor.draft.snapshot is not base:
             self.directory.require_current(editor.draft.environment)

@@ -4,10 +4,10 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Self
 
-from kdstore import paging
+from kdstore import pages
 from kdstore.errors import CorruptStoreError, DuplicateIdError, InvalidInputError, MissingIdError
 from kdstore.interrupts import Block, Result
-from kdstore.paging.pool import Pool
+from kdstore.pages.pool import Pool
 from kdstore.storage.directory import Directory
 from kdstore.storage.environment import Environment
 from kdstore.storage.header import Header
@@ -19,8 +19,8 @@ from kdstore.store.turn import Turn
 from kdstore.store.writes import Writes
 
 if TYPE_CHECKING:
-    from kdstore.paging.reader import Reader
-    from kdstore.store.editor import Editor
+    from kdstore.pages.reader import Reader
+    from kdstore.write.editor import Editor
 
 
 class Snapshot(Reads):
@@ -43,7 +43,7 @@ class Snapshot(Reads):
 
     def _read(self) -> "Reader":
         pin, environment, state = self._require_open()
-        reader = paging.reader.take_reader(self._layout, self._pool)
+        reader = pages.reader.take_reader(self._layout, self._pool)
         reader.held = pin
         return reader.attach(environment, state)
 
@@ -108,7 +108,7 @@ class Transaction(Writes):
             except (InvalidInputError, DuplicateIdError, MissingIdError):
                 self._is_sound = True  # a refused write has changed nothing
                 raise
-            except paging.reader.DamagedPageError as error:
+            except pages.reader.DamagedPageError as error:
                 raise CorruptStoreError(editor.reader.explain(error)) from None
             self._is_sound = True
             return result

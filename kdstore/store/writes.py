@@ -4,14 +4,14 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from kdstore import store
+from kdstore import query
 from kdstore.errors import InvalidInputError
+from kdstore.inputs import arguments, columns
 from kdstore.results import Floats
-from kdstore.store import arguments, columns
 from kdstore.store.reads import Reads
 
 if TYPE_CHECKING:
-    from kdstore.store.editor import Editor
+    from kdstore.write.editor import Editor
 
 Result = TypeVar("Result")
 
@@ -28,7 +28,7 @@ class Writes(Reads):
 
         def delete(editor: "Editor") -> int:
             editor.flush()
-            return editor.delete(store.retrieval.ids_in_boxes(editor.reader, lower, upper))
+            return editor.delete(query.retrieval.ids_in_boxes(editor.reader, lower, upper))
 
         return self._edit(delete)
 

@@ -9,22 +9,22 @@ import numpy as np
 
 from kdstore import machine
 from kdstore.errors import CorruptStoreError
-from kdstore.kernels.leaves import Columns, transpose, write_leaves
-from kdstore.kernels.metric import add_unit_vectors
-from kdstore.kernels.ordering import new_sorter
-from kdstore.kernels.pages import Entry
-from kdstore.kernels.routing import route_to_cells
-from kdstore.kernels.simd import LANES
-from kdstore.kernels.splitting import EXACT_ROWS, Splitter, split_into_cells
-from kdstore.paging.reader import Reader
-from kdstore.paging.rows import Rows, in_chunks, offsets_of
-from kdstore.paging.spill import Spill
-from kdstore.paging.writer import Writer
+from kdstore.jit.simd import LANES
+from kdstore.pages.leaf import Columns, transpose, write_leaves
+from kdstore.pages.page import Entry
+from kdstore.pages.reader import Reader
+from kdstore.pages.rows import Rows, in_chunks, offsets_of
+from kdstore.pages.spill import Spill
+from kdstore.pages.writer import Writer
 from kdstore.results import Array, Ints
+from kdstore.space.measuring import add_unit_vectors
 from kdstore.storage.layout import Layout
 from kdstore.threads import in_parallel
+from kdstore.tree.ordering import new_sorter
 from kdstore.tree.outline import Outline, pack
 from kdstore.tree.routes import new_route
+from kdstore.tree.routing import route_to_cells
+from kdstore.tree.splitting import EXACT_ROWS, Splitter, split_into_cells
 
 # Records with the tree's columns, which can be read more than once.
 Source = Callable[[], Iterable[Rows]]

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kdstore.kernels import branches
-from kdstore.kernels.pages import Entry
-from kdstore.paging.reader import Reader
-from kdstore.paging.writer import Writer
+from kdstore.pages import branch as branches
+from kdstore.pages.page import Entry
+from kdstore.pages.reader import Reader
+from kdstore.pages.writer import Writer
 from kdstore.results import Array, Ints
 from kdstore.storage.layout import Layout
 

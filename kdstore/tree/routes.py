@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from kdstore.kernels.pages import Entry
-from kdstore.kernels.routing import Route, Visit, route_to_leaves
-from kdstore.paging.reader import Reader
+from kdstore.pages.page import Entry
+from kdstore.pages.reader import Reader
 from kdstore.results import Array, Ints
 from kdstore.storage.layout import MAX_FANOUT
+from kdstore.tree.routing import Route, Visit, route_to_leaves
 
 
 def new_route(points: Array, ids: Ints | None, room: int) -> Route:

@@ -5,13 +5,13 @@ from functools import partial
 
 import numpy as np
 
-from kdstore.kernels.branches import find_rebuilds
-from kdstore.kernels.editing import edit_pages
-from kdstore.paging.reader import Reader
-from kdstore.paging.rows import Rows, offsets_of
-from kdstore.paging.writer import Draft
+from kdstore.pages.branch import find_rebuilds
+from kdstore.pages.reader import Reader
+from kdstore.pages.rows import Rows, offsets_of
+from kdstore.pages.writer import Draft
 from kdstore.results import Array, Ints
 from kdstore.tree.build import Builder, for_tree
+from kdstore.tree.editing import edit_pages
 from kdstore.tree.outline import Outline, make_root
 from kdstore.tree.routes import route
 from kdstore.tree.walk import pages_under, rows_of

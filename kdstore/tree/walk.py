@@ -5,11 +5,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from kdstore.kernels.leaves import read_leaves
-from kdstore.paging.reader import Reader
-from kdstore.paging.rows import Rows
+from kdstore.pages.leaf import read_leaves
+from kdstore.pages.reader import Reader
+from kdstore.pages.rows import Rows
+from kdstore.query.box_set import BoxSet
 from kdstore.results import Array, Cells, Ints
-from kdstore.tree.box_set import BoxSet
 from kdstore.tree.outline import Outline, children_of
 
 STEP_BYTES = 2 << 20

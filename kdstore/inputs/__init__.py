@@ -1,0 +1,1 @@
+"""Checks on what callers pass. Each error names the row and the value."""

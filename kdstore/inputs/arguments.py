@@ -1,0 +1,333 @@
+"""Checks on the numbers that callers pass: points, ids, bounds and options. Errors name the row and the value.
+
+Another thread may refill a caller's array at any time, so what is checked here and used afterwards is a copy.
+"""
+
+import math
+import operator
+import reprlib
+from collections.abc import Iterable, Mapping, Set
+from itertools import cycle, repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kdstore import axes
+from kdstore.errors import InvalidInputError
+from kdstore.inputs import arrays
+from kdstore.inputs.arrays import as_array
+from kdstore.results import Array, Floats, Groups, Ints, Neighbors, OnProgress, ignore_progress
+from kdstore.space import geo as globe
+from kdstore.storage.keys import MAX_ID
+from kdstore.storage.layout import Layout
+
+FLOAT64 = np.dtype(np.float64)
+_FEW_NUMBERS = 32
+_USUAL_GEO_LIMITS = 90, 180
+_BOOLS = bool, np.bool_
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class Boxes(NamedTuple):
+    """Boxes that stored points can be compared with axis by axis."""
+
+    lower: Floats
+    upper: Floats
+    offsets: Ints | None  # if the caller's boxes were cut into pieces, where those of each begin and end
+    is_single: bool
+
+
+class _Brief(reprlib.Repr):
+    """Shows the start of a value, at a cost that does not grow with it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxlevel = 2
+
+    def repr_instance(self, x: Any, level: int) -> str:
+        for base, shown in (dict, self.repr_dict), (list, self.repr_list), (tuple, self.repr_tuple):
+            if isinstance(x, base):
+                return shown(x, level)  # type: ignore[arg-type]
+        return super().repr_instance(x[: self.maxother] if isinstance(x, (str, bytes, bytearray)) else x, level)
+
+    def repr_int(self, x: int, level: int) -> str:
+        # Python refuses to print an int of some thousand digits.
+        return super().repr_int(x, level) if x.bit_length() < 2000 else f"<an int of {x.bit_length()} bits>"
+
+
+show = _Brief().repr
+
+
+def is_bare(value: Any) -> bool:
+    """Whether it is one value, and not a column."""
+    if isinstance(value, (str, bytes, bytearray, Mapping, Set)):
+        return True
+    return not hasattr(value, "__len__") or getattr(value, "ndim", 1) == 0
+
+
+def is_array(value: Any) -> bool:
+    return hasattr(value, "__array__") or hasattr(value, "shape")
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, (int, np.integer)) and not isinstance(value, (bool, np.timedelta64))
+
+
+def as_real(value: Any) -> float:
+    """NaN for anything but one real number that a float can hold."""
+    if type(value) is float:
+        return value
+    if type(value) is not int and arrays.unit_of(value):
+        return math.nan
+    if isinstance(value, (np.ndarray, np.generic)):
+        is_real = value.ndim == 0 and value.dtype.kind in "fiub" and not getattr(value, "mask", False)
+    else:
+        is_real = not isinstance(value, (str, bytes, bytearray, memoryview))
+    try:
+        return float(value) if is_real else math.nan
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
+
+
+def as_matrix(values: Any, layout: Layout, what: str, first_row: int = 0) -> tuple[Array, bool]:
+    """Return real numbers with a column for each of the store's axes, and whether they were given as one row.
+
+    The array may still be the caller's memory.
+    """
+    dim = layout.dim
+    if type(values) is np.ndarray and values.dtype is FLOAT64 and values.ndim <= 2 and values.shape[-1:] == (dim,):
+        return (values[None], True) if values.ndim == 1 else (values, False)
+    has_fields = type(values) is not list and arrays.field_names(values)
+    array = arrays.from_fields(values, what) if has_fields else as_array(values, what, "fiub")
+    rows = values if isinstance(values, (list, tuple)) and array.ndim > 1 else ()
+    if array.ndim == 1 and array.dtype.kind == "O" and len(array) and not is_bare(array[0]):
+        fits = [getattr(row, "ndim", 1) == 1 and not is_bare(row) and len(row) == dim for row in array]
+        refuse_unless(np.array(fits), array, what, f"it needs {dim} coordinates", first_row)
+        array = as_array(rows := list(array), what, "fiub")
+    is_single = array.shape == (dim,)
+    if is_single:
+        array = array[None]
+    elif array.shape == (0,):
+        array = array.reshape(0, dim)
+    elif array.ndim != 2 or array.shape[1] != dim:
+        raise InvalidInputError(f"{what} must have shape ({dim},) or (n, {dim}), not {array.shape}")
+    array = _as_numbers(array, what, first_row)
+    if rows and type(rows[0]) not in arrays.PLAIN_TYPES:
+        array = np.take_along_axis(array, _order_in_each(rows, layout), axis=1)
+    elif (has_fields or type(values) not in arrays.PLAIN_TYPES) and (names := arrays.column_names(values, is_single)):
+        array = array.take(axes.store_order(names, dim, layout.is_geo), axis=1)
+    return array, is_single
+
+
+def as_queries(values: Any, layout: Layout, what: str = "query") -> tuple[Floats, bool]:
+    """Kernels check the range of queries as they go; `require_in_range` then names the culprit."""
+    queries, is_single = _as_floats(values, layout, what)
+    if layout.is_geo:
+        globe.wrap_points(queries)
+    return queries, is_single
+
+
+def as_points(values: Any, layout: Layout, first_row: int = 0) -> tuple[Array, bool]:
+    """Points to store, as the store's dtype."""
+    array, is_single = as_matrix(values, layout, "point", first_row)
+    array = np.array(array, np.float64 if layout.is_geo else None, order="C")
+    limit = min(layout.magnitude_limit, _FLOAT32_MAX if layout.dtype == np.float32 else math.inf)
+    require_in_range(array, layout, "point", first_row, limit)
+    if layout.dtype == np.uint8 and array.dtype != np.uint8:
+        is_byte = (array >= 0) & (array <= 255) & (array % 1 == 0)
+        refuse_unless(is_byte, array, "point", "a uint8 store holds whole numbers from 0 to 255", first_row)
+    if layout.is_geo:
+        globe.wrap_points(array)
+    return np.ascontiguousarray(array, layout.dtype), is_single
+
+
+def require_in_range(array: Array, layout: Layout, what: str, first_row: int = 0, limit: float | None = None) -> None:
+    limit = layout.magnitude_limit if limit is None else limit
+    if array.size <= _FEW_NUMBERS:
+        # In Python this takes less time than one call of NumPy's. What fails here gets a closer look below.
+        limits = cycle(_USUAL_GEO_LIMITS) if layout.is_geo else repeat(limit)
+        if all(map(operator.le, map(abs, array.ravel().tolist()), limits)):
+            return
+    if not layout.is_geo and -limit <= float(array.min()) and float(array.max()) <= limit:
+        return
+    least, greatest = (globe.LEAST, globe.GREATEST) if layout.is_geo else (np.float64(-limit), np.float64(limit))
+    if not (is_in_range := (least <= array) & (array <= greatest)).all():
+        refuse_unless(np.isfinite(array), array, what, "coordinates must be finite", first_row)
+        rule = f"coordinates must be within ±{limit:.3g}, or distances could overflow"
+        if layout.is_geo:
+            rule = "latitude, which comes first, must be within ±90, and longitude from -180 to 360"
+        refuse_unless(is_in_range, array, what, rule, first_row)
+
+
+def as_boxes(lo: Any, hi: Any, layout: Layout) -> Boxes:
+    """Kernels check the order of corners as they go; `require_ordered` then names the culprit."""
+    (lower, one_lower), (upper, one_upper) = _as_floats(lo, layout, "lo"), _as_floats(hi, layout, "hi")
+    if len(lower) != len(upper):
+        if not (one_lower or one_upper):
+            raise InvalidInputError(f"lo has {len(lower)} rows, but hi has {len(upper)}")
+        lower, upper = (corner.copy() for corner in np.broadcast_arrays(lower, upper))
+    is_single = one_lower and one_upper
+    if not layout.is_geo:
+        return Boxes(lower, upper, None, is_single)
+    if (pieces := globe.split_boxes(lower, upper)) is None:
+        require_ordered(lower, upper, layout)
+    assert pieces is not None
+    return Boxes(*pieces, is_single)
+
+
+def require_ordered(lower: Floats, upper: Floats, layout: Layout) -> None:
+    for corner, what in ((lower, "lo"), (upper, "hi")):
+        refuse_unless(~np.isnan(corner), corner, what, "a box edge cannot be NaN")
+    is_ordered = lower <= upper
+    is_ordered[:, 1:] |= layout.is_geo
+    refuse_unless(is_ordered, lower, "lo", "it is above hi")
+    if layout.is_geo:
+        (south, west), (north, east) = lower.T, upper.T
+        rule = "latitude comes first, and the box lies wholly outside ±90"
+        refuse_unless(globe.is_on_globe(south, north), south, "the latitude of lo", rule)
+        rule = "an infinite longitude stands for the date line, and the box's other one lies beyond that"
+        refuse_unless(globe.is_arc(west, east), west, "the longitude of lo", rule)
+
+
+def as_radii(radius: Any, count: int) -> Floats:
+    if type(radius) in (float, int) or (radii := as_array(radius, "radius", "fiu")).ndim == 0:
+        return np.full(count, as_distance(radius, "radius"))
+    if radii.shape != (count,):
+        raise InvalidInputError(f"radius must be one number, or one for each of {count} queries, not {radii.shape}")
+    if radii.dtype.kind in "bO":
+        refuse_unless(np.array([type(each) not in _BOOLS for each in radii]), radii, "radius", "it is not a number")
+    radii = np.array(_as_numbers(radii, "radius"), np.float64)
+    refuse_unless(np.isfinite(radii) & (radii >= 0), radii, "radius", "it must be finite and not negative")
+    return radii
+
+
+def as_distance(value: Any, what: str, may_be_infinite: bool = False) -> float:
+    distance = as_real(value)
+    if not distance >= 0 or (distance == math.inf and not may_be_infinite) or type(value) in _BOOLS:
+        arrays.require_no_unit(value, what)
+        kind = "a number" if may_be_infinite else "a finite number"
+        raise InvalidInputError(f"{what} must be {kind} that is not negative, not {show(value)}")
+    return distance
+
+
+def as_flag(value: Any, what: str) -> bool:
+    """Any text is true to Python, even "no", so only bools, 0 and 1 are taken."""
+    if not (type(value) in _BOOLS or (is_integer(value) and value in (0, 1))):
+        raise InvalidInputError(f"{what} must be True or False, not {show(value)}")
+    return bool(value)
+
+
+def as_progress(value: OnProgress | None) -> OnProgress:
+    if value is not None and not callable(value):
+        raise InvalidInputError(f"progress must be a function that takes a Progress, or None, not {show(value)}")
+    return ignore_progress if value is None else value
+
+
+def as_choice(value: Any, what: str, *choices: str) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise InvalidInputError(f"{what} must be {' or '.join(map(repr, choices))}, not {show(value)}")
+    return value
+
+
+def as_count(value: Any, what: str) -> int:
+    try:
+        count = 0 if type(value) in _BOOLS else operator.index(value)
+    except TypeError:
+        count = 0
+    if count < 1:
+        raise InvalidInputError(f"{what} must be a whole number of at least 1, not {show(value)}")
+    return min(count, MAX_ID)
+
+
+def as_workers(value: Any) -> int:
+    return -1 if isinstance(value, (int, np.integer)) and value == -1 else as_count(value, "workers (or -1, for all)")
+
+
+def as_ids(values: Any, first_row: int = 0, *, least: int = 0) -> tuple[Ints, tuple[int, ...]]:
+    """Flat ids, and the shape that they had."""
+    if type(values) is int and least <= values <= MAX_ID:
+        return np.array([values]), ()
+    array = as_array(values if type(values) in arrays.PLAIN_TYPES else _as_id_container(values), "ids", "iu")
+    flat, kind, rule = array.flatten(), array.dtype.kind, "ids are whole numbers from 0 to 2**63 - 1"
+    if kind not in "iu":
+        refuse_unless(_are_ids(flat, least), flat, "id", rule, first_row)
+    elif flat.size and not (least <= int(flat.min()) and (kind == "i" or int(flat.max()) <= MAX_ID)):
+        refuse_unless((least <= flat) & (flat <= MAX_ID), flat, "id", rule, first_row)
+    return np.ascontiguousarray(flat, np.int64), array.shape
+
+
+def as_id_filter(values: Any, what: str) -> Ints:
+    """Return the ids of `among` or `exclude`. Several rows of them would look like a filter for each query."""
+    ids, shape = as_ids(values, least=-1)
+    if len(shape) > 1 and shape[0] > 1:
+        raise InvalidInputError(
+            f"{what} has shape {shape}, but one set of ids serves every query: "
+            "flatten it if that is meant, or make a call for each query"
+        )
+    return ids
+
+
+def refuse_unless(is_good: Array, values: Array, what: str, rule: str, first_row: int = 0) -> None:
+    if not is_good.all():
+        place = np.unravel_index(int(is_good.argmin()), is_good.shape)
+        shown = show(values.item(place) if values.dtype.kind not in "mM" else values[place])
+        column = f", column {place[1]}" if len(place) > 1 and values.shape[1] > 1 else ""
+        raise InvalidInputError(f"{what} in row {first_row + place[0]}{column} is {shown}: {rule}")
+
+
+def _as_id_container(values: Any) -> Any:
+    if isinstance(values, (Neighbors, Groups)):
+        # A distance of 0.0 would pass for an id.
+        raise InvalidInputError(f"ids cannot be a whole {type(values).__name__}: give its .ids")
+    if isinstance(values, bytearray):
+        return bytes(values)  # which is refused, and not read as a list of small ids
+    if isinstance(values, Iterable) and not (isinstance(values, (range, str, bytes)) or is_array(values)):
+        return arrays.as_list(values, "ids")
+    return values
+
+
+def _are_ids(values: Array, least: int) -> Array:
+    if values.dtype.kind == "f":
+        return _are_exact_ids(values, least)
+    return np.array([_is_id(value, least) for value in values], bool)
+
+
+def _is_id(value: Any, least: int) -> bool:
+    if isinstance(value, (float, np.floating)):
+        return bool(_are_exact_ids(np.asarray(value), least))
+    return is_integer(value) and least <= int(value) <= MAX_ID
+
+
+def _are_exact_ids(floats: Array, least: int) -> Array:
+    """Past its last exact integer, a float may already be another id than was meant."""
+    limit = 2.0 ** min(np.finfo(floats.dtype).nmant + 1, 63)
+    are_exact: Array = (least <= floats) & (floats < limit) & (floats == np.floor(floats))
+    return are_exact
+
+
+def _as_floats(values: Any, layout: Layout, what: str) -> tuple[Floats, bool]:
+    array, is_single = as_matrix(values, layout, what)
+    return np.array(array, np.float64, order="C"), is_single
+
+
+def _order_in_each(rows: Any, layout: Layout) -> Ints:
+    """Return the order of the axes in each of a list's rows, or once for all if they are named tuples of one type."""
+    if isinstance(rows[0], tuple) and len({*map(type, rows)}) == 1:
+        rows = rows[:1]
+    names = [tuple(arrays.column_names(row, True) or range(layout.dim)) for row in rows]
+    orders = {each: axes.store_order(each, layout.dim, layout.is_geo) for each in set(names)}
+    return np.array([orders[each] for each in names])
+
+
+def _as_numbers(array: Array, what: str, first_row: int = 0) -> Array:
+    """An array of a real dtype that is no wider than float64."""
+    if array.dtype.kind in "fiub":
+        if array.itemsize <= 8:
+            return array
+        with np.errstate(over="ignore"):
+            return array.astype(np.float64)
+    numbers = np.full(array.shape, math.nan)
+    if array.dtype.kind == "O":
+        numbers.flat[:] = [as_real(value) for value in array.flat]
+    refuse_unless(~np.isnan(numbers), array, what, "it is not a number that a float can hold", first_row)
+    return numbers

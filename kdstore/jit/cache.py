@@ -1,0 +1,149 @@
+"""Keeps compiled kernels on the disk. Whatever goes wrong here costs a compilation, and nothing more.
+
+A file is named by a hash of all that its code depends on, and appears whole. Processes and versions can therefore
+share a folder with no index and no lock.
+"""
+
+import hashlib
+import logging
+import mmap
+import os
+import sys
+import time
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import llvmlite
+import numba
+import numpy as np
+from numba.core import config
+from numba.misc.appdirs import AppDirs
+
+from kdstore.jit import sources
+
+# Numba's settings that change the code. Those that choose the processor are part of the target.
+_SETTINGS = (
+    "BOUNDSCHECK",
+    "DEBUG_JIT",
+    "DEBUGINFO_DEFAULT",
+    "ENABLE_PROFILING",
+    "EXTEND_VARIABLE_LIFETIMES",
+    "LLVM_REFPRUNE_FLAGS",
+    "LLVM_REFPRUNE_PASS",
+    "LOOP_VECTORIZE",
+    "OPT",
+    "SLP_VECTORIZE",
+    "USING_SVML",
+)
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+_DAY = 24 * 3600
+_KEEP_UNUSED_SECONDS = 30 * _DAY
+
+
+class CacheFile:
+    """The place of one kernel, compiled for one signature, in whichever folder holds it."""
+
+    def __init__(self, kernel: str, signature: str, digest: str, target: tuple[str, ...]) -> None:
+        """`digest` stands for the source code, and `target` describes the system and the processor."""
+        libraries = numba.__version__, llvmlite.__version__, np.__version__, sys.hexversion, sys.abiflags
+        settings = [getattr(config, setting) for setting in _SETTINGS]
+        self._version = _hash(digest, libraries, settings, target, mmap.PAGESIZE)
+        self._name = f"{kernel}-{self._version}-{_hash(kernel, signature)}.nbc"
+
+    def read(self) -> bytes | None:
+        """Look in the folder that `write` would use, and in any read-only ones before it."""
+        for folder in _folders():
+            if (content := self._read_from(folder)) is not None or _is_writable(folder):
+                return content
+        return None
+
+    def write(self, content: bytes) -> None:
+        folder = next(filter(_is_writable, _folders()), None)
+        if folder is None:
+            say_once("every process must compile its own kernels: set NUMBA_CACHE_DIR to a writable folder")
+            return
+        self._remove_unused(folder)
+        unfinished = folder / f"{self._name}.{os.urandom(8).hex()}"
+        try:
+            try:
+                # There is no need to sync: what a power cut leaves of the file fails its checksum.
+                unfinished.write_bytes(self._checksum(content) + content)
+                unfinished.replace(folder / self._name)
+            finally:
+                unfinished.unlink(missing_ok=True)
+        except OSError as error:
+            say_once(f"cannot keep compiled kernels in {folder}: {error.strerror}")
+
+    def _read_from(self, folder: Path) -> bytes | None:
+        path = folder / self._name
+        try:
+            stored, age = path.read_bytes(), time.time() - path.stat().st_mtime
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            say_once(f"cannot read compiled kernels in {folder}: {error.strerror}")
+            return None
+        checksum, content = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+        if checksum != self._checksum(content):
+            say_once(f"ignoring damaged kernels in {folder}")
+            return None
+        if age > _DAY:
+            with suppress(OSError):  # the folder may be read-only
+                os.utime(path)  # which tells other versions that the file is in use
+        return content
+
+    def _checksum(self, content: bytes) -> bytes:
+        """Hash the name too, so that one kernel's file cannot pass for another's."""
+        return hashlib.sha256(self._name.encode() + content).digest()
+
+    def _remove_unused(self, folder: Path) -> None:
+        """Remove what other versions have long ceased to use, and what killed processes left unfinished."""
+        for path in folder.glob("*.nb[ci]*"):
+            if self._version not in path.name or path.suffix != ".nbc":
+                with suppress(OSError):  # another process has removed it, or it is another user's
+                    if time.time() - path.stat().st_mtime > _KEEP_UNUSED_SECONDS:
+                        path.unlink()
+
+
+@cache
+def digest_of_sources(module: str) -> str | None:
+    """Hash the source code, or return None if the files may differ from what was imported.
+
+    Ask at each module's first kernel, when Python has read that module and all that it imports.
+    """
+    try:
+        digest = _digest_of_files()
+    except OSError:
+        return None
+    return digest if sources.are_as_imported() else None
+
+
+@cache
+def _digest_of_files() -> str:
+    return _hash(*(hashlib.sha256(Path(path).read_bytes()).digest() for path in sources.paths()))
+
+
+@cache
+def say_once(message: str) -> None:
+    logging.getLogger("kdstore").info(message)
+
+
+def _hash(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
+
+
+def _folders() -> list[Path]:
+    chosen = [Path(config.CACHE_DIR, "kdstore")] if config.CACHE_DIR else []
+    users = AppDirs(appname="numba", appauthor=False).user_cache_dir
+    # It begins with "~" for a user who has no home.
+    return [*chosen, Path(__file__).parent / "__pycache__", *([Path(users, "kdstore")] if os.path.isabs(users) else [])]
+
+
+def _is_writable(folder: Path) -> bool:
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    is_writable = os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK, effective_ids=True)
+    if not is_writable and config.CACHE_DIR and folder.parent == Path(config.CACHE_DIR):
+        say_once(f"cannot keep compiled kernels in {folder}: NUMBA_CACHE_DIR is not writable")
+    return is_writable

@@ -1,1 +1,0 @@
-"""Compiled loops. They take flat arrays and structs, and never call Python."""

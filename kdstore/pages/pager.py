@@ -1,0 +1,214 @@
+"""Finds pages in the overlay or the mapped file, and verifies each before any other kernel reads it."""
+
+from typing import Annotated, Any
+
+import numpy as np
+
+from kdstore.jit.compiling import compile_calls, compiled, inlined, kernel
+from kdstore.jit.gil import Gil, let_go, let_go_if_late
+from kdstore.jit.memory import prefetch, view
+from kdstore.jit.simd import lowest_bit, swap_bytes
+from kdstore.jit.structs import Bytes, Int64s, Struct
+from kdstore.jit.system import nanoseconds, start_reading
+from kdstore.pages.block import is_sound_block
+from kdstore.pages.overlay import Overlay, first_not_below, index_of
+from kdstore.pages.page import Entries, Entry, Shape, checksum, entries_of, head_of
+from kdstore.storage import btree
+from kdstore.storage.keys import FIRST_PAGE, LAST_PAGE, MAX_ID, RECORDS
+from kdstore.storage.layout import OS_PAGE
+
+CACHE_SLOTS = 2**17
+BYTES_AHEAD = 4032  # all of a page in few dimensions; in more, enough for the processor to go on by itself
+_SLOW_PAGE = 16  # in `coldness`, as against -1 for a quick one
+_DISK_NANOSECONDS = 25_000  # no page that is in RAM takes this long
+
+
+class DamagedPageError(Exception):
+    """Says what is wrong with the page that `Pager.suspect` names."""
+
+
+class CacheSlot(Struct):
+    key: int
+    state: int
+    page: Bytes
+
+
+class Pager(Struct):
+    """One thread's way to the pages of one state of a store."""
+
+    gil: Gil
+    shape: Shape
+    overlay: Overlay
+    state: int  # a serial number; cached pages of other states do not count
+    cache: Annotated[Any, CacheSlot]
+    root: Entries
+    has_records: bool
+    blank: Bytes  # the one block of a record table that has none stored
+    file: Bytes
+    file_bytes: int
+    btree_page_bytes: int
+    btree_root: int
+    last_page: int  # of LMDB's, in this state; 0 if it is not known which are free
+    free: Int64s  # a bit for each of them
+    coldness: int  # above 0 while recent pages have had to come from the disk
+    suspect: int  # the key that was being read when DamagedPageError was raised
+
+
+compile_calls(btree.read_u16, lambda data, at: view(data, at, np.uint16)[0], inline=True)
+compile_calls(btree.read_i64, lambda data, at: view(data, at, np.int64)[0], inline=True)
+compile_calls(btree.read_key, lambda data, at: swap_bytes(view(data, at, np.int64)[0]) ^ RECORDS, inline=True)
+for _function in (btree.count_nodes, btree.is_leaf, btree.find_node, btree.child_of, btree.value_of, btree.seek):
+    compiled(_function)
+
+
+@inlined
+def has_bit(bits: Int64s, number: int) -> bool:
+    return bool(bits[number >> 6] >> (number & 63) & 1)
+
+
+@inlined
+def seek(pager: Pager, key: int) -> tuple[int, int, int]:
+    # One slow page may only mean that the thread was interrupted.
+    if pager.coldness > _SLOW_PAGE:
+        let_go(pager.gil)
+    found, at, length = btree.seek(pager.file, pager.file_bytes, pager.btree_page_bytes, pager.btree_root, key)
+    # One wrong bit in a link can lead to an older version of the value, whose own checksum is right.
+    page = at // pager.btree_page_bytes
+    if at >= 0 and pager.last_page > 0 and (page > pager.last_page or has_bit(pager.free, page)):
+        at = btree.DAMAGED
+    return found, at, length
+
+
+@kernel
+def seek_all(pager: Pager, keys: Int64s, count: int, found: Int64s) -> None:
+    for i in range(count):
+        found[3 * i], found[3 * i + 1], found[3 * i + 2] = seek(pager, keys[i])
+
+
+@inlined
+def fetch(pager: Pager, entry: Entry) -> Bytes:
+    """The tree page that `entry` points to. Heights fall on every step down, so no path has a cycle."""
+    let_go_if_late(pager.gil, pager.shape.page_bytes)
+    slot = pager.cache[entry.page & CACHE_SLOTS - 1]
+    is_cached = slot.key == entry.page and slot.state == pager.state
+    if not is_cached or head_of(slot.page).height != entry.height or head_of(slot.page).count != entry.count:
+        slot.page = _find_tree_page(pager, entry)
+        slot.key, slot.state = entry.page, pager.state
+    return slot.page
+
+
+@inlined
+def fetch_ahead(pager: Pager, entry: Entry, start: int, stop: int) -> None:
+    """Ask the processor for some bytes of a page that will be wanted. A slot that holds another does no harm."""
+    page = pager.cache[entry.page & CACHE_SLOTS - 1].page
+    for at in range(start, stop, 64):
+        prefetch(page + at)
+
+
+@compiled
+def read_ahead(pager: Pager, entries: Entries, chosen: int) -> None:
+    """Have the disk read the chosen children side by side, and not one by one as they are needed."""
+    while chosen:
+        number = entries[lowest_bit(chosen)].page
+        chosen &= chosen - 1
+        if pager.cache[number & CACHE_SLOTS - 1].key != number:
+            let_go_if_late(pager.gil, pager.shape.page_bytes)
+            _, at, length = seek(pager, number)
+            if at >= 0:
+                start_reading(pager.file, at, length)
+
+
+@compiled
+def _find_tree_page(pager: Pager, entry: Entry) -> Bytes:
+    overlay, shape = pager.overlay, pager.shape
+    pager.suspect = entry.page
+    index = index_of(overlay, entry.page)
+    if index >= 0:
+        page = overlay.places[index].page
+    else:
+        key, at, length = seek(pager, entry.page)
+        page = _verified(pager, entry.page, at if key == entry.page else btree.ABSENT, length)
+        if not _is_sound_tree_page(shape, page):
+            raise DamagedPageError("its fields are out of range")
+        if head_of(page).count != entry.count:
+            raise DamagedPageError("its count differs from its parent's")
+    if head_of(page).height != entry.height:
+        raise DamagedPageError("its height differs from its parent's")
+    return page
+
+
+@compiled
+def fetch_block(pager: Pager, record_id: int) -> tuple[Bytes, int]:
+    """The record block whose range holds the id, and the last id of that range."""
+    if not pager.has_records:
+        return pager.blank, MAX_ID
+    overlay, shape = pager.overlay, pager.shape
+    let_go_if_late(pager.gil, shape.page_bytes)
+    pager.suspect = RECORDS + record_id
+    index = first_not_below(overlay.keys, overlay.size, RECORDS + record_id)
+    if index < overlay.size and overlay.keys[index] < 0:
+        page = overlay.places[index].page
+        if head_of(page).first_id <= record_id:
+            return page, overlay.keys[index] - RECORDS
+    key, at, length = seek(pager, RECORDS + record_id)
+    if not RECORDS + record_id <= key < 0:
+        raise DamagedPageError("it is missing")
+    slot = pager.cache[key & CACHE_SLOTS - 1]
+    if slot.key != key or slot.state != pager.state:
+        page = _verified(pager, key, at, length)
+        if not is_sound_block(shape, page, key - RECORDS):
+            raise DamagedPageError("its fields are out of range")
+        slot.key, slot.state, slot.page = key, pager.state, page
+    # Ranges leave no gaps, so a lost block cannot pass for absent ids.
+    if head_of(slot.page).first_id > record_id:
+        raise DamagedPageError("it is missing")
+    return slot.page, key - RECORDS
+
+
+@kernel
+def is_sound_value(pager: Pager, key: int, at: int, length: int) -> bool:
+    """For salvage, which finds values without LMDB's index."""
+    page, shape = pager.file + at, pager.shape
+    if length != shape.page_bytes or head_of(page).checksum != checksum(page, length, key):
+        return False
+    return is_sound_block(shape, page, key - RECORDS) if key < 0 else _is_sound_tree_page(shape, page)
+
+
+@compiled
+def _verified(pager: Pager, key: int, at: int, length: int) -> Bytes:
+    if at < 0:
+        raise DamagedPageError("it is missing")
+    page, began = pager.file + at, nanoseconds()
+    if length != pager.shape.page_bytes:
+        raise DamagedPageError("its length is wrong")
+    if length > OS_PAGE and pager.coldness > 0:
+        start_reading(pager.file, at, length)
+    if head_of(page).checksum != checksum(page, length, key):
+        raise DamagedPageError("its checksum is wrong")
+    is_slow = nanoseconds() - began > _DISK_NANOSECONDS + length
+    pager.coldness = min(pager.coldness + _SLOW_PAGE, 4 * _SLOW_PAGE) if is_slow else max(pager.coldness - 1, 0)
+    return page
+
+
+@compiled
+def _is_sound_tree_page(shape: Shape, page: Bytes) -> bool:
+    """Whether kernels can read it without leaving it or looping."""
+    head = head_of(page)
+    if head.height == 0:
+        capacity = shape.labelled_capacity if head.has_labels else shape.capacity
+        return bool(head.size == capacity and 0 < head.count <= capacity)
+    if head.height < 0 or not 2 <= head.size <= shape.fanout:
+        return False
+    entries, total = entries_of(shape, page), 0
+    sound = 0 < entries[0].right < head.size
+    for i in range(head.size):
+        entry = entries[i]
+        total += entry.count
+        sound &= (FIRST_PAGE <= entry.page <= LAST_PAGE) & (0 <= entry.height < head.height)
+        sound &= 0 < entry.count <= (shape.capacity if entry.height == 0 else 2**56)
+        if i > 0:
+            left, right = entry.left, entry.right
+            sound &= 0 <= entry.axis < shape.dim
+            sound &= left == ~(i - 1) or (0 < left < i and entries[left].level > entry.level)
+            sound &= right == ~i or (i < right < head.size and entries[right].level > entry.level)
+    return bool(sound and total == head.count)

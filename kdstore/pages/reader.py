@@ -1,0 +1,141 @@
+"""One thread's access to one state of a store. Readers are pooled, since each keeps a cache of verified pages."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from kdstore.errors import CorruptStoreError, StorageError
+from kdstore.jit.gil import new_gil
+from kdstore.lazy import computed_once
+from kdstore.pages import audit
+from kdstore.pages.page import Entry, shape_of
+from kdstore.pages.pager import CACHE_SLOTS, CacheSlot, Pager, seek_all
+from kdstore.pages.pager import DamagedPageError as DamagedPageError
+from kdstore.pages.pool import Pool
+from kdstore.pages.writer import NO_OVERLAY, Writer
+from kdstore.query.search import Search, new_search
+from kdstore.results import Array
+from kdstore.space.base import space_of
+from kdstore.storage import keys
+from kdstore.storage.environment import Environment
+from kdstore.storage.header import Header
+from kdstore.storage.layout import Layout
+from kdstore.storage.readers import Pin
+from kdstore.storage.snapshot import Snapshot
+
+
+class Reader:
+    """Attach it, and use it in a `with` block, which gives it back to its pool."""
+
+    environment: Environment
+    committed: Snapshot
+    writer: Writer | None
+
+    def __init__(self, layout: Layout, pool: Pool) -> None:
+        self.layout = layout
+        self.shape = shape_of(layout)
+        self.space = space_of(layout.column_dtype)
+        self.metric_space = space_of(layout.column_dtype, layout.metric)
+        self.pool = pool
+        self.pin = Pin()
+        self.held: object = None  # whatever else must last as long as the call, such as a snapshot's pin
+        self.serial = self._file_serial = 0
+        self.writer = None
+        self.single: Any = None  # what `tree.single` keeps between calls
+        self._root = np.zeros(1, Entry.dtype)
+        cache, blank = np.zeros(CACHE_SLOTS, CacheSlot.dtype), np.zeros(256, np.uint8)
+        self.gil = new_gil()
+        self._pager = Pager(gil=self.gil, shape=self.shape, cache=cache, root=self._root, blank=blank)
+
+    def attach(self, environment: Environment, snapshot: Snapshot, writer: Writer | None = None) -> Self:
+        self.environment, self.committed, self.writer = environment, snapshot, writer
+        return self
+
+    def another(self, writer: Writer | None = None) -> "Reader":
+        """A reader of the same state, or of a writer's."""
+        reader = take_reader(self.layout, self.pool)
+        if writer is not None:
+            return reader.attach(writer.environment, writer.snapshot, writer)
+        return reader.attach(self.environment, self.committed, self.writer)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        fault = self.explain(error) if kind is DamagedPageError else None
+        self.release()
+        if fault is not None:
+            raise CorruptStoreError(fault) from None
+
+    def release(self) -> None:
+        self.pin.clear()
+        self.environment = self.committed = self.writer = self.held = None  # type: ignore[assignment]
+        if len(pool := self.pool) < pool.room:
+            pool.append(self)
+        else:
+            pool.keep_for_this_thread(self)
+
+    def explain(self, error: BaseException | None) -> str:
+        return f"{keys.describe(self._pager.suspect)} is damaged: {error}"
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return self.committed if self.writer is None else self.writer.snapshot
+
+    @property
+    def header(self) -> Header:
+        return (self.writer or self.committed).header
+
+    @property
+    def pager(self) -> Pager:
+        """Ask again after each change that the writer makes."""
+        self.aim()
+        return self._pager
+
+    @property
+    def root(self) -> Array:
+        """The root's entry, alone in an array; an empty array if the tree is empty."""
+        return self.pager.root[: min(1, self.header.count)].copy()  # type: ignore[no-any-return]
+
+    @computed_once
+    def search(self) -> Search:
+        return new_search(self._pager, self.layout)
+
+    def documents(self, wanted: list[int]) -> list[bytes]:
+        found = np.empty((len(wanted), 3), np.int64)
+        seek_all(self.pager, np.array(wanted, np.int64), len(wanted), found)
+        drafted = {} if self.writer is None else self.writer.documents
+        unseal = self.snapshot.unseal
+        return [drafted.get(key) or unseal(key, *at) for key, at in zip(wanted, found.tolist(), strict=True)]
+
+    def aim(self) -> None:
+        """Turn the pager to the present state, unless it is there."""
+        serial = (self.writer or self.committed).serial
+        if serial == self.serial:
+            return
+        header, snapshot = self.header, self.snapshot
+        if header.layout is not self.layout and header.layout != self.layout:
+            raise StorageError("the store was replaced by one with other settings: open it again")
+        pager, self.serial = self._pager, 0
+        self._root[0] = header.root, header.count, 0, -1, header.height, 0, 0, 0, 0, 0, 0
+        pager.state, pager.has_records = serial, header.record_pages > 0
+        pager.overlay = NO_OVERLAY if self.writer is None else self.writer.overlay
+        if self._file_serial != snapshot.serial:
+            free_list, meta = audit.free_list(snapshot), snapshot.meta
+            self._file_serial = 0
+            pager.set(
+                file=snapshot.mapping.address,
+                file_bytes=len(snapshot.data),
+                btree_page_bytes=meta.page_size,
+                btree_root=meta.root,
+                last_page=meta.last_page * free_list.is_trusted,
+                free=free_list.bits,
+            )
+            self._file_serial = snapshot.serial
+        self.serial = serial
+
+
+def take_reader(layout: Layout, pool: Pool | None = None) -> Reader:
+    """Return an idle reader of the pool, or a new one. Without a pool, it has verified no page yet."""
+    pool = Pool(room=0) if pool is None else pool
+    return pool.take() or Reader(layout, pool)

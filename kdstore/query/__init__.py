@@ -1,0 +1,12 @@
+"""Searches: a region or a neighbourhood, a filter, and a sink for what is found."""
+
+from typing import TYPE_CHECKING
+
+from kdstore.lazy import submodules_on_demand
+
+if TYPE_CHECKING:
+    from kdstore.query import batch as batch
+    from kdstore.query import retrieval as retrieval
+    from kdstore.query import single as single
+else:
+    __getattr__ = submodules_on_demand(__name__)

@@ -1,0 +1,228 @@
+"""The k best neighbours found so far, ordered by (distance, id).
+
+Up to 16 are kept sorted in one vector. More are piled up, and cut back to k now and then.
+"""
+
+import math
+from typing import Any
+
+from kdstore.jit.compiling import compiled, inlined
+from kdstore.jit.memory import copy
+from kdstore.jit.simd import (
+    LANES,
+    append,
+    bits,
+    count_bits,
+    first_lanes,
+    largest,
+    load,
+    load_chosen,
+    mask_of,
+    maximum,
+    minimum,
+    shift_in,
+    smallest,
+    splat,
+    store,
+    where,
+)
+from kdstore.jit.structs import Bytes, Float64s, Int64s, Lanes, Pointer
+from kdstore.pages.leaf import extent
+from kdstore.pages.page import Entry, head_of, ids_of
+from kdstore.query.search import Search, measure_leaf, measured_axes, needs_refining, refine, rows_within
+from kdstore.query.sorting import sort
+from kdstore.space.base import Space
+from kdstore.space.measuring import UNBOUNDED, loosened, to_distance, to_reduced
+from kdstore.storage.keys import MAX_ID
+from kdstore.tree.ordering import precedes
+
+
+def room_for(k: int, leaf_capacity: int) -> int:
+    return k + k // 4 + leaf_capacity + 4 * LANES
+
+
+@inlined
+def _set_worst(space: Space, search: Search, distance: float, record_id: int) -> None:
+    search.worst, search.worst_id = distance, record_id
+    search.limit = loosened(to_reduced(space, distance))
+
+
+@inlined
+def begin(space: Space, search: Search, max_distance: float) -> None:
+    search.size, search.is_full = 0, False
+    _set_worst(space, search, min(max_distance, UNBOUNDED), MAX_ID)
+    store(search.distances, splat(math.inf, search.distances))
+    store(search.ids, splat(MAX_ID, search.ids))
+
+
+@inlined
+def may_tie(search: Search, gap: float) -> bool:
+    """Whether a subtree within the limit is about as far as the worst neighbour."""
+    return loosened(loosened(gap)) >= search.limit
+
+
+@inlined
+def loses_to_worst(search: Search, entry: Entry, least_distance: float) -> bool:
+    """Ids settle ties, so heaps of equal points are not searched to the end."""
+    return bool(precedes(search.worst, search.worst_id, least_distance, entry.least_id))
+
+
+@compiled
+def scan(space: Space, search: Search, leaf: Bytes) -> None:
+    first, axes = measured_axes(space, search)
+    least = measure_leaf(space, search, leaf, first, axes)
+    if bits(least <= search.limit) == 0:
+        return
+    ids, is_refined = ids_of(search.pager.shape, leaf), needs_refining(space, search)
+    if search.k > LANES:
+        _pile_up(space, search, leaf)
+        return
+    if not search.is_full:
+        _tighten(search, least)
+    count = rows_within(search, leaf)
+    if count > 2 * search.k + 8:
+        _tighten(search, least)
+        if not is_refined:
+            _thin_out_ties(space, search, ids, head_of(leaf).count)
+        count = rows_within(search, leaf)
+    if is_refined:
+        refine(space, search, leaf, count, search.refined)
+    _insert(space, search, ids, count, is_refined)
+
+
+@inlined
+def _tighten(search: Search, least: Lanes) -> None:
+    """Each lane holds a different point, so the k-th least bounds the k-th distance before any is inserted."""
+    search.limit = min(search.limit, loosened(_kth_smallest(least, search.k, search.distances + LANES, math.inf)))
+
+
+@inlined
+def _kth_smallest(lanes: Lanes, k: int, scratch: Pointer, greatest: Any) -> Any:
+    if k > 1:
+        store(scratch, lanes)
+        rank = splat(0, scratch)
+        for lane in range(LANES):
+            rank = where(scratch[lane] <= lanes, rank + 1, rank)
+        lanes = where(k <= rank, lanes, greatest)
+    return smallest(lanes)
+
+
+@inlined
+def _insert(space: Space, search: Search, leaf_ids: Int64s, count: int, is_refined: bool) -> None:
+    """The first `count` of `search.rows`."""
+    distances, ids, rows, reduced = load(search.distances), load(search.ids), search.rows, search.reduced
+    for i in range(count):
+        distance = search.refined[i] if is_refined else to_distance(space, reduced[rows[i]])
+        record_id = leaf_ids[rows[i]]
+        shifted_distances, shifted_ids = shift_in(-1.0, distances), shift_in(0, ids)
+        # Without a tie, ids decide nothing, and one insertion need not wait for the last one's ids.
+        stays, follows = distances < distance, shifted_distances < distance
+        if bits(distances == distance):
+            stays = precedes(distances, ids, distance, record_id)
+            follows = precedes(shifted_distances, shifted_ids, distance, record_id)
+        ids = where(stays, ids, where(follows, record_id, shifted_ids))
+        distances = minimum(distances, maximum(shifted_distances, distance))
+    store(search.distances, distances)
+    store(search.ids, ids)
+    if search.distances[search.k - 1] <= search.worst:
+        search.is_full = True
+        _set_worst(space, search, search.distances[search.k - 1], search.ids[search.k - 1])
+
+
+@compiled
+def _thin_out_ties(space: Space, search: Search, leaf_ids: Int64s, count: int) -> None:
+    """Of the rows that tie for the farthest within the limit, only the k with the least ids can matter."""
+    reduced, farthest, least_ids = search.reduced, splat(0.0, search.reduced), splat(MAX_ID, leaf_ids)
+    for at in range(0, count, LANES):
+        farthest = where(load(reduced + at) <= search.limit, maximum(load(reduced + at), farthest), farthest)
+    tie = largest(farthest)
+    for at in range(0, count, LANES):
+        tied = load(reduced + at) == tie
+        least_ids = where(tied, minimum(load_chosen(leaf_ids + at, tied), least_ids), least_ids)
+    last_id = _kth_smallest(least_ids, search.k, search.ids + LANES, MAX_ID)
+    if to_distance(space, tie) >= search.worst:
+        last_id = min(last_id, search.worst_id)
+    for at in range(0, count, LANES):
+        tied = load(reduced + at) == tie
+        store(reduced + at, where(tied & (last_id < load_chosen(leaf_ids + at, tied)), math.inf, load(reduced + at)))
+
+
+@compiled
+def _pile_up(space: Space, search: Search, leaf: Bytes) -> None:
+    leaf_ids, count = ids_of(search.pager.shape, leaf), head_of(leaf).count
+    distances, ids, size, k = search.distances, search.ids, search.size, search.k
+    added = distances + size
+    if needs_refining(space, search):
+        found = rows_within(search, leaf)
+        refine(space, search, leaf, found, added)
+        for i in range(found):
+            ids[size + i] = leaf_ids[search.rows[i]]
+        size += found
+    else:
+        for at in range(0, count, LANES):
+            reduced = load(search.reduced + at)
+            chosen = reduced <= search.limit
+            append(ids + size, load_chosen(leaf_ids + at, chosen), chosen)
+            size += append(distances + size, reduced, chosen)
+        for i in range(size - search.size):
+            added[i] = to_distance(space, added[i])
+    search.size = size
+    if size < (k + k // 4 + LANES if search.is_full else k):
+        return
+    bound = _bound_on_kth(distances, size, k)
+    if bound < search.worst:
+        _set_worst(space, search, bound, MAX_ID)
+    _drop_beyond_worst(search)
+    search.is_full = search.size >= k
+    if search.size >= k + k // 4 + LANES:
+        sort(search.sorter, distances, ids, search.size)
+        search.size = k
+        _set_worst(space, search, distances[k - 1], ids[k - 1])
+
+
+@inlined
+def _bound_on_kth(distances: Float64s, size: int, k: int) -> float:
+    """A distance that k of them are within, and few more unless they tie. Counting is cheaper than selecting."""
+    low, high = extent(distances, distances, size)
+    up_to_low, up_to_high, aim = 0, size, k + k // 16 + 4
+    for _ in range(6):
+        if up_to_high <= 2 * aim - k or low == high:
+            break
+        guess, up_to_guess = low + (high - low) * ((aim - up_to_low) / (up_to_high - up_to_low)), 0
+        for at in range(0, size, LANES):
+            up_to_guess += count_bits(bits((load(distances + at) <= guess) & first_lanes(size - at)))
+        if up_to_guess >= k:
+            high, up_to_high = guess, up_to_guess
+        else:
+            low, up_to_low = guess, up_to_guess
+    return high
+
+
+@inlined
+def _drop_beyond_worst(search: Search) -> None:
+    distances, ids, size, kept = search.distances, search.ids, search.size, 0
+    for at in range(0, size, LANES):
+        some_distances, some_ids = load(distances + at), load(ids + at)
+        beyond = precedes(search.worst, search.worst_id, some_distances, some_ids)
+        chosen = mask_of(~bits(beyond)) & first_lanes(size - at)
+        append(ids + kept, some_ids, chosen)
+        kept += append(distances + kept, some_distances, chosen)
+    search.size = kept
+
+
+@inlined
+def finish(search: Search, distances: Float64s, ids: Int64s, width: int) -> None:
+    """Write the neighbours in order, padded to `width`."""
+    size = search.k
+    if search.k > LANES:
+        sort(search.sorter, search.distances, search.ids, search.size)
+        size = min(search.size, search.k)
+    while size > 0 and search.distances[size - 1] > search.worst:
+        size -= 1
+    if size == 1:
+        distances[0], ids[0] = search.distances[0], search.ids[0]
+    else:
+        copy(distances, search.distances, size)
+        copy(ids, search.ids, size)
+    for rank in range(size, width):
+        distances[rank], ids[rank] = math.inf, -1

@@ -1,0 +1,123 @@
+"""One simple query, with as little Python as can be: at this size, overhead is most of the cost.
+
+Each function releases its reader. None means that the general path must answer, or name what is wrong with the query.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from kdstore.errors import InvalidInputError
+from kdstore.jit.simd import LANES
+from kdstore.pages.reader import DamagedPageError, Reader
+from kdstore.query.among import find_nearest_among
+from kdstore.query.batch import EVERYTHING, USUAL_K, search_for
+from kdstore.query.nearest import EXACT, find_nearest
+from kdstore.query.traversal import Hits, find_in_regions
+from kdstore.results import Ints, Neighbors
+from kdstore.space import geo as globe
+from kdstore.storage.layout import Layout
+
+_MOST_HITS = 4096
+_MOST_AMONG = 2**16
+
+_LEFT_TO_GENERAL_PATH = InvalidInputError, DamagedPageError
+_new_tuple = tuple.__new__  # twice as quick as calling Neighbors
+
+
+class _Buffers:
+    """A reader's arrays for one query, and kernels that are bound to them."""
+
+    def __init__(self, layout: Layout) -> None:
+        dim = layout.dim
+        self.leaf, self.point = np.zeros(layout.page_bytes, np.uint8), np.empty(dim, layout.dtype)
+        self.corners, self.is_geo = np.empty(2 * dim), layout.is_geo
+        self.lower, self.upper, self.radius = self.corners[:dim], self.corners[dim:], np.empty(1)
+        self.order, self.count = np.zeros(1, np.int64), np.empty(1, np.int64)
+        self.ids, self.distances = np.empty(_MOST_HITS + LANES, np.int64), np.empty(_MOST_HITS + LANES)
+        self.regions: dict[tuple[bool, bool], Callable[[], int]] = {}
+        self.nearest: Callable[[], int]
+        self.nearest_distances, self.nearest_ids = self.distances, self.ids
+        self.k = self.serial = 0
+
+
+def nearest(reader: Reader, point: Any, k: int) -> Neighbors | None:
+    try:
+        buffers = reader.single or _new_buffers(reader)
+        if buffers.k != k or not buffers.serial == reader.serial == (reader.writer or reader.committed).serial:
+            if not 0 < k <= min(reader.header.count, USUAL_K):
+                return None
+            _bind_nearest(reader, buffers, k)
+        buffers.lower[...] = point
+        buffers.nearest()
+        return _new_tuple(Neighbors, (buffers.nearest_distances.copy(), buffers.nearest_ids.copy()))
+    except _LEFT_TO_GENERAL_PATH:
+        return None
+    finally:
+        reader.release()
+
+
+def nearest_among(reader: Reader, point: Any, k: int, among: Ints) -> Neighbors | None:
+    try:
+        if not 0 < k <= USUAL_K or len(among) > _MOST_AMONG:
+            return None
+        buffers, search = reader.single or _new_buffers(reader), search_for(reader, k)
+        buffers.lower[...] = point
+        query = buffers.lower, np.sort(among), len(among), k, buffers.leaf, buffers.point
+        find_nearest_among(reader.gil, reader.metric_space, search, EVERYTHING, *query, buffers.distances, buffers.ids)
+        count = buffers.distances[:k].searchsorted(math.inf)
+        return _new_tuple(Neighbors, (buffers.distances[:count].copy(), buffers.ids[:count].copy()))
+    except _LEFT_TO_GENERAL_PATH:
+        return None
+    finally:
+        reader.release()
+
+
+def region(reader: Reader, lower: Any, upper: Any, radius: float | None, is_listed: bool) -> Any:
+    """The count or the contents of a box, or of a ball whose centre is given as both corners."""
+    try:
+        buffers, is_ball = reader.single or _new_buffers(reader), radius is not None
+        find = buffers.regions.get((is_ball, is_listed)) or _bind_region(reader, buffers, is_ball, is_listed)
+        reader.aim()
+        buffers.lower[...], buffers.upper[...] = lower, upper
+        if is_ball:
+            buffers.radius[0] = radius
+        elif buffers.is_geo and not globe.is_plain(*buffers.corners.tolist()):
+            return None
+        find()
+        count = buffers.count.item(0)
+        if not is_listed:
+            return count
+        if count > _MOST_HITS:
+            return None
+        ids = buffers.ids[:count].copy()
+        return _new_tuple(Neighbors, (buffers.distances[:count].copy(), ids)) if is_ball else ids
+    except _LEFT_TO_GENERAL_PATH:
+        return None
+    finally:
+        reader.release()
+
+
+def _new_buffers(reader: Reader) -> _Buffers:
+    reader.single = buffers = _Buffers(reader.layout)
+    return buffers
+
+
+def _bind_nearest(reader: Reader, buffers: _Buffers, k: int) -> None:
+    search = search_for(reader, k)
+    if buffers.k != k:
+        query = buffers.lower, buffers.order, 0, 1, k, math.inf, EXACT
+        buffers.nearest_distances, buffers.nearest_ids = results = buffers.distances[:k], buffers.ids[:k]
+        buffers.nearest = find_nearest.bound(reader.gil, reader.metric_space, search, EVERYTHING, *query, *results)
+    buffers.k, buffers.serial = k, reader.serial
+
+
+def _bind_region(reader: Reader, buffers: _Buffers, is_ball: bool, is_listed: bool) -> Callable[[], int]:
+    query = buffers.lower, buffers.upper, buffers.radius, buffers.order, 0, 1
+    hits = Hits(room=_MOST_HITS if is_listed else -1, ids=buffers.ids, distances=buffers.distances)
+    space = reader.metric_space if is_ball else reader.space
+    find = find_in_regions.bound(reader.gil, space, search_for(reader, 1), EVERYTHING, *query, hits, buffers.count)
+    buffers.regions[is_ball, is_listed] = find
+    return find

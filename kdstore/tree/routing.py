@@ -1,0 +1,99 @@
+"""Sends a whole batch down the splits, which sorts it by home leaf."""
+
+from typing import Annotated, Any
+
+from kdstore.jit.compiling import compiled, kernel
+from kdstore.jit.gil import FEW_QUERIES, Gil, kernel_with_gil, let_go
+from kdstore.jit.memory import copy
+from kdstore.jit.structs import Float64s, Int64s, Struct
+from kdstore.pages.branch import link
+from kdstore.pages.page import Entries, entries_of
+from kdstore.pages.pager import DamagedPageError, Pager, fetch
+
+
+class Visit(Struct):
+    """A page that part of a batch reaches. An array of entries runs beside the array of these."""
+
+    parent: int  # the visit to the branch above
+    child: int  # this page's place in it
+    start: int  # the part of `order`
+    stop: int
+    needs_repair: bool
+
+
+Visits = Annotated[Any, Visit]
+
+
+class Route(Struct):
+    points: Float64s
+    width: int
+    ids: Int64s
+    has_ids: bool  # a query has none, and goes left on a tie
+    order: Int64s
+    spare: Int64s
+    stack: Int64s
+    visits: Visits
+    visited: int
+    room: int  # for visits
+
+
+@compiled
+def _deal(route: Route, entries: Entries, parent: int, start: int, stop: int) -> None:
+    """Reorder part of the batch by child, and add a visit for each child that gets any."""
+    order, spare, stack, width = route.order, route.spare, route.stack, route.width
+    node, depth = entries[0].right, 0
+    while True:
+        while node > 0 and start < stop:
+            split = entries[node]
+            coordinates, value = route.points + split.axis, split.value
+            left, right = start, 0
+            for i in range(start, stop):
+                row = order[i]
+                goes_left = coordinates[row * width] < value
+                if coordinates[row * width] == value:
+                    goes_left = not route.has_ids or route.ids[row] < split.tie
+                order[left] = spare[right] = row
+                left += goes_left
+                right += not goes_left
+            if right > 0:
+                copy(order + left, spare, right)
+                stack[depth], stack[depth + 1] = split.right, stop
+                depth += 2
+            node, stop = split.left, left
+        if start < stop:
+            if route.visited == route.room:
+                raise DamagedPageError("it is reached by more than one path")
+            visit = route.visits[route.visited]
+            visit.parent, visit.child, visit.start, visit.stop, visit.needs_repair = parent, ~node, start, stop, 0
+            route.visited += 1
+        if depth == 0:
+            return
+        depth -= 2
+        node, start, stop = stack[depth], stop, stack[depth + 1]
+
+
+@kernel_with_gil
+def route_to_leaves(gil: Gil, pager: Pager, route: Route, count: int, reached: Entries) -> int:
+    """Returns the number of visits. Parents come before their children, and no leaf is read."""
+    if count > FEW_QUERIES:
+        let_go(gil)
+    root = route.visits[0]
+    root.parent, root.child, root.start, root.stop, root.needs_repair = -1, 0, 0, count, 0
+    reached[0], route.visited = pager.root[0], 1
+    index = 0
+    while index < route.visited:
+        if reached[index].height > 0:
+            entries, first = entries_of(pager.shape, fetch(pager, reached[index])), route.visited
+            _deal(route, entries, index, route.visits[index].start, route.visits[index].stop)
+            for new in range(first, route.visited):
+                reached[new] = entries[route.visits[new].child]
+        index += 1
+    return index
+
+
+@kernel
+def route_to_cells(route: Route, count: int, cells: Entries, cell_count: int) -> int:
+    link(cells, cell_count)
+    route.visited = 0
+    _deal(route, cells, -1, 0, count)
+    return route.visited

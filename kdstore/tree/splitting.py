@@ -1,0 +1,116 @@
+"""Choosing splits: reorders records, column by column, into the cells of a new subtree."""
+
+from kdstore.errors import CorruptStoreError
+from kdstore.jit.compiling import compiled, inlined, kernel
+from kdstore.jit.memory import copy, view
+from kdstore.jit.structs import Float64s, Int64s, Pointer, Struct
+from kdstore.pages.leaf import Columns
+from kdstore.pages.page import Entries, Entry, Shape
+from kdstore.space.base import Space
+from kdstore.tree.ordering import Sorter, choose_sides, move_to_sides, select
+
+# Up to this many records, a split is at the exact rank. Above it, a sample comes close enough.
+EXACT_ROWS = 8192
+_SAMPLE_ROWS = 1024
+_ATTEMPTS = 16
+
+
+class Splitter(Struct):
+    sorter: Sorter
+    values: Float64s  # of up to EXACT_ROWS records
+    ids: Int64s
+    waiting: Entries  # a stack of cells that are yet to be split
+
+
+@inlined
+def _scattered(index: int, count: int) -> int:
+    """Steps of the golden ratio, which spread evenly and fall in with no period of the data."""
+    return ((index * 0x9E3779B9 & 0xFFFFFFFF) >> 4) * count >> 28
+
+
+@compiled
+def _widest_axis(coordinates: Pointer, stride: int, count: int, dim: int) -> int:
+    """The axis of greatest variance, in a sample."""
+    samples = min(count, 24 + count // 128 + dim, 256)
+    widest, greatest = 0, -1.0
+    for axis in range(dim):
+        column, total, squares = coordinates + axis * stride, 0.0, 0.0
+        for i in range(samples):
+            offset = float(column[_scattered(i, count)]) - column[0]
+            total += offset
+            squares += offset * offset
+        variance = squares - total * (total / samples)
+        if variance > greatest:
+            widest, greatest = axis, variance
+    return widest
+
+
+@inlined
+def _split(
+    space: Space, shape: Shape, rows: Columns, start: int, count: int, parts: int, splitter: Splitter, right: Entry
+) -> None:
+    """Split at the rank that gives each side its share of `parts`, and describe the right side."""
+    sorter, values, ids = splitter.sorter, splitter.values, splitter.ids
+    coordinates, row_ids = view(rows.coordinates, 0, space.scalar) + start, rows.ids + start
+    axis = _widest_axis(coordinates, rows.stride, count, shape.dim)
+    column = coordinates + axis * rows.stride
+    samples = count if count <= EXACT_ROWS else _SAMPLE_ROWS
+    rank = samples * (parts // 2) // parts
+    for attempt in range(_ATTEMPTS):
+        if samples == count:
+            for i in range(count):
+                values[i] = column[i]
+            copy(ids, row_ids, count)
+        else:
+            for i in range(samples):
+                row = _scattered(attempt * samples + i, count)
+                values[i], ids[i] = column[row], row_ids[row]
+        select(sorter, values, ids, samples, rank)
+        choose_sides(sorter, column, row_ids, count, values[rank], ids[rank])
+        for other in range(shape.columns):
+            move_to_sides(sorter, coordinates + other * rows.stride, count)
+        if rows.has_labels:
+            move_to_sides(sorter, rows.labels + start, count)
+        left = move_to_sides(sorter, row_ids, count)
+        if 4 * min(left, count - left) >= count:
+            right.count, right.axis, right.value, right.tie = count - left, axis, values[rank], ids[rank]
+            return
+    raise CorruptStoreError("stored records repeat an id or have no position")
+
+
+@kernel
+def split_into_cells(
+    space: Space,
+    shape: Shape,
+    rows: Columns,
+    start: int,
+    counts: Int64s,
+    trees: int,
+    fill: int,
+    splitter: Splitter,
+    cells: Entries,
+    sizes: Int64s,
+) -> int:
+    """Split each tree's records, which follow each other from `start`, into cells of at most `fill`.
+
+    Each cell gets its count and the split before it. Returns the number of cells; `sizes` has each tree's.
+    """
+    made, waiting = 0, splitter.waiting
+    for tree in range(trees):
+        first, depth = made, 1
+        waiting[0].count, waiting[0].level = counts[tree], 0
+        while depth > 0:
+            depth -= 1
+            cells[made] = waiting[depth]
+            cell = cells[made]
+            level = cell.level
+            while cell.count > fill:
+                _split(space, shape, rows, start, cell.count, (cell.count + fill - 1) // fill, splitter, waiting[depth])
+                level += 1
+                waiting[depth].level = level
+                cell.count -= waiting[depth].count
+                depth += 1
+            start += cell.count
+            made += 1
+        sizes[tree] = made - first
+    return made

@@ -1,0 +1,129 @@
+"""Writes a whole new generation from a stream of records: for large loads, compaction, backups and salvage."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+
+from kdstore.errors import CorruptStoreError, DuplicateIdError
+from kdstore.interrupts import with_cleanup
+from kdstore.pages.reader import Reader, take_reader
+from kdstore.pages.rows import Rows, is_ascending, repeats_in
+from kdstore.pages.writer import Stream
+from kdstore.records import labels, payloads, table
+from kdstore.records.sorting import in_sorted_chunks
+from kdstore.results import OnProgress, Progress, ignore_progress
+from kdstore.storage import keys
+from kdstore.storage.directory import Directory
+from kdstore.storage.environment import Environment
+from kdstore.storage.header import Header
+from kdstore.tree.build import Builder, for_tree
+from kdstore.tree.outline import Outline, make_root
+
+# Gives records whose labels and payloads are those of the new generation, given a reader and the writer of that.
+Records = Callable[[Reader, Stream], Iterable[Rows]]
+
+
+def rewrite(
+    directory: Directory,
+    old: Header,
+    memory: int,
+    records: Records,
+    total: int | None = None,
+    progress: OnProgress = ignore_progress,
+    model: str | None = None,
+) -> int:
+    """Replace the store, atomically, and return its new count. The caller holds its write lock."""
+    header = Header(old.layout, next_id=old.next_id, next_payload=old.next_payload)
+
+    def write(stream: Stream) -> int:
+        with take_reader(old.layout).attach(stream.environment, stream.snapshot, stream) as reader:
+            count, only_chunk = _write_table(reader, stream, records(reader, stream), directory.path, total, progress)
+            _write_tree(reader, stream, count, only_chunk, progress)
+            labels.save(reader, stream)
+        stream.put_document(keys.HEADER, header.pack())
+        stream.flush()
+        return count
+
+    def fill(environment: Environment) -> int:
+        stream = Stream(environment, header, memory)
+        return with_cleanup(lambda: write(stream), stream.close)
+
+    return directory.new_generation(old.layout, fill, model)
+
+
+def copy(source: Reader, directory: Directory, memory: int, progress: OnProgress, least_next_id: int = 0) -> None:
+    """Make the source's state that of the store in `directory`, which may be its own."""
+    old = source.header.copy()
+    old.next_id = max(old.next_id, least_next_id)
+    model = None if directory.has_store() else source.environment.path
+    rewrite(directory, old, memory, lambda new, stream: carried_over(source, new, stream), old.count, progress, model)
+
+
+def carried_over(
+    source: Reader, new: Reader, stream: Stream, choose: Callable[[Rows], Rows] = lambda rows: rows
+) -> Iterator[Rows]:
+    """The source's records. Only the labels and large payloads that they still use go with them."""
+    count = 0
+    with source.another() as reader:
+        for rows in table.scan(reader, stream.commit_bytes // 4):
+            count += len(rows)
+            rows = choose(rows)
+            if rows.labels is not None:
+                codes, places = np.unique(np.append(rows.labels, 0), return_inverse=True)
+                used = [label for label in labels.decode(reader, codes) if label is not None]
+                rows.labels = labels.encode(new, stream, used).take(places[:-1])
+            for key, content in payloads.read_apart(reader, rows, stream.commit_bytes):
+                stream.put_document(key, content)
+            yield rows
+    if count != source.header.count:
+        raise CorruptStoreError(f"the record table has {count} records, but the tree has {source.header.count}")
+
+
+def _write_table(
+    reader: Reader, stream: Stream, records: Iterable[Rows], spill_in: str, total: int | None, progress: OnProgress
+) -> tuple[int, list[Rows]]:
+    """Returns the count, and the records themselves if they made one chunk."""
+    taken = written = 0
+    only_chunk = []
+
+    def counted() -> Iterator[Rows]:
+        nonlocal taken
+        for rows in records:
+            taken += len(rows)
+            progress(Progress("records", taken, total))
+            yield rows
+
+    for rows in in_sorted_chunks(counted(), stream.memory // 12, spill_in):
+        if not is_ascending(rows.ids):
+            raise _repeated(repeats_in(rows.ids)[0])
+        if written:
+            stream.flush()
+        if (existing := table.put(reader, stream, rows)) is not None:
+            raise _repeated(existing)
+        only_chunk = [] if written else [rows]
+        written += len(rows)
+        del rows
+    return written, only_chunk
+
+
+def _write_tree(reader: Reader, stream: Stream, count: int, only_chunk: list[Rows], progress: OnProgress) -> None:
+    done = 0
+
+    def on_built(rows: int) -> None:
+        nonlocal done
+        done += rows
+        progress(Progress("tree", done, count))
+
+    def source() -> Iterator[Rows]:
+        chunks = only_chunk or table.scan(reader, builder.step_bytes, payloads=False)
+        return (for_tree(reader.layout, rows) for rows in chunks)
+
+    if not only_chunk:
+        stream.flush()
+    on_built(0)
+    builder = Builder(reader, stream, on_built)
+    make_root(reader, stream, builder.build(source, count) if count else Outline.blank(reader.layout, 0))
+
+
+def _repeated(record_id: int) -> DuplicateIdError:
+    return DuplicateIdError(f"id {record_id} is repeated in the source, or is already in the store")
