@@ -135,7 +135,7 @@ FORGERIES = {
     "its box differs": wrong_box,
     "its count differs": wrong_counts,
     "its least id differs": lambda forger: forger.set_entry(forger.branch, 1, "least_id", lambda i: i + 1),
-    "its set of labels differs": lambda forger: forger.set_entry(forger.branch, 1, "labels", lambda _: 1),
+    "its set of labels differs": lambda forger: forger.set_entry(forger.branch, 1, "code_bits", lambda _: 1),
     "differs from its parent's": own_parent,
     "the splits send elsewhere": misplaced_split,
     "out of balance": lopsided,

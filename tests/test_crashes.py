@@ -15,6 +15,7 @@ from soaking.children import Child
 from soaking.flips import data_file
 
 import kdstore
+from kdstore import budget
 from kdstore.pages import audit
 
 folder = harness.folder
@@ -23,7 +24,7 @@ folder = harness.folder
 @pytest.fixture(autouse=True)
 def small_commits(monkeypatch):
     """So that a small store is written in many steps, as a large one is."""
-    monkeypatch.setattr("kdstore.pages.writer._LEAST_COMMIT_BYTES", 4 << 10)
+    monkeypatch.setattr(budget, "COMMIT", budget.COMMIT._replace(least=4 << 10))
 
 
 def transact(db, folder):

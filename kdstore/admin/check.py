@@ -16,7 +16,7 @@ from kdstore.records.blocks import fingerprint
 from kdstore.results import Array, Fault, Ints, OnProgress, Progress
 from kdstore.storage import keys
 from kdstore.tree.outline import Outline, children_of
-from kdstore.tree.routes import route
+from kdstore.tree.routing import route
 from kdstore.tree.walk import STEP_BYTES, pages_under, rows_of
 
 
@@ -95,7 +95,7 @@ class _Check:
             "box": (real.boxes != claimed.boxes).any(axis=(1, 2)),
             "count": real.entries["count"] != claimed.entries["count"],
             "least id": (real.entries["least_id"] != claimed.entries["least_id"]) & ~is_root,
-            "set of labels": (real.entries["labels"] != claimed.entries["labels"]) & ~is_root,
+            "set of labels": (real.entries["code_bits"] != claimed.entries["code_bits"]) & ~is_root,
         }
         for what, differs in differences.items():
             for page in claimed.entries["page"][differs].tolist():
@@ -108,7 +108,7 @@ class _Check:
         for page, start, size in zip(
             branches["page"].tolist(), offsets_of(sizes).tolist(), sizes.tolist(), strict=False
         ):
-            find_rebuilds(self._reader.shape, children.entries[start:], size, False, stops[start:])
+            find_rebuilds(self._reader.layout_view, children.entries[start:], size, False, stops[start:])
             if stops[start : start + size].any():
                 self._report(page, "one of its splits is out of balance, or parts too few records")
 

@@ -28,7 +28,7 @@ def describe(directory: Directory) -> dict[str, Any]:
     layout, size = header.layout, len(snapshot.data)
     used = min(size, (2 + snapshot.meta.used_pages) * snapshot.meta.page_size)
     gain = size - used + _spare_pages(header) * (layout.page_bytes + LMDB_HEADER)
-    bounds = np.frombuffer(header.bounds, layout.column_dtype).reshape(-1, layout.columns)[:, : layout.dim]
+    bounds = np.frombuffer(header.bounds, layout.tree_dtype).reshape(-1, layout.tree_dim)[:, : layout.dim]
     return {
         "path": directory.path,
         "format": FORMAT,

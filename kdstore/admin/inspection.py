@@ -46,7 +46,7 @@ def decode_page(reader: Reader, page: int) -> dict[str, Any]:
     entry, dim = entry_for(reader.snapshot, page, at), reader.layout.dim
     summary = {"page": page, "height": entry["height"].item(), "count": entry["count"].item()}
     if entry["height"] == 0:
-        entry["count"] = np.clip(entry["count"], 0, reader.layout.leaf_capacity(labelled=False))
+        entry["count"] = np.clip(entry["count"], 0, reader.layout.leaf_capacity())
         rows = rows_of(reader, entry)
         columns = zip(
             rows.ids.tolist(), rows.points[:, :dim].tolist(), labels.decode(reader, rows.codes()), strict=True

@@ -15,7 +15,7 @@ from kdstore.admin.damaged_file import Wreck
 from kdstore.errors import CorruptStoreError
 from kdstore.pages.reader import Reader
 from kdstore.pages.rows import Rows
-from kdstore.pages.writer import Stream
+from kdstore.pages.stream import Stream
 from kdstore.records import labels, payloads
 from kdstore.results import Array, Ints, Label, OnProgress
 from kdstore.storage import keys

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from kdstore.lazy import submodules_on_demand
 
 if TYPE_CHECKING:
+    from kdstore.pages import draft as draft
     from kdstore.pages import reader as reader
-    from kdstore.pages import writer as writer
 else:
     __getattr__ = submodules_on_demand(__name__)

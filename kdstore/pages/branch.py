@@ -8,7 +8,7 @@ from kdstore.jit.compiling import compiled, kernel
 from kdstore.jit.memory import copy
 from kdstore.jit.structs import Bytes, Int64s, Pointer
 from kdstore.pages.leaf import summarise
-from kdstore.pages.page import Entries, Shape, columns_of, entries_of, frame, head_of
+from kdstore.pages.page import Entries, LayoutView, coordinates_of, entries_of, frame, head_of
 from kdstore.pages.pager import Pager, fetch
 from kdstore.space.base import Space
 from kdstore.storage.layout import ENTRY_BYTES
@@ -44,47 +44,47 @@ def link(entries: Entries, count: int) -> None:
 
 
 @compiled
-def needs_rebuild(shape: Shape, entries: Entries, count: int, split: int) -> bool:
+def needs_rebuild(layout: LayoutView, entries: Entries, count: int, split: int) -> bool:
     """Whether one side has under a fifth of the records, or both would fit a leaf with room to spare."""
     start, stop = span(entries, count, split, count)
     left = total = 0
     for i in range(start, stop):
         total += entries[i].count
         left += entries[i].count * (i < split)
-    return 5 * min(left, total - left) < total or 10 * total <= 7 * shape.labelled_capacity
+    return 5 * min(left, total - left) < total or 10 * total <= 7 * layout.least_capacity
 
 
 @compiled
-def is_hollow(shape: Shape, entries: Entries, split: int) -> bool:
+def is_hollow(layout: LayoutView, entries: Entries, split: int) -> bool:
     """Whether the split parts two pages, one a branch, whose records would not fill an eighth of one branch."""
     before, after = entries[split - 1], entries[split]
     if after.left > 0 or after.right > 0 or before.height + after.height == 0:
         return False
-    return bool(8 * (before.count + after.count) <= shape.fanout * shape.labelled_capacity)
+    return bool(8 * (before.count + after.count) <= layout.fanout * layout.least_capacity)
 
 
 @kernel
-def find_rebuilds(shape: Shape, entries: Entries, count: int, with_hollow: bool, stops: Int64s) -> None:
+def find_rebuilds(layout: LayoutView, entries: Entries, count: int, with_hollow: bool, stops: Int64s) -> None:
     """For each entry, the end of the widest span to rebuild that starts there. `stops` is zeroed."""
     for split in range(1, count):
-        if needs_rebuild(shape, entries, count, split) or (with_hollow and is_hollow(shape, entries, split)):
+        if needs_rebuild(layout, entries, count, split) or (with_hollow and is_hollow(layout, entries, split)):
             start, stop = span(entries, count, split, count)
             stops[start] = max(stops[start], stop)
 
 
 @compiled
-def set_box(space: Space, shape: Shape, branch: Bytes, child: int, box: Pointer) -> None:
-    for side in range(2 * shape.columns):
-        columns_of(space, branch)[side * shape.fanout + child] = box[side]
+def set_box(space: Space, layout: LayoutView, branch: Bytes, child: int, box: Pointer) -> None:
+    for side in range(2 * layout.tree_dim):
+        coordinates_of(space, branch)[side * layout.fanout + child] = box[side]
 
 
 @kernel
-def cut_into_branches(shape: Shape, entries: Entries, count: int, height: int, starts: Int64s) -> int:
+def cut_into_branches(layout: LayoutView, entries: Entries, count: int, height: int, starts: Int64s) -> int:
     """Where the largest subtrees that fit a branch of that height start, then `count`. Returns how many."""
     groups = starts[0] = 0
     for split in range(1, count):
-        start, stop = span(entries, count, split, shape.fanout)
-        fits = stop - start <= shape.fanout
+        start, stop = span(entries, count, split, layout.fanout)
+        fits = stop - start <= layout.fanout
         for i in range(start, stop if fits else start):
             fits &= entries[i].height < height
         if not fits:
@@ -96,25 +96,25 @@ def cut_into_branches(shape: Shape, entries: Entries, count: int, height: int, s
 
 @kernel
 def write_branches(
-    space: Space, shape: Shape, entries: Entries, boxes: Pointer, starts: Int64s, groups: int, pages: Bytes
+    space: Space, layout: LayoutView, entries: Entries, boxes: Pointer, starts: Int64s, groups: int, pages: Bytes
 ) -> None:
     """A page for each group of two or more. The group's first entry and box then stand for that page."""
-    branch, box_size = pages, 2 * shape.columns
+    branch, box_size = pages, 2 * layout.tree_dim
     for group in range(groups):
         start, size = starts[group], starts[group + 1] - starts[group]
         if size == 1:
             continue
-        frame(branch, shape.page_bytes, (2 * shape.fanout * shape.column_bytes, shape.fanout * ENTRY_BYTES))
-        head, children = head_of(branch), entries_of(shape, branch)
+        frame(branch, layout.page_bytes, (2 * layout.fanout * layout.tree_point_bytes, layout.fanout * ENTRY_BYTES))
+        head, children = head_of(branch), entries_of(layout, branch)
         head.size = size
         copy(children, entries + start, size)
         link(children, size)
         for child in range(size):
             head.count += children[child].count
             head.height = max(head.height, children[child].height + 1)
-            set_box(space, shape, branch, child, boxes + (start + child) * box_size)
-        summarise(space, shape, branch, entries[start], boxes + start * box_size)
-        branch += shape.page_bytes
+            set_box(space, layout, branch, child, boxes + (start + child) * box_size)
+        summarise(space, layout, branch, entries[start], boxes + start * box_size)
+        branch += layout.page_bytes
 
 
 @kernel
@@ -122,13 +122,13 @@ def read_branches(
     space: Space, pager: Pager, parents: Entries, count: int, entries: Entries, boxes: Pointer, sizes: Int64s
 ) -> int:
     """The children of each parent, one parent after another. Returns how many they are."""
-    shape, box_size, total = pager.shape, 2 * pager.shape.columns, 0
+    layout, box_size, total = pager.layout, 2 * pager.layout.tree_dim, 0
     for i in range(count):
         branch = fetch(pager, parents[i])
         sizes[i] = size = head_of(branch).size
-        copy(entries + total, entries_of(shape, branch), size)
+        copy(entries + total, entries_of(layout, branch), size)
         for side in range(box_size):
-            column = columns_of(space, branch) + side * shape.fanout
+            column = coordinates_of(space, branch) + side * layout.fanout
             for child in range(size):
                 boxes[(total + child) * box_size + side] = column[child]
         total += size
@@ -164,4 +164,4 @@ def graft(
 def summarise_pages(space: Space, pager: Pager, entries: Entries, count: int, boxes: Pointer) -> None:
     """Replace what the entries say with what their pages really hold."""
     for i in range(count):
-        summarise(space, pager.shape, fetch(pager, entries[i]), entries[i], boxes + 2 * i * pager.shape.columns)
+        summarise(space, pager.layout, fetch(pager, entries[i]), entries[i], boxes + 2 * i * pager.layout.tree_dim)

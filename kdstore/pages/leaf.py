@@ -7,14 +7,14 @@ from kdstore.jit.structs import Bytes, Int32s, Int64s, Pointer, Struct
 from kdstore.pages.page import (
     Entries,
     Entry,
-    Shape,
-    columns_of,
+    LayoutView,
+    code_bit,
+    codes_of,
+    coordinates_of,
     entries_of,
     frame,
     head_of,
     ids_of,
-    label_bit,
-    labels_of,
 )
 from kdstore.pages.pager import DamagedPageError, Pager, fetch
 from kdstore.space.base import Space
@@ -43,44 +43,55 @@ def extent(lows: Pointer, highs: Pointer, count: int) -> tuple[float, float]:
 
 
 @compiled
-def summarise(space: Space, shape: Shape, page: Bytes, entry: Entry, box: Pointer) -> None:
+def summarise(space: Space, layout: LayoutView, page: Bytes, entry: Entry, box: Pointer) -> None:
     """Set all that a parent knows about the page but its number."""
-    head, columns = head_of(page), columns_of(space, page)
+    head, columns = head_of(page), coordinates_of(space, page)
     least_id, labels = MAX_ID, 0
     if head.height == 0:
         items, stride, upper = head.count, head.size, columns
-        ids, codes = ids_of(shape, page), labels_of(shape, page)
+        ids, codes = ids_of(layout, page), codes_of(layout, page)
         for row in range(items):
             least_id = min(least_id, ids[row])
         for row in range(items if head.has_labels else 1):
-            labels |= label_bit(codes[row] if head.has_labels else 0)
+            labels |= code_bit(codes[row] if head.has_labels else 0)
     else:
-        items, stride, upper = head.size, shape.fanout, columns + shape.columns * shape.fanout
-        entries = entries_of(shape, page)
+        items, stride, upper = head.size, layout.fanout, columns + layout.tree_dim * layout.fanout
+        entries = entries_of(layout, page)
         for i in range(items):
-            least_id, labels = min(least_id, entries[i].least_id), labels | entries[i].labels
-    entry.count, entry.height, entry.least_id, entry.labels = head.count, head.height, least_id, labels
-    for axis in range(shape.columns):
-        box[axis], box[shape.columns + axis] = extent(columns + axis * stride, upper + axis * stride, items)
+            least_id, labels = min(least_id, entries[i].least_id), labels | entries[i].code_bits
+    entry.count, entry.height, entry.least_id, entry.code_bits = head.count, head.height, least_id, labels
+    for axis in range(layout.tree_dim):
+        box[axis], box[layout.tree_dim + axis] = extent(columns + axis * stride, upper + axis * stride, items)
 
 
 @kernel
 def write_leaves(
-    space: Space, shape: Shape, source: Columns, start: int, entries: Entries, count: int, boxes: Pointer, pages: Bytes
+    space: Space,
+    layout: LayoutView,
+    source: Columns,
+    start: int,
+    entries: Entries,
+    count: int,
+    boxes: Pointer,
+    pages: Bytes,
 ) -> None:
     """Deal consecutive records, from `start`, into a leaf for each entry."""
-    capacity = shape.labelled_capacity if source.has_labels else shape.capacity
+    capacity = layout.least_capacity if source.has_labels else layout.capacity
     coordinates = view(source.coordinates, 0, space.scalar)
     for i in range(count):
-        leaf, rows = pages + i * shape.page_bytes, entries[i].count
-        frame(leaf, shape.page_bytes, (capacity * shape.column_bytes, 8 * capacity, 4 * capacity * source.has_labels))
+        leaf, rows = pages + i * layout.page_bytes, entries[i].count
+        frame(
+            leaf,
+            layout.page_bytes,
+            (capacity * layout.tree_point_bytes, 8 * capacity, 4 * capacity * source.has_labels),
+        )
         head = head_of(leaf)
         head.count, head.size, head.has_labels = rows, capacity, source.has_labels
-        for axis in range(shape.columns):
-            copy(columns_of(space, leaf) + axis * capacity, coordinates + axis * source.stride + start, rows)
-        copy(ids_of(shape, leaf), source.ids + start, rows)
-        copy(labels_of(shape, leaf), source.labels + start, rows * source.has_labels)
-        summarise(space, shape, leaf, entries[i], boxes + 2 * i * shape.columns)
+        for axis in range(layout.tree_dim):
+            copy(coordinates_of(space, leaf) + axis * capacity, coordinates + axis * source.stride + start, rows)
+        copy(ids_of(layout, leaf), source.ids + start, rows)
+        copy(codes_of(layout, leaf), source.labels + start, rows * source.has_labels)
+        summarise(space, layout, leaf, entries[i], boxes + 2 * i * layout.tree_dim)
         start += rows
 
 
@@ -96,11 +107,11 @@ def read_leaves(
     labels: Int32s,
 ) -> None:
     """Copy out the records of some leaves, row by row, leaving `missing` rows free after each leaf's."""
-    shape, total = pager.shape, 0
-    width = shape.columns
+    layout, total = pager.layout, 0
+    width = layout.tree_dim
     for i in range(count):
         leaf = fetch(pager, entries[i])
-        head, columns = head_of(leaf), columns_of(space, leaf)
+        head, columns = head_of(leaf), coordinates_of(space, leaf)
         rows = head.count
         if rows + missing[i] != entries[i].count:
             pager.suspect = entries[i].page
@@ -109,8 +120,8 @@ def read_leaves(
             column, target = columns + axis * head.size, points + total * width + axis
             for row in range(rows):
                 target[row * width] = column[row]
-        copy(ids + total, ids_of(shape, leaf), rows)
-        copy(labels + total, labels_of(shape, leaf), rows * (head.has_labels != 0))
+        copy(ids + total, ids_of(layout, leaf), rows)
+        copy(labels + total, codes_of(layout, leaf), rows * (head.has_labels != 0))
         total += entries[i].count
 
 

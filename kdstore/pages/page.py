@@ -34,7 +34,7 @@ class Entry(Struct):
     page: int
     count: int
     least_id: int
-    labels: Int32  # the `label_bit` of every record below
+    code_bits: Int32  # the `code_bit` of every record below
     height: Int16
     # A record goes left if (its coordinate on `axis`, its id) < (`value`, `tie`).
     axis: Int16
@@ -50,26 +50,26 @@ assert Entry.dtype.itemsize == ENTRY_BYTES
 Entries = Annotated[Any, Entry]
 
 
-class Shape(Struct):
+class LayoutView(Struct):
     """A store's `Layout`, for kernels."""
 
     page_bytes: int
     dim: int
-    columns: int
-    column_bytes: int
+    tree_dim: int
+    tree_point_bytes: int
     point_bytes: int
     fanout: int
     capacity: int
-    labelled_capacity: int
+    least_capacity: int
     block_rows: int
 
 
-def shape_of(layout: Layout) -> Shape:
-    shared = ("page_bytes", "dim", "columns", "column_bytes", "point_bytes", "fanout")
-    return Shape(
+def view_of(layout: Layout) -> LayoutView:
+    shared = ("page_bytes", "dim", "tree_dim", "tree_point_bytes", "point_bytes", "fanout")
+    return LayoutView(
         **{name: getattr(layout, name) for name in shared},
-        capacity=layout.leaf_capacity(labelled=False),
-        labelled_capacity=layout.leaf_capacity(labelled=True),
+        capacity=layout.leaf_capacity(),
+        least_capacity=layout.leaf_capacity(labelled=True),
         block_rows=layout.page_entries,
     )
 
@@ -84,29 +84,29 @@ def head_of(page: Bytes) -> Any:
 
 
 @inlined
-def columns_of(space: Space, page: Bytes) -> Pointer:
+def coordinates_of(space: Space, page: Bytes) -> Pointer:
     """A leaf's coordinates, or a branch's lower and then upper corners, column by column."""
     return view(page, BODY_AT, space.scalar)
 
 
 @inlined
-def ids_of(shape: Shape, leaf: Bytes) -> Int64s:
+def ids_of(layout: LayoutView, leaf: Bytes) -> Int64s:
     """They may end the page, so unlike the columns they cannot be read by whole vectors."""
-    return view(leaf, BODY_AT + head_of(leaf).size * shape.column_bytes + BIN_HEADER, np.int64)
+    return view(leaf, BODY_AT + head_of(leaf).size * layout.tree_point_bytes + BIN_HEADER, np.int64)
 
 
 @inlined
-def labels_of(shape: Shape, leaf: Bytes) -> Int32s:
-    return view(ids_of(shape, leaf), head_of(leaf).size * 8 + BIN_HEADER, np.int32)
+def codes_of(layout: LayoutView, leaf: Bytes) -> Int32s:
+    return view(ids_of(layout, leaf), head_of(leaf).size * 8 + BIN_HEADER, np.int32)
 
 
 @inlined
-def entries_of(shape: Shape, branch: Bytes) -> Entries:
-    return _as_entries(branch, BODY_AT + 2 * shape.fanout * shape.column_bytes + BIN_HEADER)
+def entries_of(layout: LayoutView, branch: Bytes) -> Entries:
+    return _as_entries(branch, BODY_AT + 2 * layout.fanout * layout.tree_point_bytes + BIN_HEADER)
 
 
 @inlined
-def label_bit(code: int) -> int:
+def code_bit(code: int) -> int:
     """Bit 0 stands for records without a label. Labels share the other bits."""
     return 1 if code <= 0 else 2 << code % 30
 

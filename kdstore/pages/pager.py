@@ -12,7 +12,7 @@ from kdstore.jit.structs import Bytes, Int64s, Struct
 from kdstore.jit.system import nanoseconds, start_reading
 from kdstore.pages.block import is_sound_block
 from kdstore.pages.overlay import Overlay, first_not_below, index_of
-from kdstore.pages.page import Entries, Entry, Shape, checksum, entries_of, head_of
+from kdstore.pages.page import Entries, Entry, LayoutView, checksum, entries_of, head_of
 from kdstore.storage import btree
 from kdstore.storage.keys import FIRST_PAGE, LAST_PAGE, MAX_ID, RECORDS
 from kdstore.storage.layout import OS_PAGE
@@ -37,7 +37,7 @@ class Pager(Struct):
     """One thread's way to the pages of one state of a store."""
 
     gil: Gil
-    shape: Shape
+    layout: LayoutView
     overlay: Overlay
     state: int  # a serial number; cached pages of other states do not count
     cache: Annotated[Any, CacheSlot]
@@ -88,7 +88,7 @@ def seek_all(pager: Pager, keys: Int64s, count: int, found: Int64s) -> None:
 @inlined
 def fetch(pager: Pager, entry: Entry) -> Bytes:
     """The tree page that `entry` points to. Heights fall on every step down, so no path has a cycle."""
-    let_go_if_late(pager.gil, pager.shape.page_bytes)
+    let_go_if_late(pager.gil, pager.layout.page_bytes)
     slot = pager.cache[entry.page & CACHE_SLOTS - 1]
     is_cached = slot.key == entry.page and slot.state == pager.state
     if not is_cached or head_of(slot.page).height != entry.height or head_of(slot.page).count != entry.count:
@@ -112,7 +112,7 @@ def read_ahead(pager: Pager, entries: Entries, chosen: int) -> None:
         number = entries[lowest_bit(chosen)].page
         chosen &= chosen - 1
         if pager.cache[number & CACHE_SLOTS - 1].key != number:
-            let_go_if_late(pager.gil, pager.shape.page_bytes)
+            let_go_if_late(pager.gil, pager.layout.page_bytes)
             _, at, length = seek(pager, number)
             if at >= 0:
                 start_reading(pager.file, at, length)
@@ -120,7 +120,7 @@ def read_ahead(pager: Pager, entries: Entries, chosen: int) -> None:
 
 @compiled
 def _find_tree_page(pager: Pager, entry: Entry) -> Bytes:
-    overlay, shape = pager.overlay, pager.shape
+    overlay, layout = pager.overlay, pager.layout
     pager.suspect = entry.page
     index = index_of(overlay, entry.page)
     if index >= 0:
@@ -128,7 +128,7 @@ def _find_tree_page(pager: Pager, entry: Entry) -> Bytes:
     else:
         key, at, length = seek(pager, entry.page)
         page = _verified(pager, entry.page, at if key == entry.page else btree.ABSENT, length)
-        if not _is_sound_tree_page(shape, page):
+        if not _is_sound_tree_page(layout, page):
             raise DamagedPageError("its fields are out of range")
         if head_of(page).count != entry.count:
             raise DamagedPageError("its count differs from its parent's")
@@ -142,8 +142,8 @@ def fetch_block(pager: Pager, record_id: int) -> tuple[Bytes, int]:
     """The record block whose range holds the id, and the last id of that range."""
     if not pager.has_records:
         return pager.blank, MAX_ID
-    overlay, shape = pager.overlay, pager.shape
-    let_go_if_late(pager.gil, shape.page_bytes)
+    overlay, layout = pager.overlay, pager.layout
+    let_go_if_late(pager.gil, layout.page_bytes)
     pager.suspect = RECORDS + record_id
     index = first_not_below(overlay.keys, overlay.size, RECORDS + record_id)
     if index < overlay.size and overlay.keys[index] < 0:
@@ -156,7 +156,7 @@ def fetch_block(pager: Pager, record_id: int) -> tuple[Bytes, int]:
     slot = pager.cache[key & CACHE_SLOTS - 1]
     if slot.key != key or slot.state != pager.state:
         page = _verified(pager, key, at, length)
-        if not is_sound_block(shape, page, key - RECORDS):
+        if not is_sound_block(layout, page, key - RECORDS):
             raise DamagedPageError("its fields are out of range")
         slot.key, slot.state, slot.page = key, pager.state, page
     # Ranges leave no gaps, so a lost block cannot pass for absent ids.
@@ -168,10 +168,10 @@ def fetch_block(pager: Pager, record_id: int) -> tuple[Bytes, int]:
 @kernel
 def is_sound_value(pager: Pager, key: int, at: int, length: int) -> bool:
     """For salvage, which finds values without LMDB's index."""
-    page, shape = pager.file + at, pager.shape
-    if length != shape.page_bytes or head_of(page).checksum != checksum(page, length, key):
+    page, layout = pager.file + at, pager.layout
+    if length != layout.page_bytes or head_of(page).checksum != checksum(page, length, key):
         return False
-    return is_sound_block(shape, page, key - RECORDS) if key < 0 else _is_sound_tree_page(shape, page)
+    return is_sound_block(layout, page, key - RECORDS) if key < 0 else _is_sound_tree_page(layout, page)
 
 
 @compiled
@@ -179,7 +179,7 @@ def _verified(pager: Pager, key: int, at: int, length: int) -> Bytes:
     if at < 0:
         raise DamagedPageError("it is missing")
     page, began = pager.file + at, nanoseconds()
-    if length != pager.shape.page_bytes:
+    if length != pager.layout.page_bytes:
         raise DamagedPageError("its length is wrong")
     if length > OS_PAGE and pager.coldness > 0:
         start_reading(pager.file, at, length)
@@ -191,24 +191,24 @@ def _verified(pager: Pager, key: int, at: int, length: int) -> Bytes:
 
 
 @compiled
-def _is_sound_tree_page(shape: Shape, page: Bytes) -> bool:
+def _is_sound_tree_page(layout: LayoutView, page: Bytes) -> bool:
     """Whether kernels can read it without leaving it or looping."""
     head = head_of(page)
     if head.height == 0:
-        capacity = shape.labelled_capacity if head.has_labels else shape.capacity
+        capacity = layout.least_capacity if head.has_labels else layout.capacity
         return bool(head.size == capacity and 0 < head.count <= capacity)
-    if head.height < 0 or not 2 <= head.size <= shape.fanout:
+    if head.height < 0 or not 2 <= head.size <= layout.fanout:
         return False
-    entries, total = entries_of(shape, page), 0
+    entries, total = entries_of(layout, page), 0
     sound = 0 < entries[0].right < head.size
     for i in range(head.size):
         entry = entries[i]
         total += entry.count
         sound &= (FIRST_PAGE <= entry.page <= LAST_PAGE) & (0 <= entry.height < head.height)
-        sound &= 0 < entry.count <= (shape.capacity if entry.height == 0 else 2**56)
+        sound &= 0 < entry.count <= (layout.capacity if entry.height == 0 else 2**56)
         if i > 0:
             left, right = entry.left, entry.right
-            sound &= 0 <= entry.axis < shape.dim
+            sound &= 0 <= entry.axis < layout.dim
             sound &= left == ~(i - 1) or (0 < left < i and entries[left].level > entry.level)
             sound &= right == ~i or (i < right < head.size and entries[right].level > entry.level)
     return bool(sound and total == head.count)

@@ -8,7 +8,7 @@ from kdstore.errors import CorruptStoreError, StorageError
 from kdstore.jit.gil import new_gil
 from kdstore.lazy import computed_once
 from kdstore.pages import audit
-from kdstore.pages.page import Entry, shape_of
+from kdstore.pages.page import Entry, view_of
 from kdstore.pages.pager import CACHE_SLOTS, CacheSlot, Pager, seek_all
 from kdstore.pages.pager import DamagedPageError as DamagedPageError
 from kdstore.pages.pool import Pool
@@ -33,9 +33,9 @@ class Reader:
 
     def __init__(self, layout: Layout, pool: Pool) -> None:
         self.layout = layout
-        self.shape = shape_of(layout)
-        self.space = space_of(layout.column_dtype)
-        self.metric_space = space_of(layout.column_dtype, layout.metric)
+        self.layout_view = view_of(layout)
+        self.space = space_of(layout.tree_dtype)
+        self.metric_space = space_of(layout.tree_dtype, layout.metric)
         self.pool = pool
         self.pin = Pin()
         self.held: object = None  # whatever else must last as long as the call, such as a snapshot's pin
@@ -45,7 +45,7 @@ class Reader:
         self._root = np.zeros(1, Entry.dtype)
         cache, blank = np.zeros(CACHE_SLOTS, CacheSlot.dtype), np.zeros(256, np.uint8)
         self.gil = new_gil()
-        self._pager = Pager(gil=self.gil, shape=self.shape, cache=cache, root=self._root, blank=blank)
+        self._pager = Pager(gil=self.gil, layout=self.layout_view, cache=cache, root=self._root, blank=blank)
 
     def attach(self, environment: Environment, snapshot: Snapshot, writer: Writer | None = None) -> Self:
         self.environment, self.committed, self.writer = environment, snapshot, writer

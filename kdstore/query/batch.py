@@ -23,7 +23,7 @@ from kdstore.results import Floats, Groups, Ints, Neighbors
 from kdstore.threads import Stop, in_parallel
 from kdstore.tree.ordering import new_sorter
 from kdstore.tree.outline import Outline
-from kdstore.tree.routes import route
+from kdstore.tree.routing import route
 
 Result = TypeVar("Result")
 
@@ -192,7 +192,7 @@ def search_for(reader: Reader, k: int) -> Search:
     search, k = reader.search, max(k if k <= USUAL_K else min(k, reader.header.count), USUAL_K)
     reader.aim()
     if not k <= search.room <= 4 * k:
-        size = room_for(k, reader.layout.leaf_capacity(labelled=False))
+        size = room_for(k, reader.layout.leaf_capacity())
         search.set(room=k, distances=aligned(size), ids=aligned(size, np.int64), sorter=new_sorter(size))
     return search
 

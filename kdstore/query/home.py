@@ -12,7 +12,7 @@ from kdstore.query.search import Search
 @inlined
 def margin_in(search: Search, step: int, point: Float64s) -> float:
     """How far the point is inside that step's cell; negative if it is outside."""
-    dim, margin = search.pager.shape.dim, math.inf
+    dim, margin = search.pager.layout.dim, math.inf
     cell = search.cells + 2 * dim * step
     for axis in range(dim):
         margin = min(margin, min(point[axis] - cell[2 * axis], cell[2 * axis + 1] - point[axis]))
@@ -30,7 +30,7 @@ def _parts_equal_points(entries: Entries, split: Entry, cell: Float64s) -> bool:
 @compiled
 def descend(search: Search, point: Float64s) -> None:
     """Follow the splits to the query's home leaf, from the last cell that it shares with the query before."""
-    pager, path, bounds = search.pager, search.path, 2 * search.pager.shape.dim
+    pager, path, bounds = search.pager, search.path, 2 * search.pager.layout.dim
     step = search.path_length - 1
     while step > 0 and margin_in(search, step, point) < 0:
         step -= 1
@@ -39,7 +39,7 @@ def descend(search: Search, point: Float64s) -> None:
         for bound in range(bounds):
             search.cells[bound] = math.inf if bound & 1 else -math.inf
     while path[step].entry.height > 0:
-        entries, cell = entries_of(pager.shape, path[step].page), search.cells + bounds * (step + 1)
+        entries, cell = entries_of(pager.layout, path[step].page), search.cells + bounds * (step + 1)
         for bound in range(bounds):
             cell[bound] = cell[bound - bounds]
         node = entries[0].right

@@ -72,11 +72,11 @@ def _scan(space: Space, search: Search, entry: Entry, leaf: Bytes) -> None:
 @inlined
 def _drop_if_beaten(space: Space, search: Search, frame: Frame, child: int, gap: float) -> bool:
     """Whether the nearest pending child holds nothing better than the worst neighbour. Others may go with it."""
-    shape = search.pager.shape
-    entries = entries_of(shape, frame.branch)
+    layout = search.pager.layout
+    entries = entries_of(layout, frame.branch)
     if is_approximate_at(space, search.worst):
         lows, highs = box_of(space, search, frame.branch, child)
-        least = least_distance_in(space, lows, highs, shape.fanout, shape.dim, search.lower, gap)
+        least = least_distance_in(space, lows, highs, layout.fanout, layout.dim, search.lower, gap)
         return loses_to_worst(search, entries[child], least)
     if not loses_to_worst(search, entries[child], to_distance(space, gap)):
         return False
@@ -99,8 +99,8 @@ def _search_below(space: Space, search: Search, branch: Bytes, done: int) -> Non
         if child < 0:
             depth -= 1
             continue
-        entry = entries_of(pager.shape, frame.branch)[child]
-        if entry.labels & search.filter.label_bits == 0:
+        entry = entries_of(pager.layout, frame.branch)[child]
+        if entry.code_bits & search.filter.label_bits == 0:
             continue
         if may_tie(search, gaps[child]) and _drop_if_beaten(space, search, frame, child, gaps[child]):
             continue
@@ -139,7 +139,7 @@ def _best_bin_first(space: Space, search: Search, max_checks: int) -> None:
         gap, entry = queue[0].gap, queue[0].entry
         size -= 1
         pop(search, size)
-        if entry.labels & search.filter.label_bits == 0:
+        if entry.code_bits & search.filter.label_bits == 0:
             continue
         is_tied = may_tie(search, gap) and not is_approximate_at(space, search.worst)
         if is_tied and loses_to_worst(search, entry, to_distance(space, gap)):
@@ -152,7 +152,7 @@ def _best_bin_first(space: Space, search: Search, max_checks: int) -> None:
         while children:
             child = lowest_bit(children)
             children &= children - 1
-            push(search, size, gaps[child], entries_of(pager.shape, branch)[child])
+            push(search, size, gaps[child], entries_of(pager.layout, branch)[child])
             size += 1
 
 
@@ -173,13 +173,13 @@ def find_nearest(
     ids: Int64s,
 ) -> int:
     """Answer the queries `order[start:stop]`, or as many as one call has time for. Returns where it stopped."""
-    dim, count = search.pager.shape.dim, search.pager.root[0].count
+    dim, count = search.pager.layout.dim, search.pager.root[0].count
     begin_call(search, rule, stop - start)
     search.k, search.leaves, search.path_length = max(1, min(k, count)), 0, 0
     for position in range(start, stop):
         if is_time_to_return(search):
             return position
-        let_go_if_late(gil, search.pager.shape.page_bytes)  # a home leaf that queries share is not fetched again
+        let_go_if_late(gil, search.pager.layout.page_bytes)  # a home leaf that queries share is not fetched again
         query = order[position]
         ahead = order[min(position + 4, stop - 1)]
         prefetch(queries + ahead * dim)

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from kdstore.errors import CorruptStoreError
-from kdstore.pages.page import label_bit
+from kdstore.pages.draft import Draft
+from kdstore.pages.page import code_bit
 from kdstore.pages.reader import Reader
 from kdstore.pages.rows import Rows, absent_from
-from kdstore.pages.writer import Draft
 from kdstore.query import batch as search
 from kdstore.query.batch import Regions
 from kdstore.query.box_set import BoxSet
@@ -42,19 +42,13 @@ def narrow(
         is_wanted[0] = False
         codes = labels.find_codes(reader, wanted or ())
         is_wanted[codes] = True
-        bits = sum({label_bit(code) for code in codes}) if wanted is not None else ~1
+        bits = sum({code_bit(code) for code in codes}) if wanted is not None else ~1
         rule.set(is_active=True, wanted=is_wanted, wanted_count=len(is_wanted), label_bits=bits)
     if exclude is not None and len(exclude):
         rule.set(is_active=True, excluded=np.sort(exclude), excluded_count=len(exclude))
     if among is not None:
         rows, _ = table.look_up(reader, np.unique(among[among >= 0]), payloads=False)
-        writer = reader.writer
-        if isinstance(writer, Draft):
-            draft = writer.frozen()
-        else:
-            draft = Draft(reader.environment, reader.snapshot, reader.header.copy(), 0)
-        draft.memory, draft.header.leaf_pages, draft.header.branch_pages = 2**62, 0, 0
-        draft.set_root(0, 0, 0, b"")
+        draft = Draft.in_memory(reader.environment, reader.snapshot, reader.header, reader.writer)
         update.build(reader.attach(reader.environment, reader.snapshot, draft), draft, rows, workers)
     return rule
 

@@ -12,7 +12,7 @@ from kdstore.jit.simd import LANES, append, bits, convert, counting, first_lanes
 from kdstore.jit.structs import Bytes, Float64s, Int32s, Int64s, Lanes, Pointer, Struct, aligned
 from kdstore.jit.system import nanoseconds
 from kdstore.pages.overlay import contains
-from kdstore.pages.page import Entries, Entry, columns_of, head_of, ids_of, labels_of
+from kdstore.pages.page import Entries, Entry, codes_of, coordinates_of, head_of, ids_of
 from kdstore.pages.pager import Pager
 from kdstore.space.base import BOX, EUCLIDEAN, GEO, MINKOWSKI, Space
 from kdstore.space.measuring import (
@@ -112,13 +112,13 @@ class Search(Struct):
 
 
 def new_search(pager: Pager, layout: Layout) -> Search:
-    rows = layout.leaf_capacity(labelled=False) + 2 * LANES
+    rows = layout.leaf_capacity() + 2 * LANES
     return Search(
         pager=pager,
         magnitude_limit=layout.magnitude_limit,
-        lower=np.empty(layout.columns),
-        upper=np.empty(layout.columns),
-        whole=np.empty(layout.columns, np.int32),
+        lower=np.empty(layout.tree_dim),
+        upper=np.empty(layout.tree_dim),
+        whole=np.empty(layout.tree_dim, np.int32),
         reduced=aligned(rows),
         refined=np.empty(rows),
         rows=np.empty(rows, np.int32),
@@ -160,7 +160,7 @@ def set_query(space: Space, search: Search, lower: Float64s, upper: Float64s) ->
     """A point is given as both corners."""
     is_whole, is_valid = space.itemsize == 1 and space.metric != MINKOWSKI and space.metric != BOX, True
     has_tiny_coordinate = False
-    for axis in range(search.pager.shape.dim):
+    for axis in range(search.pager.layout.dim):
         value = lower[axis]
         search.lower[axis], search.upper[axis] = value, upper[axis]
         limit = 90.0 * (axis + 1) if space.metric == GEO else search.magnitude_limit
@@ -184,30 +184,30 @@ def _can_lose_sums(space: Space, search: Search) -> bool:
 @inlined
 def measured_axes(space: Space, search: Search) -> tuple[int, int]:
     """The first and how many."""
-    return (2, 3) if space.metric == GEO else (0, search.pager.shape.dim)
+    return (2, 3) if space.metric == GEO else (0, search.pager.layout.dim)
 
 
 @inlined
 def measure_children(space: Space, search: Search, branch: Bytes, gaps: Float64s, far: bool, limit: float) -> int:
     """Reduced distances to the near or far side of each child. Returns a bit for each that is within `limit`."""
-    shape, size = search.pager.shape, head_of(branch).size
+    layout, size = search.pager.layout, head_of(branch).size
     first, axes = measured_axes(space, search)
-    lows = columns_of(space, branch) + first * shape.fanout
-    highs = lows + shape.columns * shape.fanout
+    lows = coordinates_of(space, branch) + first * layout.fanout
+    highs = lows + layout.tree_dim * layout.fanout
     if far:
         lows, highs = highs, lows
     lower, upper, within = search.lower + first, (search.upper if space.metric == BOX else search.lower) + first, 0
     for at in range(0, size, LANES):
         if space.itemsize == 1 and search.is_whole:
             whole = search.whole
-            lanes = convert(to_boxes(space, lows + at, highs + at, shape.fanout, axes, whole, whole), gaps)
+            lanes = convert(to_boxes(space, lows + at, highs + at, layout.fanout, axes, whole, whole), gaps)
         else:
-            lanes = to_boxes(space, lows + at, highs + at, shape.fanout, axes, lower, upper)
+            lanes = to_boxes(space, lows + at, highs + at, layout.fanout, axes, lower, upper)
         store(gaps + at, lanes)
         within |= bits((lanes <= limit) & first_lanes(size - at)) << at
     # Against a limit within the range of sums, one that is out of range falls on the right side as it is.
     is_in_doubt = _can_lose_sums(space, search) and not is_sum(space, limit)
-    if is_in_doubt and replace_lost_sums(space, lows, highs, shape.fanout, axes, lower, gaps, size):
+    if is_in_doubt and replace_lost_sums(space, lows, highs, layout.fanout, axes, lower, gaps, size):
         within = 0
         for at in range(0, size, LANES):
             within |= bits((load(gaps + at) <= limit) & first_lanes(size - at)) << at
@@ -217,14 +217,14 @@ def measure_children(space: Space, search: Search, branch: Bytes, gaps: Float64s
 @inlined
 def box_of(space: Space, search: Search, branch: Bytes, child: int) -> tuple[Pointer, Pointer]:
     """The child's lower and upper corner. Their coordinates lie a fanout apart."""
-    shape, lows = search.pager.shape, columns_of(space, branch) + child
-    return lows, lows + shape.columns * shape.fanout
+    layout, lows = search.pager.layout, coordinates_of(space, branch) + child
+    return lows, lows + layout.tree_dim * layout.fanout
 
 
 @inlined
 def _measure_rows(space: Space, search: Search, leaf: Bytes, first: int, axes: int) -> Lanes:
     count, stride = head_of(leaf).count, head_of(leaf).size
-    columns, reduced = columns_of(space, leaf) + first * stride, search.reduced
+    columns, reduced = coordinates_of(space, leaf) + first * stride, search.reduced
     lower, upper, least = search.lower + first, search.upper + first, splat(math.inf, search.reduced)
     for at in range(0, count, LANES):
         if space.itemsize == 1 and search.is_whole:
@@ -264,7 +264,7 @@ def _mend_rows(space: Space, search: Search, leaf: Bytes, least: Lanes) -> bool:
     least_sum, greatest_sum = range_of_sums(space)
     if bits(least <= least_sum) == 0 and search.limit < greatest_sum:
         return False
-    columns, head, dim = columns_of(space, leaf), head_of(leaf), search.pager.shape.dim
+    columns, head, dim = coordinates_of(space, leaf), head_of(leaf), search.pager.layout.dim
     return replace_lost_sums(space, columns, columns, head.size, dim, search.lower, search.reduced, head.count)
 
 
@@ -277,7 +277,7 @@ def needs_refining(space: Space, search: Search) -> bool:
 @compiled
 def refine(space: Space, search: Search, leaf: Bytes, count: int, distances: Float64s) -> None:
     """Write the distances of the first `count` of `search.rows`."""
-    columns, stride, dim = columns_of(space, leaf), head_of(leaf).size, search.pager.shape.dim
+    columns, stride, dim = coordinates_of(space, leaf), head_of(leaf).size, search.pager.layout.dim
     distances_to_rows(space, columns, stride, dim, search.lower, search.reduced, search.rows, count, distances)
 
 
@@ -292,8 +292,8 @@ def rows_within(search: Search, leaf: Bytes) -> int:
 
 @compiled
 def _apply_filter(space: Space, search: Search, leaf: Bytes) -> None:
-    rule, shape, reduced = search.filter, search.pager.shape, search.reduced
-    ids, codes, has_labels = ids_of(shape, leaf), labels_of(shape, leaf), head_of(leaf).has_labels
+    rule, layout, reduced = search.filter, search.pager.layout, search.reduced
+    ids, codes, has_labels = ids_of(layout, leaf), codes_of(layout, leaf), head_of(leaf).has_labels
     count, is_refined = rows_within(search, leaf), needs_refining(space, search) and rule.after_distance >= 0
     if is_refined:
         refine(space, search, leaf, count, search.refined)

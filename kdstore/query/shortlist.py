@@ -73,7 +73,7 @@ def scan(space: Space, search: Search, leaf: Bytes) -> None:
     least = measure_leaf(space, search, leaf, first, axes)
     if bits(least <= search.limit) == 0:
         return
-    ids, is_refined = ids_of(search.pager.shape, leaf), needs_refining(space, search)
+    ids, is_refined = ids_of(search.pager.layout, leaf), needs_refining(space, search)
     if search.k > LANES:
         _pile_up(space, search, leaf)
         return
@@ -149,7 +149,7 @@ def _thin_out_ties(space: Space, search: Search, leaf_ids: Int64s, count: int) -
 
 @compiled
 def _pile_up(space: Space, search: Search, leaf: Bytes) -> None:
-    leaf_ids, count = ids_of(search.pager.shape, leaf), head_of(leaf).count
+    leaf_ids, count = ids_of(search.pager.layout, leaf), head_of(leaf).count
     distances, ids, size, k = search.distances, search.ids, search.size, search.k
     added = distances + size
     if needs_refining(space, search):

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from kdstore.jit.compiling import compiled, inlined, kernel
 from kdstore.jit.simd import LANES, bits, convert, first_lanes, load, multiply_add, splat, store, where
 from kdstore.jit.structs import Bytes, Float32s, Float64s, Int32s, Int64s, Lanes, Pointer, Struct
-from kdstore.pages.page import Entries, columns_of, head_of
+from kdstore.pages.page import Entries, coordinates_of, head_of
 from kdstore.pages.pager import fetch
 from kdstore.query.search import Search, set_query
 from kdstore.query.shortlist import begin, finish, scan
@@ -38,7 +38,7 @@ class Sweep(Struct):
 def begin_sweep(
     space: Space, sweep: Sweep, model: Search, queries: Float64s, order: Int64s, max_distance: float
 ) -> None:
-    dim = model.pager.shape.dim
+    dim = model.pager.layout.dim
     for i in range(sweep.count):
         sweep.searches[i] = model
         search, point = sweep.searches[i], queries + order[i] * dim
@@ -76,7 +76,7 @@ def _compare_tile(space: Space, rows: Float32s, queries: Float32s, dim: int, lim
 @compiled
 def _roughen(space: Space, leaf: Bytes, dim: int, tiles: Pointer) -> int:
     """Copy the leaf as float32, and return the number of tiles. Rows that it lacks are NaN, and near nothing."""
-    count, stride, columns = head_of(leaf).count, head_of(leaf).size, columns_of(space, leaf)
+    count, stride, columns = head_of(leaf).count, head_of(leaf).size, coordinates_of(space, leaf)
     tile_count = (count + TILE_ROWS - 1) // TILE_ROWS
     for at in range(0, tile_count * TILE_ROWS, LANES):
         target = tiles + (at // TILE_ROWS * TILE_ROWS * dim + at % TILE_ROWS)
@@ -89,7 +89,7 @@ def _roughen(space: Space, leaf: Bytes, dim: int, tiles: Pointer) -> int:
 @kernel
 def sweep_leaves(space: Space, sweep: Sweep, leaves: Entries, count: int) -> None:
     pager = sweep.searches[0].pager
-    dim = pager.shape.dim
+    dim = pager.layout.dim
     for i in range(count):
         leaf = fetch(pager, leaves[i])
         tiles = _roughen(space, leaf, dim, sweep.leaf)

@@ -45,7 +45,7 @@ def answer(
 ) -> None:
     """The reader's search state has the pilot's k and filter."""
     layout, space, model = reader.layout, reader.metric_space, reader.search
-    capacity = layout.leaf_capacity(labelled=False)
+    capacity = layout.leaf_capacity()
     room = room_for(model.k, capacity)
     size = max(1, min(_MOST_QUERIES, len(order), 2**20 // room, 2**16 // layout.dim))
     sweep = Sweep(

@@ -68,22 +68,22 @@ def _keep_within_radius(space: Space, search: Search, leaf: Bytes, count: int, i
 @compiled
 def _drop_doubtful(space: Space, search: Search, branch: Bytes, inside: int) -> int:
     """Keep those of the children that are surely inside the ball. `search.gaps` has their far corners."""
-    shape, unchecked = search.pager.shape, inside
+    layout, unchecked = search.pager.layout, inside
     while unchecked:
         child = lowest_bit(unchecked)
         unchecked &= unchecked - 1
         if search.gaps[child] > search.sure_limit:
             # A heap of equal points on the ball's edge is still counted whole.
             lows, highs = box_of(space, search, branch, child)
-            distance = distance_to(space, lows, highs, shape.fanout, shape.dim, search.lower, search.gaps[child])
-            if distance > search.radius or not is_point(lows, highs, shape.fanout, shape.dim):
+            distance = distance_to(space, lows, highs, layout.fanout, layout.dim, search.lower, search.gaps[child])
+            if distance > search.radius or not is_point(lows, highs, layout.fanout, layout.dim):
                 inside &= ~(1 << child)
     return inside
 
 
 @inlined
 def _scan(space: Space, search: Search, leaf: Bytes, first: int, axes: int, hits: Hits) -> None:
-    leaf_ids, start = ids_of(search.pager.shape, leaf), hits.size
+    leaf_ids, start = ids_of(search.pager.layout, leaf), hits.size
     if axes == 0:
         hits.size += head_of(leaf).count
         search.checks += head_of(leaf).count
@@ -108,10 +108,10 @@ def _crossing_axes(space: Space, search: Search, frame: Frame, child: int) -> tu
     """The first axis on which a child may lie outside the region, and how many follow. A large box crosses few."""
     if space.metric != BOX or frame.inside == 0:
         return measured_axes(space, search)
-    shape, first, last = search.pager.shape, search.pager.shape.dim, -1
+    layout, first, last = search.pager.layout, search.pager.layout.dim, -1
     lows, highs = box_of(space, search, frame.branch, child)
-    for axis in range(shape.dim):
-        if (lows[axis * shape.fanout] < search.lower[axis]) | (highs[axis * shape.fanout] > search.upper[axis]):
+    for axis in range(layout.dim):
+        if (lows[axis * layout.fanout] < search.lower[axis]) | (highs[axis * layout.fanout] > search.upper[axis]):
             first, last = min(first, axis), axis
     return first, max(0, last + 1 - first)
 
@@ -125,11 +125,11 @@ def _enter(space: Space, search: Search, frame: Frame, branch: Bytes, is_countin
         frame.inside = measure_children(space, search, branch, search.gaps, True, search.limit)
         if is_approximate_at(space, search.radius):
             frame.inside = _drop_doubtful(space, search, branch, frame.inside)
-    entries, unread = entries_of(pager.shape, branch), pending & ~frame.inside if is_counting else pending
+    entries, unread = entries_of(pager.layout, branch), pending & ~frame.inside if is_counting else pending
     if pager.coldness > 0 and count_bits(unread) > 1:
         read_ahead(pager, entries, unread)
     if head_of(branch).height == 1 and (search.is_sparse or frame.inside != 0):
-        column_bytes = pager.shape.capacity * space.itemsize
+        column_bytes = pager.layout.capacity * space.itemsize
         while unread:
             child = lowest_bit(unread)
             unread &= unread - 1
@@ -148,7 +148,7 @@ def _collect(space: Space, search: Search, hits: Hits) -> None:
         is_counting = hits.size > hits.room
         if is_inside and is_counting:
             hits.size += entry.count
-        elif entry.labels & search.filter.label_bits == 0:
+        elif entry.code_bits & search.filter.label_bits == 0:
             pass
         elif entry.height == 0:
             _scan(space, search, fetch(pager, entry), first, axes, hits)
@@ -162,7 +162,7 @@ def _collect(space: Space, search: Search, hits: Hits) -> None:
         frame = frames[depth - 1]
         child = lowest_bit(frame.pending)
         frame.pending &= frame.pending - 1
-        entry, is_inside = entries_of(pager.shape, frame.branch)[child], frame.inside >> child & 1 != 0
+        entry, is_inside = entries_of(pager.layout, frame.branch)[child], frame.inside >> child & 1 != 0
         first, axes = _crossing_axes(space, search, frame, child)
 
 
@@ -182,7 +182,7 @@ def find_in_regions(
     counts: Int64s,
 ) -> int:
     """Like `find_nearest`. A ball has its centre as both corners; a box ignores `radii`."""
-    dim, radius = search.pager.shape.dim, -1.0
+    dim, radius = search.pager.layout.dim, -1.0
     begin_call(search, rule, stop - start)
     hits.size = hits.size if start > 0 else 0
     search.limit = 0.0

@@ -93,7 +93,7 @@ def _blank(reader: Reader, count: int, payload_bytes: int, with_labels: bool = F
 
 def _read(reader: Reader, stretches: Array, count: int, payload_bytes: int) -> Rows:
     rows = _blank(reader, count, payload_bytes)
-    read_stretches(reader.shape, stretches, len(stretches), rows.for_kernel(count=0))
+    read_stretches(reader.layout_view, stretches, len(stretches), rows.for_kernel(count=0))
     return rows
 
 
@@ -111,10 +111,12 @@ def _merge(reader: Reader, writer: Writer, changes: Rows, removing: bool) -> int
             # Rows that come from another generation may have a column of labels before this one has any label.
             payload_bytes += len(part.payload_bytes())
             merged = _blank(reader, count + covered, payload_bytes, with_labels=part.labels is not None)
-            found = merge_blocks(reader.shape, old, blocks, part.for_kernel(), removing, merged.for_kernel(count=0))
+            found = merge_blocks(
+                reader.layout_view, old, blocks, part.for_kernel(), removing, merged.for_kernel(count=0)
+            )
             existing = existing if found < 0 else found
         records, new = merged.for_kernel(), np.empty(len(merged) + blocks, Stretch.dtype)
-        new = new[: cut_into_blocks(reader.shape, records, old, blocks, new)]
+        new = new[: cut_into_blocks(reader.layout_view, records, old, blocks, new)]
         new_keys = new["last_id"] + RECORDS
         if blocks > 1:
             old_keys = old["last_id"][:blocks] + RECORDS
@@ -122,6 +124,6 @@ def _merge(reader: Reader, writer: Writer, changes: Rows, removing: bool) -> int
         header.record_pages += len(new) - (blocks if header.record_pages else 0)
         for start in range(0, len(new), step):
             pages = writer.blank_pages(min(step, len(new) - start))
-            write_blocks(reader.shape, records, new[start:], len(pages), pages)
+            write_blocks(reader.layout_view, records, new[start:], len(pages), pages)
             writer.put_pages(new_keys[start : start + step], pages)
     return existing

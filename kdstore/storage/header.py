@@ -61,7 +61,7 @@ class Header:
             and self.count <= self.leaf_pages * self.layout.page_bytes
             and 0 <= self.labels < 2**31
             and 0 <= self.next_payload < keys.PAYLOADS
-            and len(self.bounds) == (2 * self.layout.column_bytes if self.count else 0)
+            and len(self.bounds) == (2 * self.layout.tree_point_bytes if self.count else 0)
         )
 
 

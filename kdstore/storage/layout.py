@@ -42,9 +42,9 @@ class Layout:
     # The rest follow from those.
     is_geo: bool = _derived()
     # Coordinates that the tree keeps for a point. On the globe, its unit vector follows it.
-    columns: int = _derived()
-    column_dtype: np.dtype[Any] = _derived()  # noqa: RUF009
-    column_bytes: int = _derived()
+    tree_dim: int = _derived()
+    tree_dtype: np.dtype[Any] = _derived()  # noqa: RUF009
+    tree_point_bytes: int = _derived()
     point_bytes: int = _derived()
     page_bytes: int = _derived()
     fanout: int = _derived()
@@ -52,16 +52,16 @@ class Layout:
     def __post_init__(self) -> None:
         derive = partial(object.__setattr__, self)
         derive("is_geo", self.metric == "geo")
-        derive("columns", 5 if self.is_geo else self.dim)
-        derive("column_dtype", np.dtype(np.float64) if self.is_geo else self.dtype)
-        derive("column_bytes", self.columns * self.column_dtype.itemsize)
+        derive("tree_dim", 5 if self.is_geo else self.dim)
+        derive("tree_dtype", np.dtype(np.float64) if self.is_geo else self.dtype)
+        derive("tree_point_bytes", self.tree_dim * self.tree_dtype.itemsize)
         derive("point_bytes", self.dim * self.dtype.itemsize)
         needed = max(32 * self._row_bytes(labelled=True), 16 * self._child_bytes)
         derive("page_bytes", -(-(needed + _TREE_PAGE_OVERHEAD + LMDB_HEADER) // OS_PAGE) * OS_PAGE - LMDB_HEADER)
         children = (self.page_bytes - _TREE_PAGE_OVERHEAD) // self._child_bytes
         derive("fanout", min(children, MAX_FANOUT, self.page_entries))
 
-    def leaf_capacity(self, labelled: bool) -> int:
+    def leaf_capacity(self, labelled: bool = False) -> int:
         fits = (self.page_bytes - _TREE_PAGE_OVERHEAD) // self._row_bytes(labelled)
         return min(fits // 8 * 8, self.page_entries)
 
@@ -71,8 +71,8 @@ class Layout:
         return capacity - max(1, capacity // 15)
 
     def _row_bytes(self, labelled: bool) -> int:
-        return self.column_bytes + 8 + 4 * labelled
+        return self.tree_point_bytes + 8 + 4 * labelled
 
     @property
     def _child_bytes(self) -> int:
-        return 2 * self.column_bytes + ENTRY_BYTES
+        return 2 * self.tree_point_bytes + ENTRY_BYTES

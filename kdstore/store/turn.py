@@ -29,7 +29,7 @@ class Turn:
         """Wait for the lock. Call `end` afterwards, even if this raises."""
         self._lock.acquire()
         environment = self.directory.environment_for_writer()
-        draft = pages.writer.Draft.begin(environment, self._memory)
+        draft = pages.draft.Draft.begin(environment, self._memory)
         reader = pages.reader.take_reader(self._layout, self._pool).attach(environment, draft.snapshot, draft)
         self._editor = editor = write.editor.Editor(reader, draft)
         return editor

@@ -22,8 +22,7 @@ from kdstore.storage.layout import Layout
 from kdstore.threads import in_parallel
 from kdstore.tree.ordering import new_sorter
 from kdstore.tree.outline import Outline, pack
-from kdstore.tree.routes import new_route
-from kdstore.tree.routing import route_to_cells
+from kdstore.tree.routing import new_route, route_to_cells
 from kdstore.tree.splitting import EXACT_ROWS, Splitter, split_into_cells
 
 # Records with the tree's columns, which can be read more than once.
@@ -37,7 +36,7 @@ def for_tree(layout: Layout, rows: Rows) -> Rows:
     """The records with the tree's columns, and without payloads."""
     points = rows.points
     if layout.is_geo:
-        points = np.empty((len(rows), layout.columns))
+        points = np.empty((len(rows), layout.tree_dim))
         points[:, :2] = rows.points
         add_unit_vectors(points, len(points))
     return Rows(points, rows.ids, rows.labels)
@@ -53,7 +52,7 @@ class Builder:
         self._fill = layout.leaf_fill(self._has_labels)
         self.step_bytes = min(2 << 20, writer.memory // 32)
         # A row's columns, id and label, and the spare room that splitting needs.
-        row_bytes = layout.column_bytes + 8 + 4 * self._has_labels + 8
+        row_bytes = layout.tree_point_bytes + 8 + 4 * self._has_labels + 8
         self.rows_in_memory = max(int(0.8 * writer.memory) // row_bytes, 16 * self._fill)
 
     def build(self, source: Source, count: int) -> Outline:
@@ -101,13 +100,13 @@ class Builder:
     def _gather(self, chunks: Iterable[Rows], count: int) -> Columns:
         layout, stride, filled = self._layout, count + LANES, 0
         ids, labels = np.empty(stride, np.int64), np.zeros(stride * self._has_labels, np.int32)
-        coordinates = np.empty((layout.columns, stride), layout.column_dtype)
+        coordinates = np.empty((layout.tree_dim, stride), layout.tree_dtype)
         columns = Columns(coordinates=coordinates, stride=stride, ids=ids, labels=labels, has_labels=self._has_labels)
         for rows in chunks:
             start, filled = filled, filled + len(rows)
             if filled > count:
                 break
-            transpose(rows.points, len(rows), layout.columns, columns, start)
+            transpose(rows.points, len(rows), layout.tree_dim, columns, start)
             ids[start:filled] = rows.ids
             if self._has_labels and rows.labels is not None:
                 labels[start:filled] = rows.labels
@@ -127,13 +126,13 @@ class Builder:
         # No split leaves less than a quarter on one side.
         cells = Outline.blank(self._layout, 4 * int(counts.sum()) // fill + len(counts))
         sizes = np.empty(len(counts), np.int64)
-        arguments = reader.space, reader.shape, columns, start, counts, len(counts), fill, splitter
+        arguments = reader.space, reader.layout_view, columns, start, counts, len(counts), fill, splitter
         return cells.part(0, split_into_cells(*arguments, cells.entries, sizes)), sizes
 
     def _make_leaves(self, columns: Columns, start: int, counts: Ints) -> tuple[Outline, Ints, Array]:
         leaves, sizes = self._split(columns, start, counts, self._fill)
         pages, reader = self._writer.blank_pages(leaves.size), self._reader
-        write_leaves(reader.space, reader.shape, columns, start, leaves.entries, leaves.size, leaves.boxes, pages)
+        write_leaves(reader.space, reader.layout_view, columns, start, leaves.entries, leaves.size, leaves.boxes, pages)
         return Outline(leaves.entries.copy(), leaves.boxes.copy()), sizes, pages
 
     def _store(self, leaves: Outline, sizes: Ints, pages: Array) -> tuple[Outline, Ints]:

@@ -21,13 +21,13 @@ class Outline(NamedTuple):
 
     @staticmethod
     def blank(layout: Layout, size: int) -> "Outline":
-        return Outline(np.empty(size, Entry.dtype), np.empty((size, 2, layout.columns), layout.column_dtype))
+        return Outline(np.empty(size, Entry.dtype), np.empty((size, 2, layout.tree_dim), layout.tree_dtype))
 
     @staticmethod
     def of_root(reader: Reader) -> "Outline":
         layout = reader.layout
-        bounds = np.frombuffer(reader.header.bounds, layout.column_dtype)
-        return Outline(reader.root, bounds.reshape(-1, 2, layout.columns).copy())
+        bounds = np.frombuffer(reader.header.bounds, layout.tree_dtype)
+        return Outline(reader.root, bounds.reshape(-1, 2, layout.tree_dim).copy())
 
     @staticmethod
     def join(parts: "list[Outline]") -> "Outline":
@@ -70,12 +70,12 @@ def children_of(reader: Reader, parents: Array) -> tuple[Outline, Ints]:
 def pack(reader: Reader, writer: Writer, outline: Outline, height: int) -> Outline:
     """Gather the subtrees below that height into as few branch pages as will hold them."""
     starts = np.empty(outline.size + 1, np.int64)
-    groups = branches.cut_into_branches(reader.shape, outline.entries, outline.size, height, starts)
+    groups = branches.cut_into_branches(reader.layout_view, outline.entries, outline.size, height, starts)
     if groups == outline.size:
         return outline
     packed = np.flatnonzero(starts[1 : groups + 1] - starts[:groups] > 1)
     pages = writer.blank_pages(len(packed))
-    branches.write_branches(reader.space, reader.shape, *outline, starts, groups, pages)
+    branches.write_branches(reader.space, reader.layout_view, *outline, starts, groups, pages)
     outline = outline.take(starts[:groups])
     outline.entries["page"][packed] = writer.add_tree_pages(pages, leaves=False)
     return outline

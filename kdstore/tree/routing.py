@@ -2,13 +2,18 @@
 
 from typing import Annotated, Any
 
+import numpy as np
+
 from kdstore.jit.compiling import compiled, kernel
 from kdstore.jit.gil import FEW_QUERIES, Gil, kernel_with_gil, let_go
 from kdstore.jit.memory import copy
 from kdstore.jit.structs import Float64s, Int64s, Struct
 from kdstore.pages.branch import link
-from kdstore.pages.page import Entries, entries_of
+from kdstore.pages.page import Entries, Entry, entries_of
 from kdstore.pages.pager import DamagedPageError, Pager, fetch
+from kdstore.pages.reader import Reader
+from kdstore.results import Array, Ints
+from kdstore.storage.layout import MAX_FANOUT
 
 
 class Visit(Struct):
@@ -83,7 +88,7 @@ def route_to_leaves(gil: Gil, pager: Pager, route: Route, count: int, reached: E
     index = 0
     while index < route.visited:
         if reached[index].height > 0:
-            entries, first = entries_of(pager.shape, fetch(pager, reached[index])), route.visited
+            entries, first = entries_of(pager.layout, fetch(pager, reached[index])), route.visited
             _deal(route, entries, index, route.visits[index].start, route.visits[index].stop)
             for new in range(first, route.visited):
                 reached[new] = entries[route.visits[new].child]
@@ -97,3 +102,26 @@ def route_to_cells(route: Route, count: int, cells: Entries, cell_count: int) ->
     route.visited = 0
     _deal(route, cells, -1, 0, count)
     return route.visited
+
+
+def new_route(points: Array, ids: Ints | None, room: int) -> Route:
+    count = len(points)
+    return Route(
+        points=points.astype(np.float64, copy=False),
+        width=points.shape[1],
+        ids=0 if ids is None else ids,
+        has_ids=ids is not None,
+        order=np.arange(count),
+        spare=np.empty(count + 1, np.int64),
+        stack=np.empty(2 * MAX_FANOUT, np.int64),
+        visits=np.empty(room, Visit.dtype),
+        room=room,
+    )
+
+
+def route(reader: Reader, points: Array, ids: Ints | None = None) -> tuple[Route, Array]:
+    """The route, and the entry of each page that it visits. The tree must not be empty."""
+    header = reader.header
+    room = max(1, min(1 + len(points) * header.height, header.leaf_pages + header.branch_pages))
+    found, reached = new_route(points, ids, room), np.empty(room, Entry.dtype)
+    return found, reached[: route_to_leaves(reader.gil, reader.pager, found, len(points), reached)]

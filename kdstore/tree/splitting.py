@@ -5,7 +5,7 @@ from kdstore.jit.compiling import compiled, inlined, kernel
 from kdstore.jit.memory import copy, view
 from kdstore.jit.structs import Float64s, Int64s, Pointer, Struct
 from kdstore.pages.leaf import Columns
-from kdstore.pages.page import Entries, Entry, Shape
+from kdstore.pages.page import Entries, Entry, LayoutView
 from kdstore.space.base import Space
 from kdstore.tree.ordering import Sorter, choose_sides, move_to_sides, select
 
@@ -47,12 +47,19 @@ def _widest_axis(coordinates: Pointer, stride: int, count: int, dim: int) -> int
 
 @inlined
 def _split(
-    space: Space, shape: Shape, rows: Columns, start: int, count: int, parts: int, splitter: Splitter, right: Entry
+    space: Space,
+    layout: LayoutView,
+    rows: Columns,
+    start: int,
+    count: int,
+    parts: int,
+    splitter: Splitter,
+    right: Entry,
 ) -> None:
     """Split at the rank that gives each side its share of `parts`, and describe the right side."""
     sorter, values, ids = splitter.sorter, splitter.values, splitter.ids
     coordinates, row_ids = view(rows.coordinates, 0, space.scalar) + start, rows.ids + start
-    axis = _widest_axis(coordinates, rows.stride, count, shape.dim)
+    axis = _widest_axis(coordinates, rows.stride, count, layout.dim)
     column = coordinates + axis * rows.stride
     samples = count if count <= EXACT_ROWS else _SAMPLE_ROWS
     rank = samples * (parts // 2) // parts
@@ -67,7 +74,7 @@ def _split(
                 values[i], ids[i] = column[row], row_ids[row]
         select(sorter, values, ids, samples, rank)
         choose_sides(sorter, column, row_ids, count, values[rank], ids[rank])
-        for other in range(shape.columns):
+        for other in range(layout.tree_dim):
             move_to_sides(sorter, coordinates + other * rows.stride, count)
         if rows.has_labels:
             move_to_sides(sorter, rows.labels + start, count)
@@ -81,7 +88,7 @@ def _split(
 @kernel
 def split_into_cells(
     space: Space,
-    shape: Shape,
+    layout: LayoutView,
     rows: Columns,
     start: int,
     counts: Int64s,
@@ -105,7 +112,9 @@ def split_into_cells(
             cell = cells[made]
             level = cell.level
             while cell.count > fill:
-                _split(space, shape, rows, start, cell.count, (cell.count + fill - 1) // fill, splitter, waiting[depth])
+                _split(
+                    space, layout, rows, start, cell.count, (cell.count + fill - 1) // fill, splitter, waiting[depth]
+                )
                 level += 1
                 waiting[depth].level = level
                 cell.count -= waiting[depth].count

@@ -6,14 +6,14 @@ from functools import partial
 import numpy as np
 
 from kdstore.pages.branch import find_rebuilds
+from kdstore.pages.draft import Draft
 from kdstore.pages.reader import Reader
 from kdstore.pages.rows import Rows, offsets_of
-from kdstore.pages.writer import Draft
 from kdstore.results import Array, Ints
 from kdstore.tree.build import Builder, for_tree
 from kdstore.tree.editing import edit_pages
 from kdstore.tree.outline import Outline, make_root
-from kdstore.tree.routes import route
+from kdstore.tree.routing import route
 from kdstore.tree.walk import pages_under, rows_of
 
 
@@ -73,7 +73,7 @@ class _Repair:
             return outline.part(0, 0)
         outline = self._open(outline, only_flagged=True)
         stops = np.where(self._find(outline.entries)[1], np.arange(1, outline.size + 1), 0)
-        find_rebuilds(self._reader.shape, outline.entries, outline.size, True, stops)
+        find_rebuilds(self._reader.layout_view, outline.entries, outline.size, True, stops)
         # An entry starts a span of its own, or stays, unless an earlier span reaches over it.
         reach = np.maximum.accumulate(stops)
         kept = np.flatnonzero(np.concatenate(([0], reach[:-1])) <= np.arange(outline.size))

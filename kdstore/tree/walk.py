@@ -44,7 +44,7 @@ def pages_under(
 def rows_of(reader: Reader, leaves: Array, missing: Ints | None = None) -> Rows:
     """With `missing`, that many rows are left unset after each leaf's."""
     layout = reader.layout
-    rows = Rows.blank(int(leaves["count"].sum()), layout.columns, layout.column_dtype, has_labels=True)
+    rows = Rows.blank(int(leaves["count"].sum()), layout.tree_dim, layout.tree_dtype, has_labels=True)
     gaps = np.zeros(len(leaves), np.int64) if missing is None else missing
     read_leaves(reader.space, reader.pager, leaves, gaps, len(leaves), rows.points, rows.ids, rows.labels)
     if reader.header.labels == 0:

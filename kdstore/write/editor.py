@@ -6,9 +6,10 @@ import numpy as np
 
 from kdstore.errors import DuplicateIdError, InvalidInputError, MissingIdError
 from kdstore.inputs.columns import Columns
+from kdstore.pages.draft import Draft
 from kdstore.pages.reader import Reader
 from kdstore.pages.rows import Rows, is_ascending, offsets_of, repeats_in
-from kdstore.pages.writer import Draft, Writer
+from kdstore.pages.writer import Writer
 from kdstore.records import labels, payloads, table
 from kdstore.results import Array, Ints
 from kdstore.storage.keys import MAX_ID

@@ -13,14 +13,14 @@ from kdstore.inputs.columns import Columns
 from kdstore.inputs.packing import pack_payloads
 from kdstore.pages.reader import Reader
 from kdstore.pages.rows import Rows
-from kdstore.pages.writer import Stream
+from kdstore.pages.stream import Stream
 from kdstore.query.box_set import BoxSet
 from kdstore.query.retrieval import ids_in_boxes
 from kdstore.records import table
 from kdstore.results import Array, Batch, Floats, Ints, OnProgress, Progress
 from kdstore.storage.directory import Directory
 from kdstore.storage.layout import Layout
-from kdstore.tree.routes import route
+from kdstore.tree.routing import route
 from kdstore.write import rewrite
 from kdstore.write.editor import Editor, encode
 
@@ -95,7 +95,7 @@ def _fits_in_place(editor: Editor, rows: int, tree_pages: int, record_pages: int
     """The draft holds each changed page, LMDB a copy of it, and rebuilds add about as many again."""
     header, layout = editor.draft.header, editor.reader.layout
     pages = record_pages + min(tree_pages, header.leaf_pages + header.branch_pages)
-    return 3 * pages * layout.page_bytes + 6 * rows * (layout.column_bytes + 16) <= editor.draft.memory
+    return 3 * pages * layout.page_bytes + 6 * rows * (layout.tree_point_bytes + 16) <= editor.draft.memory
 
 
 def _draining(pieces: list[Columns]) -> Iterator[Columns]:

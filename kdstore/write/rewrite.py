@@ -8,7 +8,7 @@ from kdstore.errors import CorruptStoreError, DuplicateIdError
 from kdstore.interrupts import with_cleanup
 from kdstore.pages.reader import Reader, take_reader
 from kdstore.pages.rows import Rows, is_ascending, repeats_in
-from kdstore.pages.writer import Stream
+from kdstore.pages.stream import Stream
 from kdstore.records import labels, payloads, table
 from kdstore.records.sorting import in_sorted_chunks
 from kdstore.results import OnProgress, Progress, ignore_progress
