@@ -182,12 +182,12 @@ from kdstore.storage.keys import FIRST_PAGE
 def probe(number):
     return max(number, FIRST_PAGE)
 """
-    USE = "import kdstore.kernels.probe as p; print(p.probe(0))"
+    USE = "import kdstore.jit.probe as p; print(p.probe(0))"
 
     @pytest.fixture
     def site(self, tmp_path):
         shutil.copytree(PACKAGE, tmp_path / "site" / "kdstore", ignore=shutil.ignore_patterns("__pycache__"))
-        (tmp_path / "site" / "kdstore" / "kernels" / "probe.py").write_text(self.PROBE)
+        (tmp_path / "site" / "kdstore" / "jit" / "probe.py").write_text(self.PROBE)
         return tmp_path / "site"
 
     def run(self, site, script=USE, **variables):
@@ -202,6 +202,9 @@ def probe(number):
         upgrade = "import kdstore; print('FIRST_PAGE = 5', file=open('kdstore/storage/keys.py', 'a'), flush=True)"
         assert self.run(site, f"{upgrade}; {self.USE}") == (1, True)
         assert self.run(site) == (5, True)
+
+    def test_keeps_the_kernels_of_the_debug_mode_apart(self, site):
+        assert [self.run(site, KDSTORE_DEBUG=mode)[1] for mode in "1010"] == [True, True, False, False]
 
     def test_without_sources_works_with_the_jit_disabled_and_can_be_moved(self, site):
         compileall.compile_dir(site, quiet=1, legacy=True)

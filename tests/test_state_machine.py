@@ -1,6 +1,8 @@
 """Any sequence of writes, rollbacks, reopens and compactions leaves a store that answers like the model."""
 
 import os
+import subprocess
+import sys
 import tempfile
 
 import numpy as np
@@ -226,6 +228,18 @@ def test_any_history_on_the_globe_agrees_with_the_model():
 def test_any_history_in_many_dimensions_agrees_with_the_model(sweeps):
     run_histories(12, (12, "float32", "euclidean"))
     assert sweeps
+
+
+def test_histories_pass_the_checks_of_the_debug_mode():
+    """These two spaces reach the kernels of the globe and of the sweep, as well as all the common ones."""
+    script = """
+from test_state_machine import run_histories
+run_histories(8, (2, "float32", "geo"))
+run_histories(8, (12, "float32", "euclidean"))
+"""
+    env = os.environ | {"KDSTORE_DEBUG": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize(

@@ -8,34 +8,15 @@ import hashlib
 import logging
 import mmap
 import os
-import sys
 import time
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-import llvmlite
-import numba
 import numpy as np
-from numba.core import config
-from numba.misc.appdirs import AppDirs
 
-from kdstore.jit import sources
+from kdstore.jit import debug, internals, sources
 
-# Numba's settings that change the code. Those that choose the processor are part of the target.
-_SETTINGS = (
-    "BOUNDSCHECK",
-    "DEBUG_JIT",
-    "DEBUGINFO_DEFAULT",
-    "ENABLE_PROFILING",
-    "EXTEND_VARIABLE_LIFETIMES",
-    "LLVM_REFPRUNE_FLAGS",
-    "LLVM_REFPRUNE_PASS",
-    "LOOP_VECTORIZE",
-    "OPT",
-    "SLP_VECTORIZE",
-    "USING_SVML",
-)
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _DAY = 24 * 3600
 _KEEP_UNUSED_SECONDS = 30 * _DAY
@@ -46,9 +27,7 @@ class CacheFile:
 
     def __init__(self, kernel: str, signature: str, digest: str, target: tuple[str, ...]) -> None:
         """`digest` stands for the source code, and `target` describes the system and the processor."""
-        libraries = numba.__version__, llvmlite.__version__, np.__version__, sys.hexversion, sys.abiflags
-        settings = [getattr(config, setting) for setting in _SETTINGS]
-        self._version = _hash(digest, libraries, settings, target, mmap.PAGESIZE)
+        self._version = _hash(digest, internals.toolchain(), np.__version__, target, mmap.PAGESIZE, debug.IS_ON)
         self._name = f"{kernel}-{self._version}-{_hash(kernel, signature)}.nbc"
 
     def read(self) -> bytes | None:
@@ -134,16 +113,17 @@ def _hash(*parts: object) -> str:
 
 
 def _folders() -> list[Path]:
-    chosen = [Path(config.CACHE_DIR, "kdstore")] if config.CACHE_DIR else []
-    users = AppDirs(appname="numba", appauthor=False).user_cache_dir
-    # It begins with "~" for a user who has no home.
-    return [*chosen, Path(__file__).parent / "__pycache__", *([Path(users, "kdstore")] if os.path.isabs(users) else [])]
+    chosen, users = internals.cache_folders()
+    folders = [Path(chosen, "kdstore")] if chosen else []
+    folders.append(Path(__file__).parent / "__pycache__")
+    # The last begins with "~" for a user who has no home.
+    return [*folders, Path(users, "kdstore")] if os.path.isabs(users) else folders
 
 
 def _is_writable(folder: Path) -> bool:
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     is_writable = os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK, effective_ids=True)
-    if not is_writable and config.CACHE_DIR and folder.parent == Path(config.CACHE_DIR):
+    if not is_writable and (chosen := internals.cache_folders()[0]) and folder.parent == Path(chosen):
         say_once(f"cannot keep compiled kernels in {folder}: NUMBA_CACHE_DIR is not writable")
     return is_writable

@@ -8,11 +8,10 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.core.typing import signature as signature_of
-from numba.extending import intrinsic
 
 from kdstore.jit.compiling import Result, compile_fragment, inlined, kernel
+from kdstore.jit.internals import BYTE_POINTER, WORD, Code, primitive
+from kdstore.jit.memory import checked
 from kdstore.jit.structs import Struct
 from kdstore.jit.system import nanoseconds
 
@@ -22,8 +21,6 @@ _NANOSECONDS_WITH_GIL = 1_000_000
 # Reading the clock costs as much as searching a page, so the shortest searches never do it.
 _BYTES_PER_CLOCK_READING = 32 << 10
 
-_WORD = ir.IntType(64)
-
 
 class Gil(Struct):
     thread_state: int  # 0 while the GIL is held
@@ -31,17 +28,14 @@ class Gil(Struct):
     deadline: int  # 0 until the clock is first read
 
 
-@intrinsic
-def _save_thread(typing: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.ptrtoint(context.get_python_api(builder).save_thread(), _WORD)
-
-    return signature_of(types.int64), generate
+@primitive(lambda: types.int64)
+def _save_thread(code: Code) -> Any:
+    return code.builder.ptrtoint(code.call("PyEval_SaveThread", BYTE_POINTER), WORD)
 
 
 @inlined
 def let_go(gil: Gil) -> None:
-    """Harmless in a kernel that never held the GIL, which leaves `thread_state` at -1."""
+    """Release the GIL. That is harmless in a kernel that never held it, which leaves `thread_state` at -1."""
     if gil.thread_state == 0:
         gil.thread_state = _save_thread()
 
@@ -70,27 +64,23 @@ def new_gil() -> Gil:
 
 
 def kernel_with_gil(function: Callable[..., Result]) -> kernel[Result]:
-    """A kernel that holds the GIL until it calls `let_go` on its first argument."""
+    """Make a kernel that holds the GIL until it calls `let_go` on its first argument."""
 
-    @intrinsic
-    def call(typing: Any, arguments: Any) -> Any:
-        body = compile_fragment(function, tuple(arguments), inline=False)
+    @primitive(lambda arguments: compile_fragment(function, tuple(arguments), False).signature.return_type)
+    def call(code: Code, arguments: Any) -> Any:
+        builder, given = code.builder, tuple(code.given[0])
+        values = [builder.extract_value(arguments, index) for index in range(len(given))]
+        gil, zeros = checked(code, values[0], Gil.dtype.itemsize), ir.ArrayType(WORD, len(Gil.fields))(None)
+        builder.store(zeros, builder.bitcast(gil, zeros.type.as_pointer()))
 
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            values, python = cgutils.unpack_tuple(builder, args[0]), context.get_python_api(builder)
-            field = builder.bitcast(values[0], _WORD.as_pointer())
-            cgutils.memset(builder, values[0], _WORD(Gil.dtype.itemsize), 0)
-            context.add_linking_libs([body.library])
-            status, result = context.call_internal_no_propagate(builder, body.fndesc, body.signature, values)
+        def take_back() -> None:
+            field = builder.bitcast(gil, WORD.as_pointer())
             thread_state = builder.load(field)
-            builder.store(_WORD(-1), field)
-            with builder.if_then(builder.icmp_signed("!=", thread_state, _WORD(0))):
-                python.restore_thread(builder.inttoptr(thread_state, python.voidptr))
-            with cgutils.if_unlikely(builder, status.is_error):
-                context.call_conv.return_status_propagate(builder, status)
-            return result
+            builder.store(WORD(-1), field)
+            with builder.if_then(builder.icmp_signed("!=", thread_state, WORD(0))):
+                code.call("PyEval_RestoreThread", ir.VoidType(), builder.inttoptr(thread_state, BYTE_POINTER))
 
-        return signature_of(body.signature.return_type, arguments), generate
+        return code.call_fragment(compile_fragment(function, given, False), values, take_back)
 
     def entry(arguments: Any) -> Any:
         return call(arguments)

@@ -1,8 +1,8 @@
 """Raw addresses: the pointers and structs that kernels work on.
 
 A NumPy array arrives in a kernel as a bare pointer, and a `Struct` as a pointer with named fields. Neither is
-reference-counted or bounds-checked, which keeps calls cheap and compilation short. Whatever its stored width,
-a number is read as int64 or float64, and no access assumes alignment.
+reference-counted, or bounds-checked outside the debug mode, which keeps calls cheap and compilation short.
+Whatever its stored width, a number is read as int64 or float64, and no access assumes alignment.
 """
 
 import inspect
@@ -11,25 +11,25 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import from_dtype, types
-from numba.core import cgutils
-from numba.core.imputils import lower_getattr_generic, lower_setattr_generic
-from numba.core.typing import signature as signature_of
-from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_getattr, infer_global
-from numba.extending import NativeValue, intrinsic, lower_builtin, models, register_model, unbox
+from numba import types
+from numba.extending import NativeValue, lower_getattr_generic, lower_setattr_generic, models, register_model, unbox
 
-from kdstore.jit import structs
+from kdstore.jit import debug, internals, structs
+from kdstore.jit.internals import BYTE, BYTE_POINTER, INT32, WORD, Code, emit_calls, primitive, type_calls
 from kdstore.jit.structs import DATA_AT, Struct
 
-BYTE_POINTER = ir.IntType(8).as_pointer()
-_WORD = ir.IntType(64)
 # Six words after its data pointer, an array object has its flags.
 _FLAGS_AT, _C_CONTIGUOUS = DATA_AT + 48, 1
+_NOT_VOLATILE = ir.IntType(1)(0)
+# Kernels find the table by name, since its address would keep them out of the cache.
+_EXTENTS = "kdstore_extents"
+internals.define_symbol(_EXTENTS, structs.address_of(debug.EXTENTS))
 
 
 class PointerType(types.Type):  # type: ignore[misc]
     def __init__(self, item: Any) -> None:
         self.item = item
+        self.item_dtype = item.struct.dtype if isinstance(item, StructType) else np.dtype(item.name)
         super().__init__(f"Pointer_{item}")
 
 
@@ -55,7 +55,28 @@ def numba_type(kind: Any) -> Any:
     if isinstance(kind, structs.PointerTo):
         return PointerType(numba_type(kind.item))
     kind = structs.BY_DTYPE.get(kind, kind) if isinstance(kind, np.dtype) else kind
-    return StructType(kind) if isinstance(kind, type) and issubclass(kind, Struct) else from_dtype(np.dtype(kind))
+    is_struct = isinstance(kind, type) and issubclass(kind, Struct)
+    return StructType(kind) if is_struct else internals.from_dtype(np.dtype(kind))
+
+
+def checked(code: Code, address: Any, size: Any) -> Any:
+    """Return the address at which to access `size` bytes. The debug mode tests its extent, and takes off its tag."""
+    if not debug.IS_ON:
+        return address
+    builder, size = code.builder, WORD(size) if isinstance(size, int) else size
+    table = builder.module.globals.get(_EXTENTS) or ir.GlobalVariable(builder.module, ir.ArrayType(WORD, 2), _EXTENTS)
+    number = builder.ptrtoint(address, WORD)
+    tag, at = builder.lshr(number, WORD(debug.TAG_SHIFT)), builder.and_(number, WORD(debug.ADDRESS_MASK))
+    start, end = (builder.load(builder.gep(table, [tag, INT32(side)])) for side in (0, 1))
+    is_inside = builder.icmp_unsigned("<=", builder.sub(at, start), builder.sub(end, start))
+    room = builder.select(is_inside, builder.sub(end, at), WORD(0))
+    code.raise_if(builder.icmp_unsigned(">", size, room), IndexError, "reached outside an array or a struct")
+    return builder.inttoptr(at, BYTE_POINTER)
+
+
+def size_of(code: Code, count: Any) -> Any:
+    """Return the bytes in `count` items of the pointer that is the call's first argument."""
+    return code.builder.mul(WORD(count) if isinstance(count, int) else count, WORD(code.given[0].item_dtype.itemsize))
 
 
 def _as_read(stored: Any) -> Any:
@@ -64,82 +85,75 @@ def _as_read(stored: Any) -> Any:
     return stored
 
 
-def _size_of(item: Any) -> int:
-    return int(item.struct.dtype.itemsize if isinstance(item, StructType) else item.bitwidth // 8)
-
-
 def _at(builder: Any, pointer: Any, offset: Any) -> Any:
-    return builder.gep(pointer, [_WORD(offset) if isinstance(offset, int) else offset], inbounds=True)
+    return builder.gep(pointer, [WORD(offset) if isinstance(offset, int) else offset], inbounds=True)
 
 
-def _load(context: Any, builder: Any, address: Any, stored: Any) -> Any:
-    value = builder.load(builder.bitcast(address, context.get_value_type(stored).as_pointer()), align=1)
-    return context.cast(builder, value, stored, _as_read(stored))
+def _place(code: Code, address: Any, stored: Any) -> Any:
+    size = getattr(stored, "bitwidth", WORD.width) // 8  # only pointers have no `bitwidth`
+    return code.builder.bitcast(checked(code, address, size), code.llvm_type(stored).as_pointer())
 
 
-def _store(context: Any, builder: Any, address: Any, stored: Any, value: Any, given: Any) -> None:
-    value = context.cast(builder, value, given, stored)
-    builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=1)
+def _load(code: Code, address: Any, stored: Any, is_frozen: bool = False) -> Any:
+    value = code.builder.load(_place(code, address, stored), align=1)
+    if is_frozen:
+        value.set_metadata("invariant.load", code.builder.module.add_metadata([]))
+    return code.cast(value, stored, _as_read(stored))
 
 
-def _item_address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    index = context.cast(builder, args[1], signature.args[1], types.int64)
-    return _at(builder, args[0], builder.mul(index, _WORD(_size_of(signature.args[0].item))))
+def _store(code: Code, address: Any, stored: Any, value: Any) -> None:
+    code.builder.store(code.cast(value, code.given[-1], stored), _place(code, address, stored), align=1)
 
 
-def type_operator(function: Any, rule: Any) -> None:
-    """Tell Numba an operator's result type: `rule` maps the argument types to it, or to None."""
-
-    def generic(self: Any, args: Any, keywords: Any) -> Any:
-        result = rule(*args)
-        return None if result is None else signature_of(result, *args)
-
-    infer_global(function)(type("Operator", (AbstractTemplate,), {"generic": generic}))
+def _item_address(code: Code, pointer: Any, index: Any) -> Any:
+    return _at(code.builder, pointer, size_of(code, code.cast(index, code.given[1], types.int64)))
 
 
-def _indexes(pointer: Any, index: Any) -> bool:
-    return isinstance(pointer, PointerType) and isinstance(index, types.Integer)
+def _get_item(code: Code, pointer: Any, index: Any) -> Any:
+    address, item = _item_address(code, pointer, index), code.given[0].item
+    return address if isinstance(item, StructType) else _load(code, address, item)
 
 
-for _add in (operator.add, operator.iadd):
-    type_operator(_add, lambda pointer, index: pointer if _indexes(pointer, index) else None)
-    lower_builtin(_add, PointerType, types.Integer)(_item_address)
-type_operator(operator.getitem, lambda pointer, at: _as_read(pointer.item) if _indexes(pointer, at) else None)
-type_operator(operator.setitem, lambda pointer, index, _: types.none if _indexes(pointer, index) else None)
-
-
-type_operator(operator.eq, lambda left, right: types.boolean if isinstance(left, PointerType) else None)
-lower_builtin(operator.eq, PointerType, PointerType)(lambda c, builder, s, args: builder.icmp_unsigned("==", *args))
-
-
-@lower_builtin(operator.getitem, PointerType, types.Integer)
-def _get_item(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    address, item = _item_address(context, builder, signature, args), signature.args[0].item
-    return address if isinstance(item, StructType) else _load(context, builder, address, item)
-
-
-@lower_builtin(operator.setitem, PointerType, types.Integer, types.Any)
-def _set_item(context: Any, builder: Any, signature: Any, args: Any) -> None:
-    address, item = _item_address(context, builder, signature, args), signature.args[0].item
+def _set_item(code: Code, pointer: Any, index: Any, value: Any) -> None:
+    address, item = _item_address(code, pointer, index), code.given[0].item
     if isinstance(item, StructType):
-        cgutils.raw_memmove(builder, address, args[2], _WORD(_size_of(item)), 1)
+        copy(code, address, value, 1)
     else:
-        _store(context, builder, address, item, args[2], signature.args[2])
+        _store(code, address, item, value)
 
 
-@infer_getattr
-class _Fields(AttributeTemplate):  # type: ignore[misc]
-    key = StructType
+def _are_equal(code: Code, *pointers: Any) -> Any:
+    return code.builder.icmp_unsigned("==", *(checked(code, pointer, 0) for pointer in pointers))
 
-    def generic_resolve(self, struct: StructType, name: str) -> Any:
-        if name in struct.struct.fields:
-            return _as_read(numba_type(struct.struct.fields[name][1]))
-        constant = getattr(struct.struct, name)
-        if inspect.isfunction(constant):
-            return None  # a method, which `compiling` resolves
-        if isinstance(constant, type):
-            return types.NumberClass(numba_type(constant))
-        return types.float64 if isinstance(constant, float) else types.int64
+
+def _define_indexing(function: Any, emit: internals.Emit, rule: internals.Rule) -> None:
+    def typed(pointer: Any, index: Any, *value: Any) -> Any:
+        return rule(pointer) if isinstance(pointer, PointerType) and isinstance(index, types.Integer) else None
+
+    type_calls(function, typed)
+    emit_calls(function, emit, PointerType, types.Integer)
+
+
+_define_indexing(operator.add, _item_address, lambda pointer: pointer)
+_define_indexing(operator.iadd, _item_address, lambda pointer: pointer)
+_define_indexing(operator.getitem, _get_item, lambda pointer: _as_read(pointer.item))
+_define_indexing(operator.setitem, _set_item, lambda pointer: types.none)
+type_calls(operator.eq, lambda left, right: types.boolean if isinstance(left, PointerType) else None)
+emit_calls(operator.eq, _are_equal, PointerType, PointerType)
+
+
+def _attribute_type(struct: StructType, name: str) -> Any:
+    if name in struct.struct.fields:
+        return _as_read(numba_type(struct.struct.fields[name][1]))
+    constant = structs.member(struct.struct, name)
+    if inspect.isfunction(constant):
+        return None  # a method, which `compiling` resolves
+    if isinstance(constant, type):
+        return types.NumberClass(numba_type(constant))
+    return types.float64 if isinstance(constant, float) else types.int64
+
+
+internals.type_attributes(StructType, _attribute_type)
 
 
 @lower_getattr_generic(StructType)
@@ -147,77 +161,65 @@ def _get_field(context: Any, builder: Any, struct: StructType, address: Any, nam
     if name not in struct.struct.fields:
         constant = getattr(struct.struct, name)
         if isinstance(constant, type):
-            return context.get_dummy_value()
-        return ir.DoubleType()(constant) if isinstance(constant, float) else _WORD(int(constant))
-    offset, stored = struct.struct.fields[name]
-    value = _load(context, builder, _at(builder, address, offset), numba_type(stored))
-    if struct.struct.is_frozen:
-        value.set_metadata("invariant.load", builder.module.add_metadata([]))
-    return value
+            return BYTE_POINTER(None)  # its type says it all
+        return ir.DoubleType()(constant) if isinstance(constant, float) else WORD(int(constant))
+    code, (offset, stored) = Code(context, builder, [struct], None), struct.struct.fields[name]
+    return _load(code, _at(builder, address, offset), numba_type(stored), struct.struct.is_frozen)
 
 
 @lower_setattr_generic(StructType)
-def _set_field(context: Any, builder: Any, signature: Any, args: Any, name: str) -> None:
-    offset, stored = signature.args[0].struct.fields[name]
-    _store(context, builder, _at(builder, args[0], offset), numba_type(stored), args[1], signature.args[1])
+def _set_field(context: Any, builder: Any, signature: Any, values: Any, name: str) -> None:
+    code, (offset, stored) = Code(context, builder, signature.args, None), signature.args[0].struct.fields[name]
+    _store(code, _at(builder, values[0], offset), numba_type(stored), values[1])
 
 
 @unbox(StructType)
-def _unbox_struct(kind: Any, value: Any, unboxer: Any) -> Any:
-    return NativeValue(_load(unboxer.context, unboxer.builder, _at(unboxer.builder, value, DATA_AT), kind))
-
-
 @unbox(PointerType)
-def _unbox_array(kind: PointerType, array: Any, unboxer: Any) -> Any:
+def _unbox(kind: Any, value: Any, unboxer: Any) -> Any:
+    if debug.IS_ON:
+        return NativeValue(unboxer.pyapi.long_as_voidptr(value))  # see `debug.tagging`
     builder = unboxer.builder
-    flags = _load(unboxer.context, builder, _at(builder, array, _FLAGS_AT), types.int32)
-    has_gaps = cgutils.is_null(builder, builder.and_(flags, _WORD(_C_CONTIGUOUS)))
-    with cgutils.if_unlikely(builder, has_gaps):
-        unboxer.pyapi.err_set_string("PyExc_ValueError", "a kernel was given an array that is not C-contiguous")
-    return NativeValue(_unbox_struct(kind, array, unboxer).value, is_error=has_gaps)
+    address = builder.load(builder.bitcast(_at(builder, value, DATA_AT), BYTE_POINTER.as_pointer()))
+    if isinstance(kind, StructType):
+        return NativeValue(address)
+    flags = builder.load(builder.bitcast(_at(builder, value, _FLAGS_AT), INT32.as_pointer()))
+    has_gaps = builder.icmp_unsigned("==", builder.and_(flags, INT32(_C_CONTIGUOUS)), INT32(0))
+    with builder.if_then(has_gaps, likely=False):
+        unboxer.pyapi.err_set_string("PyExc_ValueError", debug.HAS_GAPS)
+    return NativeValue(address, is_error=has_gaps)
 
 
-@intrinsic
-def view(typing: Any, pointer: Any, offset: Any, item: Any) -> Any:
-    """A pointer, `offset` bytes after `pointer`, to a NumPy scalar type or to what another pointer is to."""
-    result = item if isinstance(item, PointerType) else PointerType(item.instance_type)
-    return signature_of(result, pointer, types.int64, item), lambda c, builder, s, args: _at(builder, *args[:2])
+def _pointer_like(item: Any) -> Any:
+    return item if isinstance(item, PointerType) else PointerType(item.instance_type)
+
+
+@primitive(lambda pointer, offset, item: _pointer_like(item)(pointer, types.int64, item))
+def view(code: Code, pointer: Any, offset: Any, item: Any) -> Any:
+    """Return a pointer, `offset` bytes after `pointer`, to a NumPy scalar type or to what another pointer is to."""
+    return _at(code.builder, pointer, offset)
 
 
 def struct_view(struct: type[Struct]) -> Any:
-    """An intrinsic like `view`, which gives a pointer to structs."""
-
-    def typed(typing: Any, pointer: Any, offset: Any) -> Any:
-        result = signature_of(PointerType(StructType(struct)), pointer, types.int64)
-        return result, lambda context, builder, signature, args: _at(builder, *args)
-
-    return intrinsic(typed)
+    """Return a function like `view`, which gives a pointer to structs."""
+    define = primitive(lambda pointer, offset: PointerType(StructType(struct))(pointer, types.int64))
+    return define(lambda code, pointer, offset: _at(code.builder, pointer, offset))
 
 
-@intrinsic
-def copy(typing: Any, target: Any, source: Any, count: Any) -> Any:
+@primitive(lambda target, source, count: types.none(target, source, types.int64))
+def copy(code: Code, target: Any, source: Any, count: Any) -> None:
     """Copy `count` items. The two ranges may overlap."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        cgutils.raw_memmove(builder, *args, _size_of(target.item))
-
-    return signature_of(types.none, target, source, types.int64), generate
+    size = size_of(code, count)
+    target, source = checked(code, target, size), checked(code, source, size)
+    code.call("llvm.memmove.p0.p0.i64", ir.VoidType(), target, source, size, _NOT_VOLATILE)
 
 
-@intrinsic
-def clear(typing: Any, target: Any, count: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        cgutils.memset(builder, args[0], builder.mul(args[1], _WORD(_size_of(target.item))), 0)
-
-    return signature_of(types.none, target, types.int64), generate
+@primitive(lambda target, count: types.none(target, types.int64))
+def clear(code: Code, target: Any, count: Any) -> None:
+    size = size_of(code, count)
+    code.call("llvm.memset.p0.i64", ir.VoidType(), checked(code, target, size), BYTE(0), size, _NOT_VOLATILE)
 
 
-@intrinsic
-def prefetch(typing: Any, pointer: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        flag = ir.IntType(32)
-        declared = ir.FunctionType(ir.VoidType(), [BYTE_POINTER, flag, flag, flag])
-        function = cgutils.get_or_insert_function(builder.module, declared, "llvm.prefetch.p0")
-        builder.call(function, [args[0], flag(0), flag(3), flag(1)])
-
-    return signature_of(types.none, pointer), generate
+@primitive(lambda pointer: types.none)
+def prefetch(code: Code, pointer: Any) -> None:
+    """Ask the processor to bring data into all its caches, for reading. Any address is harmless."""
+    code.call("llvm.prefetch.p0", ir.VoidType(), pointer, INT32(0), INT32(3), INT32(1))

@@ -11,10 +11,8 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import TypeVar
 
-from llvmlite.binding import ffi
-from numba.core.compiler_lock import global_compiler_lock
-
 from kdstore import forking
+from kdstore.jit.internals import BARE_LOCKS, compiler_lock
 from kdstore.threads import Job, Stop, cancel_all
 
 Result = TypeVar("Result")
@@ -43,7 +41,7 @@ def shielded(work: Callable[[], Result]) -> Result:
         has_begun.release()
         try:
             _this_thread.stop = stop
-            with nullcontext() if is_postponed else forking.postponed(), global_compiler_lock:
+            with nullcontext() if is_postponed else forking.postponed(), compiler_lock:
                 results.append(work())
         except BaseException as failure:
             failures.append(failure)
@@ -72,6 +70,6 @@ def stop_if_interrupted() -> None:
         raise _Abandoned
 
 
-# A child would inherit these from any other user of Numba. Any thread takes the second when it collects LLVM's garbage.
-forking.hold_during_forks(global_compiler_lock._lock)
-forking.hold_during_forks(ffi.lib._lock._lock)
+# A child would inherit these from any other user of Numba.
+for _lock in BARE_LOCKS:
+    forking.hold_during_forks(_lock)

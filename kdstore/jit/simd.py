@@ -9,17 +9,16 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.core.typing import signature as signature_of
-from numba.extending import intrinsic, lower_builtin, models, register_model
+from numba.extending import models, register_model
 
-from kdstore.jit.memory import type_operator
+from kdstore.jit.internals import INT32, WORD, Code, Emit, emit_calls, primitive, type_calls
+from kdstore.jit.memory import checked, size_of
 
 LANES = 16
-# Emits an operation, given the builder, the type of the items, and two vectors.
-Emit = Callable[[Any, Any, Any, Any], Any]
-
-_INT32, _INT64 = ir.IntType(32), ir.IntType(64)
+_REGISTER_BITS = 512  # the widest that a processor has
+_FALSE = ir.IntType(1)(0)
+# Emits an operation, given the code, the type of the items, and two vectors.
+Operation = Callable[[Code, Any, Any, Any], Any]
 
 
 class LanesType(types.Type):  # type: ignore[misc]
@@ -34,295 +33,214 @@ class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
         super().__init__(manager, lanes, ir.VectorType(manager.lookup(lanes.item).get_value_type(), LANES))
 
 
-_MASK = LanesType(types.boolean)
+_MASK, _INT32_LANES = LanesType(types.boolean), LanesType(types.int32)
+_STEPS = ir.Constant(ir.VectorType(INT32, LANES), list(range(LANES)))
 
 
-def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
-    """Call an LLVM intrinsic that is overloaded on the vector type of its first argument."""
-    kind = args[0].type
-    tag = f"v{kind.count}{kind.element.intrinsic_name}"
-    declared = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, declared, f"llvm.{name}.{tag}"), args)
+def _call(code: Code, name: str, *values: Any) -> Any:
+    """Call an LLVM intrinsic that gives a vector of the same type as its first argument."""
+    vector = values[0].type
+    return code.call(f"llvm.{name}.v{vector.count}{vector.element.intrinsic_name}", vector, *values)
 
 
-def _shuffle(builder: Any, left: Any, right: Any, indexes: Any) -> Any:
+def _shuffle(code: Code, left: Any, right: Any, indexes: Any) -> Any:
     indexes = list(indexes)
-    return builder.shuffle_vector(left, right, ir.Constant(ir.VectorType(_INT32, len(indexes)), indexes))
+    return code.builder.shuffle_vector(left, right, ir.Constant(ir.VectorType(INT32, len(indexes)), indexes))
 
 
-def _spread(context: Any, builder: Any, value: Any, given: Any, lanes: LanesType) -> Any:
+def _spread(code: Code, value: Any, given: Any, lanes: LanesType) -> Any:
     if isinstance(given, LanesType):
         return value
-    vector = ir.Constant(context.get_value_type(lanes), ir.Undefined)
-    vector = builder.insert_element(vector, context.cast(builder, value, given, lanes.item), _INT32(0))
-    return _shuffle(builder, vector, vector, [0] * LANES)
+    vector = ir.Constant(code.llvm_type(lanes), ir.Undefined)
+    vector = code.builder.insert_element(vector, code.cast(value, given, lanes.item), INT32(0))
+    return _shuffle(code, vector, vector, [0] * LANES)
 
 
-def _lanes_among(*given: Any) -> LanesType | None:
+def _lanes_among(*given: Any) -> Any:
     return next((kind for kind in given if isinstance(kind, LanesType)), None)
 
 
-def _operands(context: Any, builder: Any, given: Any, values: Any) -> tuple[Any, list[Any]]:
-    """The type of the lanes' items, and every value as lanes."""
-    lanes = _lanes_among(*given)
-    assert lanes is not None
-    return lanes.item, [_spread(context, builder, *pair, lanes) for pair in zip(values, given, strict=True)]
+def _lane_by_lane(operation: Operation) -> Emit:
+    """Apply the operation to a call's last two arguments, of which one may be a scalar."""
+
+    def emit(code: Code, left: Any, right: Any) -> Any:
+        given = code.given[-2:]
+        lanes = _lanes_among(*given)
+        return operation(code, lanes.item, _spread(code, left, given[0], lanes), _spread(code, right, given[1], lanes))
+
+    return emit
 
 
 def _is_float(item: Any) -> bool:
     return isinstance(item, types.Float)
 
 
-def _define(function: Any, emit: Emit, result: Any = None) -> None:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        item, (left, right) = _operands(context, builder, signature.args, args)
-        return emit(builder, item, left, right)
-
-    type_operator(function, lambda *args: _lanes_among(*args) and (result or _lanes_among(*args)))
+def _define(function: Any, operation: Operation, result: Any = None) -> None:
+    type_calls(function, lambda *given: _lanes_among(*given) and (result or _lanes_among(*given)))
     for operands in ((LanesType, LanesType), (LanesType, types.Number), (types.Number, LanesType)):
-        lower_builtin(function, *operands)(generate)
+        emit_calls(function, _lane_by_lane(operation), *operands)
 
 
-def _arithmetic(name: str) -> Emit:
-    return lambda builder, item, *operands: getattr(builder, "f" * _is_float(item) + name)(*operands)
+def _arithmetic(name: str) -> Operation:
+    return lambda code, item, *operands: getattr(code.builder, "f" * _is_float(item) + name)(*operands)
 
 
-def _comparison(symbol: str) -> Emit:
-    def emit(builder: Any, item: Any, left: Any, right: Any) -> Any:
+def _comparison(symbol: str) -> Operation:
+    def compare(code: Code, item: Any, left: Any, right: Any) -> Any:
         if _is_float(item):
-            return builder.fcmp_ordered(symbol, left, right)
-        return (builder.icmp_signed if item.signed else builder.icmp_unsigned)(symbol, left, right)
+            return code.builder.fcmp_ordered(symbol, left, right)
+        return (code.builder.icmp_signed if item.signed else code.builder.icmp_unsigned)(symbol, left, right)
 
-    return emit
-
-
-def _choice(symbol: str) -> Emit:
-    return lambda builder, item, a, b: builder.select(_comparison(symbol)(builder, item, a, b), a, b)
+    return compare
 
 
-for _function, _name in ((operator.add, "add"), (operator.sub, "sub"), (operator.mul, "mul")):
-    _define(_function, _arithmetic(_name))
-for _function, _name in ((operator.and_, "and_"), (operator.or_, "or_"), (operator.xor, "xor")):
-    _define(_function, _arithmetic(_name))
+def _choice(symbol: str) -> Operation:
+    return lambda code, item, a, b: code.builder.select(_comparison(symbol)(code, item, a, b), a, b)
+
+
+for _name in ("add", "sub", "mul", "and_", "or_", "xor"):
+    _define(getattr(operator, _name), _arithmetic(_name))
 for _function, _name in ((operator.lt, "<"), (operator.le, "<="), (operator.eq, "==")):
     _define(_function, _comparison(_name), _MASK)
 
 
-def _binary_intrinsic(emit: Emit) -> Any:
-    def typed(typing: Any, left: Any, right: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            item, operands = _operands(context, builder, signature.args, args)
-            return emit(builder, item, *operands)
-
-        return signature_of(_lanes_among(left, right), left, right), generate
-
-    return intrinsic(typed)
+def _binary(operation: Operation) -> Any:
+    return primitive(_lanes_among)(_lane_by_lane(operation))
 
 
-def _reduction(name: str) -> Any:
-    def typed(typing: Any, lanes: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            vector, width = args[0], LANES
-            while width > 1:
-                width //= 2
-                low, high = (_shuffle(builder, vector, vector, range(at, at + width)) for at in (0, width))
-                vector = _choice(name)(builder, lanes.item, low, high)
-            return builder.extract_element(vector, _INT32(0))
+def _reduction(symbol: str) -> Any:
+    @primitive(lambda lanes: lanes.item)
+    def reduce(code: Code, lanes: Any) -> Any:
+        while (half := lanes.type.count // 2) > 0:
+            low, high = (_shuffle(code, lanes, lanes, range(at, at + half)) for at in (0, half))
+            lanes = _choice(symbol)(code, code.result, low, high)
+        return code.builder.extract_element(lanes, INT32(0))
 
-        return signature_of(lanes.item, lanes), generate
-
-    return intrinsic(typed)
+    return reduce
 
 
-minimum = _binary_intrinsic(_choice("<"))
-maximum = _binary_intrinsic(_choice(">"))
+minimum = _binary(_choice("<"))
+maximum = _binary(_choice(">"))
 # Integer lanes reach `raised` and `root` only in branches that are compiled away.
-raised = _binary_intrinsic(lambda builder, item, x, p: _call(builder, "pow", x.type, x, p) if _is_float(item) else x)
+raised = _binary(lambda code, item, base, power: _call(code, "pow", base, power) if _is_float(item) else base)
 smallest = _reduction("<")
 largest = _reduction(">")
 
 
-@intrinsic
-def load(typing: Any, pointer: Any) -> Any:
-    """16 items, all of which must be readable."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        vector = context.get_value_type(signature.return_type)
-        return builder.load(builder.bitcast(args[0], vector.as_pointer()), align=1)
-
-    return signature_of(LanesType(pointer.item), pointer), generate
+def _place(code: Code, pointer: Any, vector: Any, count: Any) -> Any:
+    """Return a pointer to a vector, of which the first `count` items will be accessed."""
+    return code.builder.bitcast(checked(code, pointer, size_of(code, count)), vector.as_pointer())
 
 
-@intrinsic
-def load_chosen(typing: Any, pointer: Any, mask: Any) -> Any:
-    """Only the chosen items need be readable. The other lanes are 0."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        vector = context.get_value_type(signature.return_type)
-        operands = [builder.bitcast(args[0], vector.as_pointer()), _INT32(1), args[1], vector(None)]
-        declared = ir.FunctionType(vector, [operand.type for operand in operands])
-        name = f"llvm.masked.load.v{LANES}{vector.element.intrinsic_name}.p0"
-        return builder.call(cgutils.get_or_insert_function(builder.module, declared, name), operands)
-
-    return signature_of(LanesType(pointer.item), pointer, mask), generate
+@primitive(lambda pointer: LanesType(pointer.item))
+def load(code: Code, pointer: Any) -> Any:
+    """Read 16 items, all of which must be readable."""
+    return code.builder.load(_place(code, pointer, code.llvm_type(code.result), LANES), align=1)
 
 
-@intrinsic
-def store(typing: Any, pointer: Any, lanes: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[1], builder.bitcast(args[0], args[1].type.as_pointer()), align=1)
+@primitive(lambda pointer, mask: LanesType(pointer.item))
+def load_chosen(code: Code, pointer: Any, mask: Any) -> Any:
+    """Read the chosen items. Those after the last of them need not be readable, and other lanes are 0."""
+    vector = code.llvm_type(code.result)
+    count = code.builder.sub(WORD(WORD.width), code.builder.ctlz(bits(code, mask), _FALSE))
+    name = f"llvm.masked.load.v{LANES}{vector.element.intrinsic_name}.p0"
+    return code.call(name, vector, _place(code, pointer, vector, count), INT32(1), mask, vector(None))
 
-    return (signature_of(types.none, pointer, lanes), generate) if pointer.item == lanes.item else None
+
+@primitive(lambda pointer, lanes: types.none if pointer.item == lanes.item else None)
+def store(code: Code, pointer: Any, lanes: Any) -> None:
+    code.builder.store(lanes, _place(code, pointer, lanes.type, lanes.type.count), align=1)
 
 
-@intrinsic
-def append(typing: Any, pointer: Any, lanes: Any, mask: Any) -> Any:
+@primitive(lambda pointer, lanes, mask: types.int64 if pointer.item == lanes.item else None)
+def append(code: Code, pointer: Any, lanes: Any, mask: Any) -> Any:
     """Store the chosen lanes side by side and return how many. Up to 16 items are overwritten."""
-    width = min(LANES, 512 // lanes.item.bitwidth)
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        count = _INT64(0)
-        for at in range(0, LANES, width):
-            part, chosen = (_shuffle(builder, arg, arg, range(at, at + width)) for arg in args[1:])
-            undefined = ir.Constant(part.type, ir.Undefined)
-            packed = _call(builder, "experimental.vector.compress", part.type, part, chosen, undefined)
-            target = builder.gep(builder.bitcast(args[0], part.type.element.as_pointer()), [count])
-            builder.store(packed, builder.bitcast(target, part.type.as_pointer()), align=1)
-            count = builder.add(count, builder.ctpop(_bits(builder, chosen)))
-        return count
-
-    return (signature_of(types.int64, pointer, lanes, mask), generate) if pointer.item == lanes.item else None
+    builder, count, width = code.builder, WORD(0), min(LANES, _REGISTER_BITS // code.given[1].item.bitwidth)
+    for at in range(0, LANES, width):
+        part, chosen = (_shuffle(code, whole, whole, range(at, at + width)) for whole in (lanes, mask))
+        packed = _call(code, "experimental.vector.compress", part, chosen, ir.Constant(part.type, ir.Undefined))
+        store(code, builder.gep(pointer, [size_of(code, count)]), packed)
+        count = builder.add(count, builder.ctpop(bits(code, chosen)))
+    return count
 
 
-@intrinsic
-def splat(typing: Any, value: Any, pointer: Any) -> Any:
-    """`value` in every lane, as the type that `pointer` is to."""
-    lanes = LanesType(pointer.item)
-    return signature_of(lanes, value, pointer), lambda c, builder, s, args: _spread(c, builder, args[0], value, lanes)
+@primitive(lambda value, pointer: LanesType(pointer.item))
+def splat(code: Code, value: Any, pointer: Any) -> Any:
+    """Put `value` in every lane, as the type that `pointer` is to."""
+    return _spread(code, value, code.given[0], code.result)
 
 
-@intrinsic
-def convert(typing: Any, lanes: Any, pointer: Any) -> Any:
+@primitive(lambda lanes, pointer: LanesType(pointer.item))
+def convert(code: Code, lanes: Any, pointer: Any) -> Any:
     """Widen the lanes to the type that `pointer` is to. Floats become integers only in dead code."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        source, target = lanes.item, pointer.item
-        vector = context.get_value_type(signature.return_type)
-        if source == target:
-            return args[0]
-        if isinstance(source, types.Float):
-            narrowing = "fpext" if source.bitwidth < target.bitwidth else "fptrunc"
-            return getattr(builder, narrowing if isinstance(target, types.Float) else "fptosi")(args[0], vector)
-        if isinstance(target, types.Float):
-            return (builder.sitofp if source.signed else builder.uitofp)(args[0], vector)
-        return (builder.sext if source.signed else builder.zext)(args[0], vector)
-
-    return signature_of(LanesType(pointer.item), lanes, pointer), generate
+    builder, source, target, vector = code.builder, code.given[0].item, code.result.item, code.llvm_type(code.result)
+    if source == target:
+        return lanes
+    if _is_float(source):
+        resize = builder.fpext if source.bitwidth < target.bitwidth else builder.fptrunc
+        return (resize if _is_float(target) else builder.fptosi)(lanes, vector)
+    if _is_float(target):
+        return (builder.sitofp if source.signed else builder.uitofp)(lanes, vector)
+    return (builder.sext if source.signed else builder.zext)(lanes, vector)
 
 
-@intrinsic
-def where(typing: Any, mask: Any, chosen: Any, other: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.select(args[0], *_operands(context, builder, signature.args[1:], args[1:])[1])
-
-    return signature_of(_lanes_among(chosen, other), mask, chosen, other), generate
+@primitive(lambda mask, chosen, other: _lanes_among(chosen, other))
+def where(code: Code, mask: Any, chosen: Any, other: Any) -> Any:
+    return _lane_by_lane(lambda code, item, *operands: code.builder.select(mask, *operands))(code, chosen, other)
 
 
-@intrinsic
-def absolute(typing: Any, lanes: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        if _is_float(lanes.item):
-            return _call(builder, "fabs", args[0].type, args[0])
-        return _call(builder, "abs", args[0].type, args[0], ir.IntType(1)(0))
-
-    return signature_of(lanes, lanes), generate
+@primitive(lambda lanes: lanes)
+def absolute(code: Code, lanes: Any) -> Any:
+    return _call(code, "fabs", lanes) if _is_float(code.result.item) else _call(code, "abs", lanes, _FALSE)
 
 
-@intrinsic
-def root(typing: Any, lanes: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _call(builder, "sqrt", args[0].type, args[0]) if _is_float(lanes.item) else args[0]
-
-    return signature_of(lanes, lanes), generate
+@primitive(lambda lanes: lanes)
+def root(code: Code, lanes: Any) -> Any:
+    return _call(code, "sqrt", lanes) if _is_float(code.result.item) else lanes
 
 
-@intrinsic
-def multiply_add(typing: Any, left: Any, right: Any, addend: Any) -> Any:
-    """Rounded once or twice, whichever is quicker: only for shortlists."""
-    typed = signature_of(addend, left, right, addend)
-    return typed, lambda context, builder, signature, args: _call(builder, "fmuladd", args[0].type, *args)
+@primitive(lambda left, right, addend: addend)
+def multiply_add(code: Code, left: Any, right: Any, addend: Any) -> Any:
+    """Return `left * right + addend`, rounded once or twice, whichever is quicker. It is only for shortlists."""
+    return _call(code, "fmuladd", left, right, addend)
 
 
-@intrinsic
-def shift_in(typing: Any, value: Any, lanes: Any) -> Any:
+@primitive(lambda value, lanes: lanes)
+def shift_in(code: Code, value: Any, lanes: Any) -> Any:
     """Move every lane up by one, with `value` in the first."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        first = _spread(context, builder, args[0], value, lanes)
-        return _shuffle(builder, first, args[1], range(LANES - 1, 2 * LANES - 1))
-
-    return signature_of(lanes, value, lanes), generate
+    return _shuffle(code, _spread(code, value, *code.given), lanes, range(LANES - 1, 2 * LANES - 1))
 
 
-@intrinsic(prefer_literal=True)
-def exchange(typing: Any, lanes: Any, partner: Any) -> Any:
-    """Lane i takes the value of lane i ^ partner, which must be a constant."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _shuffle(builder, args[0], args[0], [lane ^ partner.literal_value for lane in range(LANES)])
-
-    return (signature_of(lanes, lanes, partner), generate) if isinstance(partner, types.IntegerLiteral) else None
+@primitive(lambda lanes, partner: lanes if isinstance(partner, types.IntegerLiteral) else None)
+def exchange(code: Code, lanes: Any, partner: Any) -> Any:
+    """Give lane i the value of lane i ^ partner, which must be a constant."""
+    return _shuffle(code, lanes, lanes, [lane ^ code.given[1].literal_value for lane in range(LANES)])
 
 
-@intrinsic
-def counting(typing: Any, start: Any) -> Any:
-    """start, start + 1, ... as int32."""
-    lanes = LanesType(types.int32)
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        steps = ir.Constant(context.get_value_type(lanes), list(range(LANES)))
-        return builder.add(_spread(context, builder, args[0], start, lanes), steps)
-
-    return signature_of(lanes, start), generate
+@primitive(lambda start: _INT32_LANES)
+def counting(code: Code, start: Any) -> Any:
+    """Return start, start + 1, ... as int32."""
+    return code.builder.add(_spread(code, start, code.given[0], _INT32_LANES), _STEPS)
 
 
-def _bits(builder: Any, mask: Any) -> Any:
-    return builder.zext(builder.bitcast(mask, ir.IntType(mask.type.count)), _INT64)
+@primitive(lambda mask: types.int64)
+def bits(code: Code, mask: Any) -> Any:
+    """Turn a mask into a number, with bit i for lane i."""
+    return code.builder.zext(code.builder.bitcast(mask, ir.IntType(mask.type.count)), WORD)
 
 
-@intrinsic
-def bits(typing: Any, mask: Any) -> Any:
-    """A mask as a number, with bit i for lane i."""
-    return signature_of(types.int64, mask), lambda context, builder, signature, args: _bits(builder, args[0])
+@primitive(lambda number: _MASK(types.int64))
+def mask_of(code: Code, number: Any) -> Any:
+    return code.builder.bitcast(code.builder.trunc(number, ir.IntType(LANES)), code.llvm_type(_MASK))
 
 
-@intrinsic
-def mask_of(typing: Any, number: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.bitcast(builder.trunc(args[0], ir.IntType(LANES)), context.get_value_type(_MASK))
-
-    return signature_of(_MASK, types.int64), generate
+@primitive(lambda count: _MASK)
+def first_lanes(code: Code, count: Any) -> Any:
+    """Return a mask of the first `count` lanes, or of all."""
+    return code.builder.icmp_signed("<", _STEPS, _spread(code, count, code.given[0], _INT32_LANES))
 
 
-@intrinsic
-def first_lanes(typing: Any, count: Any) -> Any:
-    """A mask of the first `count` lanes, or of all."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        lanes = LanesType(types.int32)
-        steps = ir.Constant(context.get_value_type(lanes), list(range(LANES)))
-        return builder.icmp_signed("<", steps, _spread(context, builder, args[0], count, lanes))
-
-    return signature_of(_MASK, count), generate
-
-
-def _bit_intrinsic(emit: Callable[[Any, Any], Any]) -> Any:
-    def typed(typing: Any, number: Any) -> Any:
-        return signature_of(types.int64, types.int64), lambda context, builder, s, args: emit(builder, args[0])
-
-    return intrinsic(typed)
-
-
-count_bits = _bit_intrinsic(lambda builder, number: builder.ctpop(number))
-lowest_bit = _bit_intrinsic(lambda builder, number: builder.cttz(number, ir.IntType(1)(0)))
-swap_bytes = _bit_intrinsic(lambda builder, number: builder.bswap(number))
+_on_a_word = primitive(lambda number: types.int64(types.int64))
+count_bits = _on_a_word(lambda code, number: code.builder.ctpop(number))
+lowest_bit = _on_a_word(lambda code, number: code.builder.cttz(number, _FALSE))
+swap_bytes = _on_a_word(lambda code, number: code.builder.bswap(number))

@@ -11,6 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, TypeVar,
 
 import numpy as np
 
+from kdstore.jit import debug
+from kdstore.jit.debug import ADDRESS_MASK
+
 if TYPE_CHECKING:
     from _ctypes import _PyCStructType
 else:
@@ -83,6 +86,13 @@ def name_of(struct: type) -> str:
     return f"{struct.__module__}.{struct.__qualname__}"
 
 
+def member(struct: type, name: str) -> Any:
+    """Return a struct's field, constant or method, or raise an error that names both."""
+    if not hasattr(struct, name):
+        raise AttributeError(f"the struct {struct.__name__} has no field {name!r}")
+    return getattr(struct, name)
+
+
 def _kind_of(hint: Any) -> Any:
     if hint in (int, bool, float):
         return np.float64 if hint is float else np.int64
@@ -102,6 +112,18 @@ class Struct(ctypes.Structure, metaclass=_StructClass):
     is_frozen: ClassVar[bool] = False  # whether kernels may take it that its fields never change
 
     set = ctypes.Structure.__init__
+
+    if debug.IS_ON and not TYPE_CHECKING:
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            field = member(type(self), name)
+            if not isinstance(field, _PointerField) or type(value) is int:
+                return ctypes.Structure.__setattr__(self, name, value)
+            item = kind.item if isinstance(kind := self.fields[name][1], PointerTo) else kind
+            if not isinstance(value, item):
+                debug.check_dtype(f"{type(self).__name__}.{name}", item, getattr(value, "dtype", type(value)))
+            field.__set__(self, debug.tagged(value))
+            vars(self)[name] = value
 
 
 def specialised(struct: type[SomeStruct], **constants: Any) -> type[SomeStruct]:
@@ -124,7 +146,8 @@ def address_of(array: np.ndarray[Any, Any]) -> int:
 
 def bytes_at(address: int, size: int) -> memoryview:
     """Return a view of memory that the caller keeps alive."""
-    return _bytes[address - 8 : address - 8 + size]
+    start = (address & ADDRESS_MASK) - 8
+    return _bytes[start : start + size]
 
 
 def aligned(count: int, dtype: type = np.float64) -> np.ndarray[Any, Any]:

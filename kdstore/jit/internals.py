@@ -1,0 +1,167 @@
+"""Holds every use of Numba's and llvmlite's private interfaces, so that a new release can break only this file."""
+
+import pickle
+import sys
+from collections.abc import Callable
+from typing import Any, cast
+
+import llvmlite
+import numba
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils, config, imputils, serialize
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import CompileResult, Flags, compile_extra
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+from numba.core.typing import templates
+from numba.misc.appdirs import AppDirs
+
+# Maps the types of a call's arguments to its result's type, to a whole signature, or to None if they do not fit.
+Rule = Callable[..., Any]
+# Emits a call, given its `Code` and the values of its arguments.
+Emit = Callable[..., Any]
+
+BYTE, INT32, WORD = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+BYTE_POINTER = BYTE.as_pointer()
+
+# Numba's settings that change the code. Those that choose the processor are part of `target`.
+SETTINGS = (
+    *("BOUNDSCHECK", "DEBUG_JIT", "DEBUGINFO_DEFAULT", "ENABLE_PROFILING", "EXTEND_VARIABLE_LIFETIMES"),
+    *("LLVM_REFPRUNE_FLAGS", "LLVM_REFPRUNE_PASS", "LOOP_VECTORIZE", "OPT", "SLP_VECTORIZE", "USING_SVML"),
+)
+_OPTIONS = {"nopython": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+compiler_lock, reload_settings = global_compiler_lock, config.reload_config
+define_symbol, from_dtype = binding.add_symbol, numba.from_dtype
+# Any thread takes the second when it collects LLVM's garbage.
+BARE_LOCKS = global_compiler_lock._lock, binding.ffi.lib._lock._lock
+
+
+class Code:
+    """The place where a call is being compiled. `given` has the types of its arguments, and `result` its own."""
+
+    def __init__(self, context: Any, builder: Any, given: Any, result: Any) -> None:
+        self.context, self.builder, self.given, self.result = context, builder, given, result
+
+    def llvm_type(self, kind: Any) -> Any:
+        return self.context.get_value_type(kind)
+
+    def cast(self, value: Any, given: Any, wanted: Any) -> Any:
+        return self.context.cast(self.builder, value, given, wanted)
+
+    def on_stack(self, llvm_type: Any) -> Any:
+        return cgutils.alloca_once(self.builder, llvm_type)
+
+    def call(self, name: str, result: Any, *values: Any) -> Any:
+        """Call a function of C's, Python's or LLVM's. `result` is an LLVM type."""
+        declared = ir.FunctionType(result, [value.type for value in values])
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, declared, name), values)
+
+    def call_fragment(self, fragment: Any, values: Any, clean_up: Callable[[], None] = lambda: None) -> Any:
+        """Call a compiled function. What `clean_up` emits runs after it, even if it raises."""
+        context, builder, signature = self.context, self.builder, fragment.signature
+        context.add_linking_libs([fragment.library])
+        status, result = context.call_internal_no_propagate(builder, fragment.fndesc, signature, values)
+        clean_up()
+        with builder.if_then(status.is_error, likely=False):
+            context.call_conv.return_status_propagate(builder, status)
+        return imputils.fix_returning_optional(context, builder, signature, status, result)
+
+    def raise_if(self, condition: Any, error: type[Exception], deed: str) -> None:
+        """Raise an error that says that the function being compiled did the deed."""
+        function = self.context.fndesc
+        with self.builder.if_then(condition, likely=False):
+            self.context.call_conv.return_user_exc(self.builder, error, (f"{function.qualname} {deed}",))
+
+
+def _template(function: Any, rule: Rule) -> Any:
+    def generic(self: Any, arguments: Any, keywords: Any) -> Any:
+        typed = rule(*arguments)
+        return templates.signature(typed, *arguments) if isinstance(typed, types.Type) else typed
+
+    return type("Call", (templates.AbstractTemplate,), {"key": function, "generic": generic})
+
+
+def type_calls(function: Any, rule: Rule) -> None:
+    """Tell Numba the types of a function or an operator."""
+    templates.infer_global(function, types.Function(_template(function, rule)))
+
+
+def method_type(function: Any, receiver: Any, rule: Rule) -> Any:
+    """Return the type of a bound method. `rule` takes the receiver's type first, and gives a whole signature."""
+    return types.BoundFunction(_template(function, lambda *given: rule(receiver, *given).as_method()), receiver)
+
+
+def type_attributes(kind: type, rule: Rule) -> None:
+    """Tell Numba the attributes of a class of types. `rule` takes such a type and a name."""
+    members = {"key": kind, "generic_resolve": staticmethod(rule)}
+    templates.infer_getattr(type("Attributes", (templates.AttributeTemplate,), members))
+
+
+def emit_calls(function: Any, emit: Emit, *kinds: Any) -> None:
+    """Tell Numba how to compile calls whose first arguments have these kinds of type."""
+
+    @imputils.lower_builtin(function, *kinds, types.VarArg(types.Any))
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return emit(Code(context, builder, signature.args, signature.return_type), *values)
+
+
+def primitive(rule: Rule) -> Callable[[Emit], Any]:
+    """Define a function for kernels by the instructions that it emits."""
+
+    def define(emit: Emit) -> Emit:
+        type_calls(emit, rule)
+        emit_calls(emit, emit)
+        return emit
+
+    return define
+
+
+class _Fragment(JITCodeLibrary):  # type: ignore[misc]
+    """Code that is only linked into kernels. Numba would optimise and assemble it at every level of calls."""
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+def compile_function(function: Callable[..., Any], given: tuple[Any, ...], is_fragment: bool, **options: bool) -> Any:
+    """Compile a fragment, for `Code.call_fragment`, or else a function whose `entry_point` Python calls."""
+    flags = cpu_target.options.parse_as_flags(Flags(), {**_OPTIONS, **options})
+    flags.no_compile = flags.no_cpython_wrapper = is_fragment
+    contexts = cpu_target.typing_context, cpu_target.target_context
+    library = _Fragment(cpu_target.target_context.codegen(), function.__qualname__) if is_fragment else None
+    # NUMBA_DISABLE_JIT is overridden: kernels cannot run as Python, and need Numba to compile its own `min` and such.
+    was_disabled, config.DISABLE_JIT = config.DISABLE_JIT, 0
+    try:
+        return compile_extra(*contexts, function, given, None, flags, {}, library)
+    finally:
+        config.DISABLE_JIT = was_disabled
+
+
+def to_bytes(compiled: Any) -> bytes | None:
+    """Serialise a compiled function, unless it holds addresses that mean nothing in another process."""
+    return None if compiled.library.has_dynamic_globals else cast(bytes, serialize.dumps(compiled._reduce()))
+
+
+def from_bytes(content: bytes) -> Any:
+    return CompileResult._rebuild(cpu_target.target_context, *pickle.loads(content))
+
+
+def target() -> tuple[str, ...]:
+    """Describe the system and the processor that code is compiled for."""
+    return tuple(cpu_target.target_context.codegen().magic_tuple())
+
+
+def toolchain() -> tuple[object, ...]:
+    """Return the versions and settings that compiled code depends on."""
+    settings = [getattr(config, setting) for setting in SETTINGS]
+    return numba.__version__, llvmlite.__version__, sys.hexversion, sys.abiflags, settings
+
+
+def cache_folders() -> tuple[str, str]:
+    """Return NUMBA_CACHE_DIR, which may be empty, and the user's own folder for Numba's caches."""
+    return config.CACHE_DIR, AppDirs(appname="numba", appauthor=False).user_cache_dir
