@@ -37,8 +37,8 @@ HELD_INPUT = Share(1 / 8)
 SORTED_CHUNK = Share(1 / 12)
 # The records of a subtree that is built without spill files. Little else is held at that time.
 SUBTREE = Share(0.8)
-# The records of subtrees that are rebuilt in a draft, which also holds their old and new pages, as LMDB then does.
-REBUILT_SUBTREES = Share(0.2)
+# How much of that a draft may rebuild in memory. It also holds their old and new pages, as LMDB then does.
+REBUILD_FRACTION = 1 / 4
 # Leaves that threads have made, and that wait to be stored.
 NEW_LEAVES = Share(1 / 16)
 # The ids that a deletion lists. The rest is for the pages that it changes.

@@ -2,22 +2,23 @@
 
 from array import array
 from collections.abc import Callable, Iterator
-from functools import partial
 
 import numpy as np
 
+from kdstore import budget
 from kdstore.errors import CorruptStoreError
 from kdstore.pages.audit import audit_file
-from kdstore.pages.branch import find_rebuilds, summarise_pages
 from kdstore.pages.reader import DamagedPageError, Reader
 from kdstore.pages.rows import Rows, absent_from, is_ascending, offsets_of, repeats_in
-from kdstore.records import labels, payloads, table
+from kdstore.records import payloads, table
 from kdstore.records.blocks import fingerprint
+from kdstore.records.columns import KINDS
 from kdstore.results import Array, Fault, Ints, OnProgress, Progress
 from kdstore.storage import keys
-from kdstore.tree.outline import Outline, children_of
+from kdstore.tree.balance import find_rebuilds
+from kdstore.tree.outline import Outline, children_of, summarise_pages
 from kdstore.tree.routing import route
-from kdstore.tree.walk import STEP_BYTES, pages_under, rows_of
+from kdstore.tree.walk import pages_under, rows_of
 
 
 def find_faults(reader: Reader, memory: int, progress: OnProgress) -> list[Fault]:
@@ -25,7 +26,7 @@ def find_faults(reader: Reader, memory: int, progress: OnProgress) -> list[Fault
     reader.environment.require_uncut(reader.snapshot)
     reader.snapshot.read_header()
     with reader.snapshot.mapping.reading_ahead():
-        return _Check(reader, min(STEP_BYTES, memory // 16), progress).run()
+        return _Check(reader, budget.CHECK_STEP.of(memory), progress).run()
 
 
 class _Check:
@@ -37,7 +38,9 @@ class _Check:
     def run(self) -> list[Fault]:
         stored, problems = audit_file(self._reader.snapshot)
         self._faults += [Fault(None, problem) for problem in problems]
-        self._check_labels()
+        for column in self._header.columns:
+            for key, unpack in KINDS[column.kind].documents(self._header):
+                self._check_document(key, unpack)
         in_tree, in_table = self._check_tree(len(stored)), self._check_table(stored[stored < keys.HEADER])
         if not self._faults:
             # With damage, pages would seem lost and copies to differ only because they could not be read.
@@ -50,11 +53,6 @@ class _Check:
         page = key if key is not None and keys.FIRST_PAGE <= key <= keys.LAST_PAGE else None
         self._faults.append(Fault(page, problem if key is None else f"{keys.describe(key)}: {problem}"))
 
-    def _check_labels(self) -> None:
-        for chunk, before in enumerate(range(0, min(self._header.labels, labels.MAX_LABELS), labels.CHUNK_LABELS)):
-            size = min(labels.CHUNK_LABELS, self._header.labels - before)
-            self._check_document(keys.LABELS + chunk, partial(labels.unpack_chunk, at_least=size))
-
     def _check_document(self, key: int, decode: Callable[[bytes], object] = bytes) -> None:
         self._reached.append(key)
         try:
@@ -63,7 +61,7 @@ class _Check:
             self._report(None, str(error))
 
     def _check_tree(self, most_pages: int) -> int:
-        """Returns the fingerprint of the tree's records."""
+        """Test the tree, and return the fingerprint of its records."""
         reader, total, done = self._reader, 0, 0
         for pages in pages_under(reader, Outline.of_root(reader), self._step_bytes, keep=self._check_summaries):
             self._reached.extend(pages.entries["page"].tolist())
@@ -91,11 +89,12 @@ class _Check:
             halves = claimed.part(0, claimed.size // 2), claimed.part(claimed.size // 2, claimed.size)
             return np.concatenate([self._check_summaries(half) for half in halves])
         is_root = claimed.entries["page"] == self._header.root
+        summarised = reader.layout.schema[reader.layout_view.summarised]
         differences = {
             "box": (real.boxes != claimed.boxes).any(axis=(1, 2)),
             "count": real.entries["count"] != claimed.entries["count"],
             "least id": (real.entries["least_id"] != claimed.entries["least_id"]) & ~is_root,
-            "set of labels": (real.entries["code_bits"] != claimed.entries["code_bits"]) & ~is_root,
+            f"set of {summarised.name}s": (real.entries["code_bits"] != claimed.entries["code_bits"]) & ~is_root,
         }
         for what, differs in differences.items():
             for page in claimed.entries["page"][differs].tolist():
@@ -113,7 +112,7 @@ class _Check:
                 self._report(page, "one of its splits is out of balance, or parts too few records")
 
     def _check_homes(self, leaves: Array, rows: Rows) -> None:
-        """Each record must be in the leaf that the splits lead to."""
+        """Test that each record is in the leaf that the splits lead to."""
         actual = leaves["page"].repeat(leaves["count"])
         try:
             found, reached = route(self._reader, rows.points, rows.ids)
@@ -129,14 +128,15 @@ class _Check:
             self._report(page, "it holds a record that the splits send elsewhere")
 
     def _check_table(self, block_keys: Ints) -> int:
-        """Returns the fingerprint of the table's records."""
+        """Test the record table, and return the fingerprint of its records."""
         header, total, done, last_id = self._header, 0, 0, -1
         for key, rows in self._readable_blocks(block_keys):
             if len(rows):
                 if rows.ids[0] <= last_id or not is_ascending(rows.ids) or int(rows.ids[-1]) >= header.next_id:
                     self._report(key, "ids here or in the next blocks repeat, or were never given out")
-                if rows.codes().min() < 0 or rows.codes().max() > header.labels:
-                    self._report(key, "a label here or in the next blocks is not in the dictionary")
+                for column, values in rows.columns.items():
+                    if problem := KINDS[column.kind].find_problem(header, values):
+                        self._report(key, f"a {column.name} here or in the next blocks {problem}")
                 if not np.isfinite(rows.points).all():
                     self._report(key, "a point here or in the next blocks is not finite")
                 for document in payloads.references(rows)[1]["key"].tolist():
@@ -180,7 +180,7 @@ class _Check:
 
     def _fingerprint(self, rows: Rows) -> int:
         coordinates = rows.points.astype(np.float64, copy=False).view(np.int64)
-        return int(fingerprint(coordinates, rows.points.shape[1], self._reader.layout.dim, rows.for_kernel()))
+        return int(fingerprint(self._reader.layout_view, coordinates, rows.points.shape[1], rows.view()))
 
     def _find_differences(self) -> None:
         reader, before = self._reader, len(self._faults)
@@ -191,7 +191,7 @@ class _Check:
                 both = np.flatnonzero(~differs)
                 stored = table.look_up(reader, rows.ids[both], payloads=False)[0]
                 differs[both] = (stored.points != rows.points[both, : reader.layout.dim]).any(axis=1)
-                differs[both] |= stored.codes() != rows.codes()[both]
+                differs[both] |= stored.columns_differ(rows.take(both))
                 homes = pages.entries["page"].repeat(pages.entries["count"])
                 for page, record_id in zip(homes[differs].tolist(), rows.ids[differs].tolist(), strict=True):
                     self._report(page, f"id {record_id} differs from the record table")

@@ -34,7 +34,7 @@ _VALUE = np.dtype([("key", np.int64), ("at", np.int64), ("length", np.int64)])
 _FREE, _UNKNOWN, _IN_USE, _INDEXED = range(4)
 
 
-class Wreck:
+class DamagedFile:
     def __init__(self, generation: str) -> None:
         self.faults: list[str] = []
         data_path = os.path.join(generation, DATA_FILE)
@@ -58,7 +58,7 @@ class Wreck:
         self._blocks = self._find_blocks()
 
     def document(self, key: int, only_current: bool) -> bytes | None:
-        """The current copy, or else the longest: a label chunk only grows."""
+        """Return the current copy, or else the longest: a label chunk only grows."""
         copies = self._values[self._keys.searchsorted(key) : self._keys.searchsorted(key, "right")]
         for trust, length, at in sorted(zip(self._trust(copies), copies["length"], copies["at"], strict=True))[::-1]:
             if trust >= _IN_USE or not only_current:
@@ -68,7 +68,7 @@ class Wreck:
         return None
 
     def blocks(self, current: bool) -> Iterator[tuple[Rows, int, int]]:
-        """The records of each block that is current, or that may be, and the range of ids that it covers."""
+        """Yield the records of each block that is current, or that may be, and the range of ids that it covers."""
         if not current and self._knows_all_free:
             return  # the others are known to be replaced
         trust = self._trust(self._blocks)
@@ -83,7 +83,7 @@ class Wreck:
             yield self._block(at), first, last
 
     def leaves(self) -> Iterator[Rows]:
-        """The records of each current leaf."""
+        """Yield the records of each current leaf."""
         layout, last_page = self.header.layout, keys.LAST_PAGE if self.count is None else self.header.next_page - 1
         pages = self._indexed[(self._indexed["key"] >= keys.FIRST_PAGE) & (self._indexed["key"] <= last_page)]
         for key, at, length in pages[self._trust(pages) == _INDEXED].tolist():
@@ -92,17 +92,17 @@ class Wreck:
             elif (entry := entry_for(self.snapshot, key, at))["height"] == 0:
                 with suppress(DamagedPageError):
                     rows = rows_of(self._reader, entry)
-                    yield Rows(np.ascontiguousarray(rows.points[:, : layout.dim], layout.dtype), rows.ids, rows.labels)
+                    yield Rows(np.ascontiguousarray(rows.points[:, : layout.dim], layout.dtype), rows.ids, rows.columns)
 
     def _values_in_any_leaf(self) -> Iterator[tuple[int, int, int]]:
-        """LMDB's leaves outlive the branches above them, and older copies of them still lead to what is unchanged."""
+        """Yield the values in all of LMDB's leaves, since even old and orphaned ones lead to what is unchanged."""
         data, page_size = self._data, self._page_size
         for page in range(len(data) // page_size):
             if btree.count_nodes(data, len(data), page_size, page) and btree.is_leaf(data, page_size, page):
                 yield from survey.values(data, page_size, page, survey.ignore_damage)
 
     def _read_free_list(self) -> tuple[Array, bool]:
-        """Which pages are free, and whether all the others are surely in use."""
+        """Return which pages are free, and whether all the others are surely in use."""
         data, page_size, meta, problems = self._data, self._page_size, self.snapshot.meta, list[str]()
         listed = np.unique(np.fromiter(survey.free_pages(data, meta, problems.append), np.int64))
         listed = listed[(listed >= 2) & (listed <= meta.last_page)]
@@ -126,7 +126,7 @@ class Wreck:
         return np.where(self._is_free[values["at"] // self._page_size], _FREE, trust)
 
     def _find_blocks(self) -> Array:
-        """Every record block in the file whose checksum is right, in the order of their keys."""
+        """Return every record block in the file whose checksum is right, in the order of their keys."""
         named = self._values[self._values["key"] < keys.HEADER]
         named = named[np.array([is_sound_value(self._reader.pager, *value) for value in named.tolist()], bool)]
         indexed = self._indexed[self._indexed["key"] < keys.HEADER]
@@ -135,7 +135,7 @@ class Wreck:
         return np.unique(np.concatenate((named, np.fromiter(self._unnamed_blocks(named["at"]), _VALUE))))
 
     def _unnamed_blocks(self, named: Array) -> Iterator[tuple[int, int, int]]:
-        """Blocks whose key is lost. Any page fits some key, so the key must also be where its range would end."""
+        """Yield blocks whose key is lost. Any page fits some key, so that must also be where its range would end."""
         size, page_size = self.header.layout.page_bytes, self._page_size
         starts = range(2 * page_size + LMDB_HEADER, len(self._data) - size + 1, page_size)
         large = (at for at in starts if btree.overflow_pages(self._data, page_size, at // page_size))
@@ -157,7 +157,7 @@ class Wreck:
 
 
 def _newest_meta(data: memoryview) -> tuple[survey.Meta, bool]:
-    """The meta page of the last commit, and whether that is sure."""
+    """Return the meta page of the last commit, and whether that is sure."""
     page_size = survey.read_page_size(data) or OS_PAGE
     if len(data) < 2 * page_size:
         return survey.Meta(page_size, btree.NO_ROOT, btree.NO_ROOT, 0, 0, 0), False

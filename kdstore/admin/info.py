@@ -46,7 +46,7 @@ def describe(directory: Directory) -> dict[str, Any]:
         "leaf_pages": header.leaf_pages,
         "branch_pages": header.branch_pages,
         "record_pages": header.record_pages,
-        "leaf_fill": round(header.count / max(1, header.leaf_pages * layout.leaf_capacity(header.labels > 0)), 3),
+        "leaf_fill": round(header.count / max(1, header.leaf_pages * layout.leaf_capacity(header.columns)), 3),
         "bytes": size,
         "bytes_used": used,
         "bytes_free": size - used,
@@ -59,7 +59,7 @@ def describe(directory: Directory) -> dict[str, Any]:
 def _spare_pages(header: Header) -> float:
     """About how many pages a rewrite would save."""
     layout = header.layout
-    leaves = header.count / layout.leaf_fill(header.labels > 0)
+    leaves = header.count / layout.leaf_fill(header.columns)
     # The size of payloads is unknown, so their blocks count as full.
     blocks = (
         header.record_pages if header.has_payloads else header.count * (layout.point_bytes + 14) / layout.page_bytes

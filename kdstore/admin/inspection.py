@@ -7,7 +7,7 @@ import numpy as np
 from kdstore.errors import CorruptStoreError, InvalidInputError
 from kdstore.pages.page import Entry, Head
 from kdstore.pages.reader import Reader
-from kdstore.records import labels
+from kdstore.records.columns import KINDS
 from kdstore.results import Array
 from kdstore.storage import btree, keys
 from kdstore.storage.layout import BODY_AT, HEAD_AT
@@ -17,7 +17,7 @@ from kdstore.tree.walk import pages_under, rows_of
 
 
 def levels(reader: Reader) -> list[dict[str, Any]]:
-    """From the root down. A page's height is the longest way from it to a leaf; its items are children or records."""
+    """Describe each height, from the root down. A page's items are its children or its records."""
     found: dict[int, dict[str, Any]] = {}
     for pages in pages_under(reader, Outline.of_root(reader)):
         entries = pages.entries
@@ -32,7 +32,7 @@ def levels(reader: Reader) -> list[dict[str, Any]]:
             level["least_items"] = min(level["least_items"], int(items[here].min()))
             level["most_items"] = max(level["most_items"], int(items[here].max()))
     for height, level in found.items():
-        capacity = reader.layout.fanout if height else reader.layout.leaf_capacity(reader.header.labels > 0)
+        capacity = reader.layout.fanout if height else reader.layout.leaf_capacity(reader.header.columns)
         level["fill"] = round(level["items"] / level["pages"] / capacity, 3)
     return [found[height] for height in sorted(found, reverse=True)]
 
@@ -48,10 +48,10 @@ def decode_page(reader: Reader, page: int) -> dict[str, Any]:
     if entry["height"] == 0:
         entry["count"] = np.clip(entry["count"], 0, reader.layout.leaf_capacity())
         rows = rows_of(reader, entry)
-        columns = zip(
-            rows.ids.tolist(), rows.points[:, :dim].tolist(), labels.decode(reader, rows.codes()), strict=True
-        )
-        records = [{"id": record_id, "point": point, "label": label} for record_id, point, label in columns]
+        shown = {"id": rows.ids.tolist(), "point": rows.points[:, :dim].tolist()}
+        for column in reader.layout.schema:
+            shown[column.name] = KINDS[column.kind].decode(reader, rows.column(column))
+        records = [dict(zip(shown, values, strict=True)) for values in zip(*shown.values(), strict=True)]
         return {**summary, "kind": "leaf", "records": records}
     children, _ = children_of(reader, entry)
     return {
@@ -66,12 +66,12 @@ def decode_page(reader: Reader, page: int) -> dict[str, Any]:
 
 
 def head_at(snapshot: Snapshot, at: int) -> np.void:
-    """Unverified."""
+    """Return the head of the page at that place in the file, unverified."""
     return np.frombuffer(snapshot.data, Head.dtype, 1, at + HEAD_AT).copy()[0]  # type: ignore[no-any-return]
 
 
 def entry_for(snapshot: Snapshot, page: int, at: int) -> Array:
-    """An entry by which to fetch a page without its parent."""
+    """Return an entry by which to fetch a page without its parent."""
     head, entry = head_at(snapshot, at), np.zeros(1, Entry.dtype)
     entry["page"], entry["count"], entry["height"] = page, head["count"], head["height"]
     return entry

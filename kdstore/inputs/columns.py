@@ -1,62 +1,65 @@
 """Checks the columns of a write, and serialises its payloads, before anything is changed."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from kdstore import budget
 from kdstore.errors import InvalidInputError
-from kdstore.inputs.arguments import as_ids, as_points, is_bare, is_integer, show
-from kdstore.inputs.arrays import as_list, length_of, require_no_unit
-from kdstore.inputs.packing import PYTHON_BYTES_A_PAYLOAD, pack_payloads
-from kdstore.results import Array, Ints, Label
-from kdstore.storage.layout import Layout
+from kdstore.inputs.arguments import as_ids, as_points, is_bare, show
+from kdstore.inputs.arrays import length_of, require_no_unit
+from kdstore.inputs.labels import check_labels
+from kdstore.inputs.packing import PYTHON_BYTES_A_PAYLOAD, as_items, pack_payloads
+from kdstore.pages.rows import Rows
+from kdstore.results import Array, Ints
+from kdstore.storage.layout import Column, Layout
 
-MAX_LABEL_BYTES = 255
+# For each kind of column: takes a sequence and the number of its first row, and refuses it or gives an array of
+# its values, with whatever else the kind's `encode` needs.
+CHECKS: dict[str, Callable[[Any, int], tuple[Array, Any]]] = {"labels": check_labels}
+
+# The caller's argument for each column. None leaves the column out.
+Given = Mapping[Column, Any]
 
 
 @dataclass(slots=True)
-class Columns:
-    """A column is None if it was left out."""
+class CheckedRows(Rows):
+    """A write's rows, with the columns that the caller gave. Those and the payloads are not encoded yet."""
 
-    count: int
-    is_single: bool
-    points: Array | None
-    ids: Ints | None
+    is_single: bool = False
     first_row: int = 0  # in the caller's source, for error messages
-    labels: list[Label] | None = None  # each once
-    label_row: int = 0  # the caller's row with the first of `labels`
-    label_places: Array | None = None  # for each row, 1 + its place in `labels`, or 0 for none
-    payloads: list[bytes] | None = None  # as msgpack; empty for none
+    has_points: bool = True
+    has_ids: bool = True
+    extras: dict[Column, Any] = field(default_factory=dict)  # what each column's check gave beside its array
+    packed: list[bytes] | None = None  # the payloads as msgpack; empty for none
 
     @property
     def nbytes(self) -> int:
-        payload_bytes = (
-            0 if self.payloads is None else sum(map(len, self.payloads)) + PYTHON_BYTES_A_PAYLOAD * self.count
-        )
-        return (0 if self.points is None else self.points.nbytes) + 12 * self.count + payload_bytes + 500
+        packed = 0 if self.packed is None else sum(map(len, self.packed)) + PYTHON_BYTES_A_PAYLOAD * len(self)
+        return super(CheckedRows, self).nbytes + packed + budget.BATCH_OVERHEAD_BYTES
 
 
-def with_points(layout: Layout, points: Any, ids: Any, labels: Any, payloads: Any, first_row: int = 0) -> Columns:
-    checked, is_single = as_points(points, layout, first_row)
-    columns = Columns(len(checked), is_single, checked, None, first_row)
-    if ids is not None:
-        columns.ids, _ = _as_id_column(ids, first_row)
-        if len(columns.ids) != columns.count:
-            raise InvalidInputError(f"there are {columns.count} rows, but {len(columns.ids)} ids")
-    return _complete(columns, labels, payloads)
+def with_points(layout: Layout, points: Any, ids: Any, given: Given, payloads: Any, first_row: int = 0) -> CheckedRows:
+    points, is_single = as_points(points, layout, first_row)
+    checked = np.empty(len(points), np.int64) if ids is None else _as_id_column(ids, first_row)[0]
+    if len(checked) != len(points):
+        raise InvalidInputError(f"there are {len(points)} rows, but {len(checked)} ids")
+    rows = CheckedRows(points, checked, is_single=is_single, first_row=first_row, has_ids=ids is not None)
+    return _complete(rows, given, payloads)
 
 
-def without_points(ids: Any, labels: Any, payloads: Any) -> Columns:
-    if payloads is None and is_bare(labels) and isinstance(ids, (set, frozenset)):
+def without_points(ids: Any, given: Given, payloads: Any) -> CheckedRows:
+    if payloads is None and isinstance(ids, (set, frozenset)) and all(map(is_bare, given.values())):
         ids = list(ids)  # no column goes with them, so their order does not matter
     checked, is_single = _as_id_column(ids, 0)
-    return _complete(Columns(len(checked), is_single, None, checked), labels, payloads)
+    rows = CheckedRows(np.empty((len(checked), 0)), checked, is_single=is_single, has_points=False)
+    return _complete(rows, given, payloads)
 
 
 def as_column(values: Any, count: int, what: str) -> Any:
-    """A flat sequence, which slices by position. It may still be the caller's."""
+    """Return a flat sequence, which slices by position. It may still be the caller's."""
     require_no_unit(values, what)
     if is_bare(values) or not hasattr(values, "__iter__"):
         raise InvalidInputError(f"{what} must be a sequence with one for each of {count} rows, not {show(values)}")
@@ -78,32 +81,11 @@ def copy_column(values: Any, count: int, what: str) -> Any:
 
 
 def as_payloads(values: Any, count: int) -> Any:
-    return _as_items(copy_column(values, count, "payloads"))
-
-
-def as_label(value: Any, row: int = 0) -> Label:
-    if is_integer(value) and -(2**63) <= int(value) < 2**63:
-        return int(value)
-    if isinstance(value, str) and len(value) <= MAX_LABEL_BYTES:
-        try:
-            if len(encoded := value.encode()) <= MAX_LABEL_BYTES:
-                return encoded.decode()
-        except UnicodeEncodeError:
-            pass
-    raise InvalidInputError(
-        f"label in row {row} is {show(value)}: a label is a 64-bit int, or text of up to {MAX_LABEL_BYTES} bytes"
-    )
-
-
-def as_labels(values: Any) -> list[Label]:
-    """One label, or any collection of them."""
-    is_text = isinstance(values, (str, bytes, bytearray))
-    is_one = is_text or not isinstance(values, Iterable) or getattr(values, "ndim", 1) != 1
-    return [as_label(value, row) for row, value in enumerate([values] if is_one else as_list(values, "labels"))]
+    return as_items(copy_column(values, count, "payloads"))
 
 
 def _as_id_column(ids: Any, first_row: int) -> tuple[Ints, bool]:
-    """And whether it was one bare id."""
+    """Return the ids, and whether they were one bare id."""
     if isinstance(ids, (set, frozenset)):
         raise InvalidInputError("ids must be in the order of their rows, and a set has none")
     checked, shape = as_ids(ids, first_row)
@@ -112,43 +94,14 @@ def _as_id_column(ids: Any, first_row: int) -> tuple[Ints, bool]:
     return checked, shape == ()
 
 
-def _complete(columns: Columns, labels: Any, payloads: Any) -> Columns:
-    count, first_row = columns.count, columns.first_row
-    if labels is not None and (columns.is_single or is_bare(labels)):
-        columns.labels, columns.label_places = [as_label(labels, first_row)][:count], np.ones(count, np.int32)
-        columns.label_row = first_row
-    elif labels is not None:
-        columns.labels, columns.label_places = _distinct_labels(copy_column(labels, count, "labels"), first_row)
-        columns.label_row = first_row + int((columns.label_places == 1).argmax()) if count else 0
+def _complete(rows: CheckedRows, given: Given, payloads: Any) -> CheckedRows:
+    count, first_row = len(rows.ids), rows.first_row
+    for column, values in given.items():
+        if values is not None:
+            is_one = rows.is_single or is_bare(values)
+            values = [values] if is_one else copy_column(values, count, f"{column.name}s")
+            checked, rows.extras[column] = CHECKS[column.kind](values, first_row)
+            rows.columns[column] = checked.repeat(count) if is_one and count != 1 else checked
     if payloads is not None:
-        values = [payloads] if columns.is_single else as_payloads(payloads, count)
-        columns.payloads = pack_payloads(values, first_row)
-    return columns
-
-
-def _as_items(column: Any) -> Any:
-    """Python's values for NumPy's, and None for masked ones. Times are left alone, as they would turn into ints."""
-    return column.tolist() if isinstance(column, np.ndarray) and column.dtype.kind not in "mM" else column
-
-
-def _distinct_labels(values: Any, first_row: int) -> tuple[list[Label], Array]:
-    if type(values) is np.ndarray and values.dtype.kind in "iu" and np.can_cast(values.dtype, np.int64):
-        distinct, inverse = np.unique(values, return_inverse=True)
-        return distinct.tolist(), inverse + 1
-    values = _as_items(values)
-    # 1, 1.0 and True are one key of a dict, so other types must be dealt with first.
-    if not {*map(type, values)} <= {int, str, type(None)}:
-        values = [value if value is None else as_label(value, row) for row, value in enumerate(values, first_row)]
-    places: dict[Any, int] = {None: 0}
-    found = np.array([places.setdefault(value, len(places)) for value in values], np.int32)
-    labels = list(places)[1:]
-    for label in labels:
-        try:
-            is_good = type(as_label(label)) is type(labels[0])
-        except InvalidInputError:
-            is_good = False
-        if not is_good:
-            row = first_row + values.index(label)
-            as_label(label, row)
-            raise InvalidInputError(f"label in row {row} is {show(label)}: labels must be all int or all str")
-    return labels, found
+        rows.packed = pack_payloads([payloads] if rows.is_single else as_payloads(payloads, count), first_row)
+    return rows

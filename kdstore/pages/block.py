@@ -1,50 +1,67 @@
-"""The fields of a record block: records in the order of their ids, which are stored as runs."""
+"""The layout of a record block: runs of ids, points, a field for each column, and payloads, in the order of ids."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from kdstore.jit.compiling import compiled, inlined
-from kdstore.jit.memory import view
+from kdstore.jit.memory import copy, view
 from kdstore.jit.structs import Bytes, Int32s, Int64s, Pointer
-from kdstore.pages.page import RECORD_BLOCK, LayoutView, head_of
-from kdstore.storage.layout import BIN_HEADER, BODY_AT, INLINE_PAYLOAD_BYTES
+from kdstore.pages.gather import is_zero
+from kdstore.pages.overlay import first_not_below
+from kdstore.pages.page import (
+    RECORD_BLOCK,
+    LayoutView,
+    add_column_fields,
+    add_field,
+    close_frame,
+    column_at,
+    head_of,
+    item_bytes,
+    open_frame,
+)
+from kdstore.pages.rows import RowsView
+from kdstore.storage.layout import BIN_HEADER, BODY_AT, ID_BYTES, INLINE_PAYLOAD_BYTES
 
-BLOCK_OVERHEAD = BODY_AT + 6 * BIN_HEADER
-RUN_BYTES = 10
+_RUN_END_BYTES, _PAYLOAD_END_BYTES = 2, 4
+RUN_BYTES = ID_BYTES + _RUN_END_BYTES
+_OTHER_FIELDS = 5  # beside the columns, after the first: run ends, points, payload ends, payloads and filler
 
 
 class Block(NamedTuple):
     run_ids: Int64s  # the first id of each run of consecutive ones
     run_ends: Pointer  # uint16: the row after each run
     points: Bytes
-    labels: Int32s
+    columns: Bytes  # the first one's field
     payload_ends: Int32s
     payloads: Bytes
 
 
 @inlined
-def field_sizes(layout: LayoutView, runs: int, rows: int, has_labels: int, has_payloads: int) -> tuple[int, ...]:
-    """Of the fields before the payloads."""
-    return 8 * runs, 2 * runs, rows * layout.point_bytes, 4 * rows * has_labels, 4 * rows * has_payloads
+def block_of(layout: LayoutView, page: Bytes) -> Block:
+    head, run_ids = head_of(page), view(page, BODY_AT, np.int64)
+    run_ends = view(run_ids, head.size * ID_BYTES + BIN_HEADER, np.uint16)
+    points = view(run_ends, head.size * _RUN_END_BYTES + BIN_HEADER, np.uint8)
+    columns = points + (head.count * layout.point_bytes + BIN_HEADER)
+    payload_ends = view(column_at(layout, columns, head.columns, head.count, layout.column_count), 0, np.int32)
+    payloads = view(payload_ends, head.count * head.has_payloads * _PAYLOAD_END_BYTES + BIN_HEADER, np.uint8)
+    return Block(run_ids, run_ends, points, columns, payload_ends, payloads)
 
 
 @inlined
-def block_of(layout: LayoutView, page: Bytes) -> Block:
-    head = head_of(page)
-    sizes = field_sizes(layout, head.size, head.count, head.has_labels, head.has_payloads)
-    run_ids = view(page, BODY_AT, np.int64)
-    run_ends = view(run_ids, sizes[0] + BIN_HEADER, np.uint16)
-    points = view(run_ends, sizes[1] + BIN_HEADER, np.uint8)
-    labels = view(points, sizes[2] + BIN_HEADER, np.int32)
-    payload_ends = view(labels, sizes[3] + BIN_HEADER, np.int32)
-    payloads = view(payload_ends, sizes[4] + BIN_HEADER, np.uint8)
-    return Block(run_ids, run_ends, points, labels, payload_ends, payloads)
+def room_of(layout: LayoutView) -> int:
+    """Return the bytes that a block has for its runs, rows and payloads."""
+    return layout.page_bytes - BODY_AT - (_OTHER_FIELDS + layout.column_count) * BIN_HEADER
+
+
+@inlined
+def bytes_a_row(layout: LayoutView, columns: int, has_payloads: int) -> int:
+    return int(layout.point_bytes + layout.column_bytes[columns] + _PAYLOAD_END_BYTES * has_payloads)
 
 
 @inlined
 def end_before(ends: Pointer, index: int) -> int:
-    """Where item `index` starts, given where each item ends."""
+    """Return where item `index` starts, given where each item ends."""
     return ends[index - 1] if index > 0 else 0
 
 
@@ -59,13 +76,16 @@ def payload_bytes(layout: LayoutView, page: Bytes, start: int, stop: int) -> int
 @compiled
 def is_sound_block(layout: LayoutView, page: Bytes, last_id: int) -> bool:
     head = head_of(page)
-    if head.height != RECORD_BLOCK or (head.has_labels | head.has_payloads) & ~1 or head.first_id < 0:
+    if (
+        head.height != RECORD_BLOCK
+        or head.columns >> layout.column_count
+        or head.has_payloads & ~1
+        or head.first_id < 0
+    ):
         return False
     if not 0 <= head.size <= head.count <= layout.page_bytes:
         return False
-    room = layout.page_bytes - BLOCK_OVERHEAD
-    for size in field_sizes(layout, head.size, head.count, head.has_labels, head.has_payloads):
-        room -= size
+    room = room_of(layout) - head.size * RUN_BYTES - head.count * bytes_a_row(layout, head.columns, head.has_payloads)
     if room < 0:
         return False
     block, row, previous_id = block_of(layout, page), 0, head.first_id - 1
@@ -79,3 +99,90 @@ def is_sound_block(layout: LayoutView, page: Bytes, last_id: int) -> bool:
         if not start <= block.payload_ends[i] <= min(room, start + INLINE_PAYLOAD_BYTES):
             return False
     return bool(row == head.count)
+
+
+@compiled
+def find_row(layout: LayoutView, page: Bytes, record_id: int) -> tuple[int, int]:
+    """Return the number of rows before the id, and of those up to it: one more, if it is there."""
+    block, runs = block_of(layout, page), head_of(page).size
+    run = first_not_below(block.run_ids, runs, record_id)
+    start = end_before(block.run_ends, run)
+    if run < runs and block.run_ids[run] == record_id:
+        return start, start + 1
+    if run == 0:
+        return 0, 0
+    previous = end_before(block.run_ends, run - 1)
+    offset = record_id - block.run_ids[run - 1]
+    return (previous + offset, previous + offset + 1) if offset < start - previous else (start, start)
+
+
+@compiled
+def read_block(layout: LayoutView, page: Bytes, start: int, stop: int, target: RowsView) -> None:
+    """Append some of the block's rows to `target`."""
+    head, block, at, count = head_of(page), block_of(layout, page), target.count, stop - start
+    run, row = first_not_below(block.run_ends, head.size, start + 1), start
+    while row < stop:
+        first_id, first_row = block.run_ids[run], end_before(block.run_ends, run)
+        ids, end = target.ids + (at - start), min(stop, block.run_ends[run])
+        for i in range(row, end):
+            ids[i] = first_id + (i - first_row)
+        run, row = run + 1, end
+    copy(target.points + at * layout.point_bytes, block.points + start * layout.point_bytes, count * layout.point_bytes)
+    for place in range(layout.column_count):
+        size = item_bytes(layout, head.columns & target.columns, place)
+        if size > 0:
+            values = column_at(layout, block.columns, head.columns, head.count, place)
+            copy(target.arrays[place].values + at * size, values + start * size, count * size)
+    if target.has_payloads:
+        base = target.offsets[at]
+        first = end_before(block.payload_ends, start) if head.has_payloads else 0
+        for i in range(count):
+            target.offsets[at + i + 1] = base + (block.payload_ends[start + i] - first if head.has_payloads else 0)
+        copy(target.payloads + base, block.payloads + first, target.offsets[at + count] - base)
+    target.count += count
+
+
+@inlined
+def payloads_between(rows: RowsView, start: int, stop: int) -> int:
+    return rows.offsets[stop] - rows.offsets[start] if rows.has_payloads else 0
+
+
+@compiled
+def survey(layout: LayoutView, rows: RowsView, start: int, stop: int) -> tuple[int, int, int]:
+    """Return what a block of some rows needs: its number of runs, its columns, and whether it has payloads."""
+    runs, columns = min(1, stop - start), 0
+    for row in range(start + 1, stop):
+        runs += rows.ids[row] - 1 != rows.ids[row - 1]
+    for place in range(layout.column_count):
+        size = item_bytes(layout, rows.columns, place)
+        if size > 0 and not is_zero(rows.arrays[place].values + start * size, (stop - start) * size):
+            columns |= 1 << place
+    return runs, columns, int(payloads_between(rows, start, stop) > 0)
+
+
+@inlined
+def write_block(layout: LayoutView, page: Bytes, rows: RowsView, start: int, stop: int, first_id: int) -> None:
+    head, count, payloads = head_of(page), stop - start, payloads_between(rows, start, stop)
+    runs, columns, has_payloads = survey(layout, rows, start, stop)
+    at = add_field(page, open_frame(layout, page, runs * ID_BYTES), runs * _RUN_END_BYTES)
+    at = add_column_fields(layout, page, add_field(page, at, count * layout.point_bytes), columns, count)
+    at = add_field(page, at, count * has_payloads * _PAYLOAD_END_BYTES)
+    close_frame(layout, page, add_field(page, at, payloads))
+    head.height, head.count, head.size, head.first_id = RECORD_BLOCK, count, runs, first_id
+    head.columns, head.has_payloads = columns, has_payloads
+    block, ids, run = block_of(layout, page), rows.ids + start, -1
+    for row in range(count if runs > 1 else runs):
+        if row == 0 or ids[row] - 1 != ids[row - 1]:
+            run += 1
+            block.run_ids[run] = ids[row]
+        block.run_ends[run] = row + 1 if runs > 1 else count
+    copy(block.points, rows.points + start * layout.point_bytes, count * layout.point_bytes)
+    for place in range(layout.column_count):
+        size = item_bytes(layout, columns, place)
+        if size > 0:
+            values = rows.arrays[place].values + start * size
+            copy(column_at(layout, block.columns, columns, count, place), values, count * size)
+    if has_payloads:
+        for row in range(count):
+            block.payload_ends[row] = payloads_between(rows, start, start + row + 1)
+        copy(block.payloads, rows.payloads + rows.offsets[start], payloads)

@@ -94,7 +94,7 @@ class Draft(Writer):
         """Return a copy that later changes to this draft do not reach."""
         twin = copy.copy(self)
         twin.header, twin.documents, twin.serial = self.header.copy(), dict(self.documents), new_serial()
-        twin.new_labels, twin._dropped = dict(self.new_labels), []
+        twin.new_values, twin._dropped = {column: dict(new) for column, new in self.new_values.items()}, []
         twin.overlay, twin._held = _with_room(self.overlay, self.overlay.size), list(self._held)
         return twin
 

@@ -1,39 +1,77 @@
-"""Writing and reading leaves, and summing up any tree page for its parent."""
+"""The layout of a leaf: its coordinates axis by axis, its ids, and a field for each column of the schema.
 
-from kdstore.jit.compiling import compiled, kernel
-from kdstore.jit.memory import copy, view
+Each array has room for `head.size` rows, of which the first `head.count` are in use.
+"""
+
+import numpy as np
+
+from kdstore.jit.compiling import compiled, inlined
+from kdstore.jit.memory import clear, copy, view
 from kdstore.jit.simd import LANES, first_lanes, largest, load, maximum, minimum, smallest, splat, where
-from kdstore.jit.structs import Bytes, Int32s, Int64s, Pointer, Struct
+from kdstore.jit.structs import Bytes, Int32s, Int64s, Pointer
+from kdstore.pages.gather import gather, is_zero
 from kdstore.pages.page import (
-    Entries,
     Entry,
     LayoutView,
+    add_column_fields,
+    add_field,
+    close_frame,
     code_bit,
-    codes_of,
+    column_at,
     coordinates_of,
-    entries_of,
-    frame,
     head_of,
-    ids_of,
+    item_bytes,
+    open_frame,
 )
-from kdstore.pages.pager import DamagedPageError, Pager, fetch
+from kdstore.pages.rows import RowsView
 from kdstore.space.base import Space
 from kdstore.storage.keys import MAX_ID
+from kdstore.storage.layout import BIN_HEADER, BODY_AT, ID_BYTES
 
 
-class Columns(Struct):
-    """Records on their way into new leaves."""
+class Transposed(RowsView):
+    """Rows on their way into new leaves, with their points axis by axis. Splits reorder all but their columns."""
 
-    coordinates: Bytes  # column by column
-    stride: int
-    ids: Int64s
-    labels: Int32s
-    has_labels: bool
+    stride: int  # from one axis to the next
+    origins: Int32s  # each row's place in the columns
+
+
+@inlined
+def ids_of(layout: LayoutView, leaf: Bytes) -> Int64s:
+    """Return the ids. They may end the page, so unlike the coordinates they cannot be read by whole vectors."""
+    return view(leaf, BODY_AT + head_of(leaf).size * layout.tree_point_bytes + BIN_HEADER, np.int64)
+
+
+@inlined
+def column_of(layout: LayoutView, leaf: Bytes, place: int) -> Bytes:
+    head = head_of(leaf)
+    first = view(ids_of(layout, leaf), head.size * ID_BYTES + BIN_HEADER, np.uint8)
+    return column_at(layout, first, head.columns, head.size, place)
+
+
+@inlined
+def has_codes(layout: LayoutView, leaf: Bytes) -> bool:
+    return bool(head_of(leaf).columns >> layout.summarised & 1)
+
+
+@inlined
+def codes_of(layout: LayoutView, leaf: Bytes) -> Int32s:
+    """Return the column that branches summarise. It can be read only if the leaf `has_codes`."""
+    return view(column_of(layout, leaf, layout.summarised), 0, np.int32)
+
+
+@compiled
+def is_sound_leaf(layout: LayoutView, leaf: Bytes) -> bool:
+    """Return whether kernels can read it without leaving it."""
+    head = head_of(leaf)
+    if head.columns >> layout.column_count != 0:
+        return False
+    return bool(0 < head.count <= head.size == layout.capacities[head.columns])
 
 
 @compiled
 def extent(lows: Pointer, highs: Pointer, count: int) -> tuple[float, float]:
-    """The least of `lows` and the greatest of `highs`."""
+    """Return the least of `lows` and the greatest of `highs`."""
     low, high = splat(lows[0], lows), splat(highs[0], highs)
     for at in range(0, count, LANES):
         valid = first_lanes(count - at)
@@ -43,94 +81,101 @@ def extent(lows: Pointer, highs: Pointer, count: int) -> tuple[float, float]:
 
 
 @compiled
-def summarise(space: Space, layout: LayoutView, page: Bytes, entry: Entry, box: Pointer) -> None:
-    """Set all that a parent knows about the page but its number."""
-    head, columns = head_of(page), coordinates_of(space, page)
-    least_id, labels = MAX_ID, 0
-    if head.height == 0:
-        items, stride, upper = head.count, head.size, columns
-        ids, codes = ids_of(layout, page), codes_of(layout, page)
-        for row in range(items):
-            least_id = min(least_id, ids[row])
-        for row in range(items if head.has_labels else 1):
-            labels |= code_bit(codes[row] if head.has_labels else 0)
+def summarise_leaf(space: Space, layout: LayoutView, leaf: Bytes, entry: Entry, box: Pointer) -> None:
+    """Set all that a parent knows about the leaf but its number."""
+    head, ids, codes = head_of(leaf), ids_of(layout, leaf), codes_of(layout, leaf)
+    count, least_id, bits = head.count, MAX_ID, 0
+    for row in range(count):
+        least_id = min(least_id, ids[row])
+    if has_codes(layout, leaf):
+        for row in range(count):
+            bits |= code_bit(codes[row])
     else:
-        items, stride, upper = head.size, layout.fanout, columns + layout.tree_dim * layout.fanout
-        entries = entries_of(layout, page)
-        for i in range(items):
-            least_id, labels = min(least_id, entries[i].least_id), labels | entries[i].code_bits
-    entry.count, entry.height, entry.least_id, entry.code_bits = head.count, head.height, least_id, labels
+        bits = code_bit(0)
+    entry.count, entry.height, entry.least_id, entry.code_bits = count, 0, least_id, bits
     for axis in range(layout.tree_dim):
-        box[axis], box[layout.tree_dim + axis] = extent(columns + axis * stride, upper + axis * stride, items)
+        values = coordinates_of(space, leaf) + axis * head.size
+        box[axis], box[layout.tree_dim + axis] = extent(values, values, count)
 
 
-@kernel
-def write_leaves(
-    space: Space,
-    layout: LayoutView,
-    source: Columns,
-    start: int,
-    entries: Entries,
-    count: int,
-    boxes: Pointer,
-    pages: Bytes,
-) -> None:
-    """Deal consecutive records, from `start`, into a leaf for each entry."""
-    capacity = layout.least_capacity if source.has_labels else layout.capacity
-    coordinates = view(source.coordinates, 0, space.scalar)
+@inlined
+def write_leaf(space: Space, layout: LayoutView, leaf: Bytes, rows: Transposed, start: int, count: int) -> None:
+    head, capacity = head_of(leaf), layout.capacities[rows.columns]
+    at = add_field(leaf, open_frame(layout, leaf, capacity * layout.tree_point_bytes), capacity * ID_BYTES)
+    close_frame(layout, leaf, add_column_fields(layout, leaf, at, rows.columns, capacity))
+    head.size, head.columns = capacity, rows.columns
+    coordinates = view(rows.points, 0, space.scalar) + start
+    for axis in range(layout.tree_dim):
+        copy(coordinates_of(space, leaf) + axis * capacity, coordinates + axis * rows.stride, count)
+    copy(ids_of(layout, leaf), rows.ids + start, count)
+    _append_columns(layout, leaf, rows, rows.origins + start, count)
+
+
+@inlined
+def read_leaf(space: Space, layout: LayoutView, leaf: Bytes, target: RowsView) -> None:
+    """Append the leaf's records to `target`."""
+    head, at, dim = head_of(leaf), target.count, layout.tree_dim
+    for axis in range(dim):
+        values = coordinates_of(space, leaf) + axis * head.size
+        points = view(target.points, 0, values) + (at * dim + axis)
+        for row in range(head.count):
+            points[row * dim] = values[row]
+    copy(target.ids + at, ids_of(layout, leaf), head.count)
+    for place in range(layout.column_count):
+        size = item_bytes(layout, head.columns & target.columns, place)
+        if size > 0:
+            copy(target.arrays[place].values + at * size, column_of(layout, leaf, place), head.count * size)
+    target.count += head.count
+
+
+@compiled
+def append_to_leaf(space: Space, layout: LayoutView, leaf: Bytes, rows: RowsView, chosen: Int64s, count: int) -> bool:
+    """Add all the chosen rows, or none if the leaf lacks the room or a column for them. Returns whether it did."""
+    head, coordinates, points = head_of(leaf), coordinates_of(space, leaf), view(rows.points, 0, space.scalar)
+    if head.count + count > head.size:
+        return False
+    for place in range(layout.column_count):
+        size = item_bytes(layout, rows.columns & ~head.columns, place)
+        for i in range(count if size > 0 else 0):
+            if not is_zero(rows.arrays[place].values + chosen[i] * size, size):
+                return False
     for i in range(count):
-        leaf, rows = pages + i * layout.page_bytes, entries[i].count
-        frame(
-            leaf,
-            layout.page_bytes,
-            (capacity * layout.tree_point_bytes, 8 * capacity, 4 * capacity * source.has_labels),
-        )
-        head = head_of(leaf)
-        head.count, head.size, head.has_labels = rows, capacity, source.has_labels
         for axis in range(layout.tree_dim):
-            copy(coordinates_of(space, leaf) + axis * capacity, coordinates + axis * source.stride + start, rows)
-        copy(ids_of(layout, leaf), source.ids + start, rows)
-        copy(codes_of(layout, leaf), source.labels + start, rows * source.has_labels)
-        summarise(space, layout, leaf, entries[i], boxes + 2 * i * layout.tree_dim)
-        start += rows
+            coordinates[axis * head.size + head.count + i] = points[chosen[i] * layout.tree_dim + axis]
+        ids_of(layout, leaf)[head.count + i] = rows.ids[chosen[i]]
+    _append_columns(layout, leaf, rows, chosen, count)
+    return True
 
 
-@kernel
-def read_leaves(
-    space: Space,
-    pager: Pager,
-    entries: Entries,
-    missing: Int64s,
-    count: int,
-    points: Pointer,
-    ids: Int64s,
-    labels: Int32s,
-) -> None:
-    """Copy out the records of some leaves, row by row, leaving `missing` rows free after each leaf's."""
-    layout, total = pager.layout, 0
-    width = layout.tree_dim
-    for i in range(count):
-        leaf = fetch(pager, entries[i])
-        head, columns = head_of(leaf), coordinates_of(space, leaf)
-        rows = head.count
-        if rows + missing[i] != entries[i].count:
-            pager.suspect = entries[i].page
-            raise DamagedPageError("its count differs from its parent's")
-        for axis in range(width):
-            column, target = columns + axis * head.size, points + total * width + axis
-            for row in range(rows):
-                target[row * width] = column[row]
-        copy(ids + total, ids_of(layout, leaf), rows)
-        copy(labels + total, codes_of(layout, leaf), rows * (head.has_labels != 0))
-        total += entries[i].count
+@inlined
+def _append_columns(layout: LayoutView, leaf: Bytes, rows: RowsView, chosen: Pointer, count: int) -> None:
+    """Complete the new rows. A column that they lack needs nothing, since a leaf's spare rows are zero."""
+    head = head_of(leaf)
+    for place in range(layout.column_count):
+        size = item_bytes(layout, head.columns & rows.columns, place)
+        if size > 0:
+            gather(column_of(layout, leaf, place) + head.count * size, rows.arrays[place].values, size, chosen, count)
+    head.count += count
 
 
-@kernel
-def transpose(points: Pointer, count: int, width: int, target: Columns, start: int) -> None:
-    coordinates = view(target.coordinates, 0, points) + start
-    # In strips, so that the rows stay in cache while each column is written.
-    for first in range(0, count, 256):
-        for axis in range(width):
-            column = coordinates + axis * target.stride
-            for row in range(first, min(first + 256, count)):
-                column[row] = points[row * width + axis]
+@compiled
+def remove_from_leaf(space: Space, layout: LayoutView, leaf: Bytes, record_id: int) -> bool:
+    """Move the last row to the record's place, and zero that row. Returns whether the record was there."""
+    head, ids = head_of(leaf), ids_of(layout, leaf)
+    row, last = 0, head.count - 1
+    while row <= last and ids[row] != record_id:
+        row += 1
+    if row > last:
+        return False
+    for axis in range(layout.tree_dim):
+        values = coordinates_of(space, leaf) + axis * head.size
+        values[row], values[last] = values[last], 0
+    ids[row], ids[last] = ids[last], 0
+    for place in range(layout.column_count):
+        size = item_bytes(layout, head.columns, place)
+        if size > 0:
+            column = column_of(layout, leaf, place)
+            copy(column + row * size, column + last * size, size)
+            clear(column + last * size, size)
+    head.count = last
+    return True

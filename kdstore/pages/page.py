@@ -1,4 +1,4 @@
-"""The fields of tree pages, and the frame and checksum that all pages share."""
+"""What all pages share: the head, the msgpack frame, the fields of the schema's columns, and the checksum."""
 
 from typing import Annotated, Any
 
@@ -7,13 +7,14 @@ import numpy as np
 from kdstore.jit.compiling import compiled, inlined, kernel
 from kdstore.jit.memory import clear, struct_view, view
 from kdstore.jit.simd import swap_bytes
-from kdstore.jit.structs import Bytes, Int8, Int16, Int32, Int32s, Int64s, Pointer, Struct
+from kdstore.jit.structs import Bytes, Int8, Int16, Int32, Int64s, Pointer, Struct
 from kdstore.space.base import Space
-from kdstore.storage.layout import BIN_HEADER, BODY_AT, ENTRY_BYTES, HEAD_AT, Layout
+from kdstore.storage.layout import BIN_HEADER, BODY_AT, ENTRY_BYTES, HEAD_AT, Layout, bytes_of
 
 RECORD_BLOCK = -1  # in place of a height
 
 _MSGPACK_ARRAY, _MSGPACK_BIN32 = 0x90, 0xC6
+_CODE_BITS = 30  # of an entry's 32, beside the one for no code, and the sign
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _UNDO_KEY_FACTOR = np.uint64(pow(3 * int(_GOLDEN), -1, 2**64))
 
@@ -24,7 +25,7 @@ class Head(Struct):
     first_id: int  # of a record block's range
     size: Int32  # a leaf's capacity, a branch's children, or a record block's runs of ids
     height: Int16  # 0 for a leaf
-    has_labels: Int8
+    columns: Int8  # a bit for each column of the schema that the page has
     has_payloads: Int8
 
 
@@ -40,7 +41,7 @@ class Entry(Struct):
     axis: Int16
     value: float
     tie: int
-    level: Int32  # of any stretch of splits, the one with the least level is the top
+    level: Int32  # of any consecutive splits, the one with the least level is the top
     # Links: the index of a split, or ~index of a child. The first entry has no split; its `right` is the top.
     left: Int16
     right: Int16
@@ -59,23 +60,32 @@ class LayoutView(Struct):
     tree_point_bytes: int
     point_bytes: int
     fanout: int
-    capacity: int
-    least_capacity: int
+    capacity: int  # of a leaf without columns
+    least_capacity: int  # of one with them all
     block_rows: int
+    column_count: int
+    summarised: int  # the place of the column that branches summarise
+    # By a set of columns, as bits: what a row takes in them, and the capacity of a leaf that has them.
+    column_bytes: Int64s
+    capacities: Int64s
 
 
 def view_of(layout: Layout) -> LayoutView:
-    shared = ("page_bytes", "dim", "tree_dim", "tree_point_bytes", "point_bytes", "fanout")
+    shared, schema = ("page_bytes", "dim", "tree_dim", "tree_point_bytes", "point_bytes", "fanout"), layout.schema
+    sets = [[column for column in schema if bits >> column.place & 1] for bits in range(1 << len(schema))]
     return LayoutView(
         **{name: getattr(layout, name) for name in shared},
         capacity=layout.leaf_capacity(),
-        least_capacity=layout.leaf_capacity(labelled=True),
+        least_capacity=layout.leaf_capacity(schema),
         block_rows=layout.page_entries,
+        column_count=len(schema),
+        summarised=next(column.place for column in schema if column.is_summarised),
+        column_bytes=np.array([bytes_of(columns) for columns in sets]),
+        capacities=np.array([layout.leaf_capacity(columns) for columns in sets]),
     )
 
 
 _as_heads = struct_view(Head)
-_as_entries = struct_view(Entry)
 
 
 @inlined
@@ -85,58 +95,69 @@ def head_of(page: Bytes) -> Any:
 
 @inlined
 def coordinates_of(space: Space, page: Bytes) -> Pointer:
-    """A leaf's coordinates, or a branch's lower and then upper corners, column by column."""
+    """Return a leaf's coordinates, or a branch's lower and then upper corners, axis by axis."""
     return view(page, BODY_AT, space.scalar)
 
 
 @inlined
-def ids_of(layout: LayoutView, leaf: Bytes) -> Int64s:
-    """They may end the page, so unlike the columns they cannot be read by whole vectors."""
-    return view(leaf, BODY_AT + head_of(leaf).size * layout.tree_point_bytes + BIN_HEADER, np.int64)
-
-
-@inlined
-def codes_of(layout: LayoutView, leaf: Bytes) -> Int32s:
-    return view(ids_of(layout, leaf), head_of(leaf).size * 8 + BIN_HEADER, np.int32)
-
-
-@inlined
-def entries_of(layout: LayoutView, branch: Bytes) -> Entries:
-    return _as_entries(branch, BODY_AT + 2 * layout.fanout * layout.tree_point_bytes + BIN_HEADER)
-
-
-@inlined
 def code_bit(code: int) -> int:
-    """Bit 0 stands for records without a label. Labels share the other bits."""
-    return 1 if code <= 0 else 2 << code % 30
+    """Return the bit that stands for a code in a summary. Bit 0 is for records without one; codes share the rest."""
+    return 1 if code <= 0 else 2 << code % _CODE_BITS
+
+
+@inlined
+def item_bytes(layout: LayoutView, columns: int, place: int) -> int:
+    """Return the size of a column's values, or 0 if it is not among `columns`."""
+    return layout.column_bytes[columns & 1 << place]  # type: ignore[no-any-return]
+
+
+@inlined
+def column_at(layout: LayoutView, first: Bytes, columns: int, rows: int, place: int) -> Bytes:
+    """Return a column's field, given the first's. A column that the page lacks has an empty field."""
+    return first + (rows * layout.column_bytes[columns & (1 << place) - 1] + place * BIN_HEADER)
 
 
 @compiled
-def frame(page: Bytes, page_bytes: int, sizes: tuple[int, ...]) -> None:
-    """Make `page` a msgpack array of zeroed fields: the head, one of each size, and filler."""
-    clear(page, page_bytes)
-    page[0] = _MSGPACK_ARRAY + len(sizes) + 2
-    at = 1
-    for field in range(len(sizes) + 2):
-        size = page_bytes - at - BIN_HEADER
-        if field <= len(sizes):
-            size = BODY_AT - at - 2 * BIN_HEADER if field == 0 else sizes[field - 1]
-        page[at] = _MSGPACK_BIN32
-        view(page, at + 1, np.int32)[0] = swap_bytes(size) >> 32
-        at += BIN_HEADER + size
+def add_field(page: Bytes, at: int, size: int) -> int:
+    """Add a field to the page's msgpack array, and return where the next goes."""
+    page[0] += 1
+    page[at] = _MSGPACK_BIN32
+    view(page, at + 1, np.int32)[0] = swap_bytes(size) >> 32
+    return at + BIN_HEADER + size
+
+
+@compiled
+def open_frame(layout: LayoutView, page: Bytes, first_size: int) -> int:
+    """Zero the page, and begin its array with the head and one more field. Returns where the next goes."""
+    clear(page, layout.page_bytes)
+    page[0] = _MSGPACK_ARRAY
+    return add_field(page, add_field(page, 1, BODY_AT - 1 - 2 * BIN_HEADER), first_size)
+
+
+@compiled
+def add_column_fields(layout: LayoutView, page: Bytes, at: int, columns: int, rows: int) -> int:
+    for place in range(layout.column_count):
+        at = add_field(page, at, rows * item_bytes(layout, columns, place))
+    return at
+
+
+@inlined
+def close_frame(layout: LayoutView, page: Bytes, at: int) -> None:
+    add_field(page, at, layout.page_bytes - at - BIN_HEADER)
 
 
 @inlined
 def scramble(word: int | np.uint64, position: int) -> np.uint64:
-    """One to one in `word`, so that a sum of these changes whenever one word does."""
+    """Mix the bits of a word. This is one to one, so that a sum of these changes whenever one word does."""
     unsigned = np.uint64(word)
     return (unsigned ^ unsigned >> np.uint64(29)) * (_GOLDEN * np.uint64(2 * position + 1))
 
 
 @compiled
 def checksum(page: Bytes, page_bytes: int, key: int) -> np.int64:
-    """The key stands for the checksum's own word, scrambled twice so that no nearby key offsets a flipped bit."""
+    """Sum the page's words, with the key for the checksum's own."""
     words = view(page, 0, np.int64)
+    # The key is scrambled twice, so that no nearby key offsets a flipped bit.
     total = scramble(words[0], 0) + scramble(scramble(key, 1), 1)
     for position in range(2, page_bytes // 8):
         total += scramble(words[position], position)
@@ -145,7 +166,7 @@ def checksum(page: Bytes, page_bytes: int, key: int) -> np.int64:
 
 @kernel
 def key_of(page: Bytes, page_bytes: int) -> int:
-    """The key under which the page's checksum would be right, found by undoing `scramble`."""
+    """Return the key under which the page's checksum would be right, found by undoing `scramble`."""
     word = np.uint64(head_of(page).checksum) - np.uint64(checksum(page, page_bytes, 0))
     for _ in range(2):
         word *= _UNDO_KEY_FACTOR

@@ -11,10 +11,12 @@ from kdstore.jit.simd import lowest_bit, swap_bytes
 from kdstore.jit.structs import Bytes, Int64s, Struct
 from kdstore.jit.system import nanoseconds, start_reading
 from kdstore.pages.block import is_sound_block
+from kdstore.pages.branch import is_sound_branch
+from kdstore.pages.leaf import is_sound_leaf
 from kdstore.pages.overlay import Overlay, first_not_below, index_of
-from kdstore.pages.page import Entries, Entry, LayoutView, checksum, entries_of, head_of
+from kdstore.pages.page import Entries, Entry, LayoutView, checksum, head_of
 from kdstore.storage import btree
-from kdstore.storage.keys import FIRST_PAGE, LAST_PAGE, MAX_ID, RECORDS
+from kdstore.storage.keys import MAX_ID, RECORDS
 from kdstore.storage.layout import OS_PAGE
 
 CACHE_SLOTS = 2**17
@@ -87,7 +89,7 @@ def seek_all(pager: Pager, keys: Int64s, count: int, found: Int64s) -> None:
 
 @inlined
 def fetch(pager: Pager, entry: Entry) -> Bytes:
-    """The tree page that `entry` points to. Heights fall on every step down, so no path has a cycle."""
+    """Return the tree page that `entry` points to. Heights fall on every step down, so no path has a cycle."""
     let_go_if_late(pager.gil, pager.layout.page_bytes)
     slot = pager.cache[entry.page & CACHE_SLOTS - 1]
     is_cached = slot.key == entry.page and slot.state == pager.state
@@ -139,7 +141,7 @@ def _find_tree_page(pager: Pager, entry: Entry) -> Bytes:
 
 @compiled
 def fetch_block(pager: Pager, record_id: int) -> tuple[Bytes, int]:
-    """The record block whose range holds the id, and the last id of that range."""
+    """Return the record block whose range holds the id, and the last id of that range."""
     if not pager.has_records:
         return pager.blank, MAX_ID
     overlay, layout = pager.overlay, pager.layout
@@ -167,7 +169,7 @@ def fetch_block(pager: Pager, record_id: int) -> tuple[Bytes, int]:
 
 @kernel
 def is_sound_value(pager: Pager, key: int, at: int, length: int) -> bool:
-    """For salvage, which finds values without LMDB's index."""
+    """Verify a value that salvage has found without LMDB's index."""
     page, layout = pager.file + at, pager.layout
     if length != layout.page_bytes or head_of(page).checksum != checksum(page, length, key):
         return False
@@ -190,25 +192,6 @@ def _verified(pager: Pager, key: int, at: int, length: int) -> Bytes:
     return page
 
 
-@compiled
+@inlined
 def _is_sound_tree_page(layout: LayoutView, page: Bytes) -> bool:
-    """Whether kernels can read it without leaving it or looping."""
-    head = head_of(page)
-    if head.height == 0:
-        capacity = layout.least_capacity if head.has_labels else layout.capacity
-        return bool(head.size == capacity and 0 < head.count <= capacity)
-    if head.height < 0 or not 2 <= head.size <= layout.fanout:
-        return False
-    entries, total = entries_of(layout, page), 0
-    sound = 0 < entries[0].right < head.size
-    for i in range(head.size):
-        entry = entries[i]
-        total += entry.count
-        sound &= (FIRST_PAGE <= entry.page <= LAST_PAGE) & (0 <= entry.height < head.height)
-        sound &= 0 < entry.count <= (layout.capacity if entry.height == 0 else 2**56)
-        if i > 0:
-            left, right = entry.left, entry.right
-            sound &= 0 <= entry.axis < layout.dim
-            sound &= left == ~(i - 1) or (0 < left < i and entries[left].level > entry.level)
-            sound &= right == ~i or (i < right < head.size and entries[right].level > entry.level)
-    return bool(sound and total == head.count)
+    return is_sound_leaf(layout, page) if head_of(page).height == 0 else is_sound_branch(layout, page)

@@ -1,28 +1,47 @@
-"""Records in bulk, as they pass between callers, the record table, the tree and spill files."""
+"""Records in bulk, as they pass between callers, the record table, the tree and spill files. It needs no Numba."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Annotated, Any
 
 import numpy as np
 
-from kdstore.records.blocks import Records, take_records
+from kdstore import budget, pages
+from kdstore.jit.structs import Bytes, Int64s, Struct, address_of
 from kdstore.results import Array, Ints
+from kdstore.storage.layout import Column
+
+
+class ColumnView(Struct):
+    values: Bytes
+
+
+class RowsView(Struct):
+    """`Rows`, for kernels. One that fills them appends at `count`."""
+
+    count: int
+    points: Bytes
+    ids: Int64s
+    columns: int  # a bit for each that is there
+    arrays: Annotated[Any, ColumnView]  # by place
+    has_payloads: bool
+    offsets: Int64s
+    payloads: Bytes
 
 
 @dataclass(slots=True)
 class Rows:
-    points: Array  # for the tree, with all of its columns
+    points: Array  # for the tree, with all of its coordinates
     ids: Ints
-    labels: Array | None = None  # int32 codes, 0 where there is none
+    columns: dict[Column, Array] = field(default_factory=dict)  # one that no row has a value in may be left out
     offsets: Ints | None = None  # row i's payload is payloads[offsets[i]:offsets[i + 1]], empty where there is none
     payloads: Array | None = None
 
     @staticmethod
-    def blank(count: int, dim: int, dtype: np.dtype[Any], has_labels: bool, payload_bytes: int = 0) -> "Rows":
-        rows = Rows(np.empty((count, dim), dtype), np.empty(count, np.int64))
-        if has_labels:
-            rows.labels = np.zeros(count, np.int32)
+    def blank(count: int, dim: int, dtype: np.dtype[Any], columns: Iterable[Column], payload_bytes: int = 0) -> "Rows":
+        rows = Rows(np.empty((count, dim), dtype), np.empty(count, np.int64), {})
+        for column in columns:
+            rows.columns[column] = np.zeros(count, column.dtype)
         if payload_bytes:
             rows.offsets, rows.payloads = np.zeros(count + 1, np.int64), np.empty(payload_bytes, np.uint8)
         return rows
@@ -32,8 +51,8 @@ class Rows:
         if len(parts) == 1:
             return parts[0]
         rows = Rows(np.concatenate([part.points for part in parts]), np.concatenate([part.ids for part in parts]))
-        if any(part.labels is not None for part in parts):
-            rows.labels = np.concatenate([part.codes() for part in parts])
+        for column in {column for part in parts for column in part.columns}:
+            rows.columns[column] = np.concatenate([part.column(column) for part in parts])
         if payloads := [part.payload_bytes() for part in parts if part.offsets is not None]:
             rows.offsets = offsets_of(np.concatenate([part.payload_sizes() for part in parts]))
             rows.payloads = np.concatenate(payloads)
@@ -43,26 +62,35 @@ class Rows:
         return len(self.ids)
 
     def __getitem__(self, part: slice) -> "Rows":
-        start, stop, _ = part.indices(len(self))
-        labels = None if self.labels is None else self.labels[part]
+        start, stop, _ = part.indices(len(self.ids))
+        columns = {column: values[part] for column, values in self.columns.items()} if self.columns else {}
         offsets = None if self.offsets is None else self.offsets[start : stop + 1]
-        return Rows(self.points[part], self.ids[part], labels, offsets, self.payloads)
+        return Rows(self.points[part], self.ids[part], columns, offsets, self.payloads)
 
     def take(self, chosen: Ints) -> "Rows":
-        if self.offsets is None:
-            labels = None if self.labels is None else self.labels.take(chosen)
-            return Rows(self.points.take(chosen, axis=0), self.ids.take(chosen), labels)
-        size = max(1, int(self.payload_sizes().take(chosen).sum()))
-        rows = Rows.blank(len(chosen), self.points.shape[1], self.points.dtype, self.labels is not None, size)
-        point_bytes = self.points.shape[1] * self.points.itemsize
-        take_records(point_bytes, self.for_kernel(), chosen, len(chosen), rows.for_kernel(count=0))
+        columns = {column: values.take(chosen) for column, values in self.columns.items()}
+        rows = Rows(self.points.take(chosen, axis=0), self.ids.take(chosen), columns)
+        if self.offsets is not None:
+            rows.offsets = offsets_of(self.payload_sizes().take(chosen))
+            rows.payloads = np.empty(rows.offsets[-1], np.uint8)
+            pages.gather.gather_ranges(rows.payloads, self.payloads, self.offsets, chosen, len(chosen))
         return rows
 
     def sorted(self) -> "Rows":
         return self if is_ascending(self.ids) else self.take(self.ids.argsort())
 
-    def codes(self) -> Array:
-        return np.zeros(len(self), np.int32) if self.labels is None else self.labels
+    def column(self, column: Column) -> Array:
+        """Return a column's values, which are zeros if it was left out."""
+        values = self.columns.get(column)
+        return np.zeros(len(self), column.dtype) if values is None else values
+
+    def columns_differ(self, other: "Rows") -> Array:
+        """Return whether each row differs from the other's in some column, bit by bit."""
+        differs = np.zeros(len(self), bool)
+        for column in self.columns | other.columns:
+            bits = f"u{column.dtype.itemsize}"
+            differs |= self.column(column).view(bits) != other.column(column).view(bits)
+        return differs
 
     def payload_sizes(self) -> Ints:
         return np.zeros(len(self), np.int64) if self.offsets is None else np.diff(self.offsets)
@@ -74,16 +102,21 @@ class Rows:
 
     @property
     def nbytes(self) -> int:
-        optional = 4 * (self.labels is not None) + 8 * (self.offsets is not None)
-        return self.points.nbytes + (8 + optional) * len(self) + len(self.payload_bytes())
+        size = self.points.nbytes + self.ids.nbytes + sum(values.nbytes for values in self.columns.values())
+        return size if self.offsets is None else size + self.offsets[1:].nbytes + len(self.payload_bytes())
 
-    def for_kernel(self, count: int | None = None) -> Records:
-        records = Records(count=len(self) if count is None else count, points=self.points, ids=self.ids)
-        if self.labels is not None:
-            records.set(has_labels=True, labels=self.labels)
+    def view(self, count: int | None = None, kind: Any = RowsView) -> Any:
+        """Return the rows for a kernel, as a `RowsView` or a subclass. It keeps their arrays alive."""
+        view = kind(count=len(self.ids) if count is None else count, points=self.points, ids=self.ids)
+        if self.columns:
+            arrays = np.zeros(max(self.columns).place + 1, ColumnView.dtype)
+            for column, values in self.columns.items():
+                arrays[column.place] = (address_of(values),)
+                view.columns |= 1 << column.place
+            view.arrays, vars(view)["owner"] = arrays, self.columns
         if self.offsets is not None:
-            records.set(has_payloads=True, offsets=self.offsets, payloads=self.payloads)
-        return records
+            view.set(has_payloads=True, offsets=self.offsets, payloads=self.payloads)
+        return view
 
 
 def offsets_of(sizes: Ints | list[int]) -> Ints:
@@ -96,13 +129,20 @@ def is_ascending(ids: Ints) -> bool:
     return len(ids) < 2 or bool((ids[1:] > ids[:-1]).all())
 
 
+def sorted_once(ids: Ints) -> Ints:
+    if is_ascending(ids):
+        return ids
+    ordered = np.sort(ids)
+    return ordered.compress(np.append(ordered[1:] != ordered[:-1], True))
+
+
 def repeats_in(ordered: Ints) -> Ints:
-    """Each value of a sorted array that equals the one before."""
+    """Return each value of a sorted array that equals the one before."""
     return ordered[1:][np.flatnonzero(ordered[1:] == ordered[:-1])]
 
 
 def absent_from(ordered: Ints, values: Ints) -> Ints:
-    """The places of the values that a sorted array, which must not be empty, lacks."""
+    """Return the places of the values that a sorted array, which must not be empty, lacks."""
     return np.flatnonzero(ordered.take(ordered.searchsorted(values), mode="clip") != values)
 
 
@@ -113,7 +153,7 @@ def in_chunks(parts: Iterable[Rows], size: int) -> Iterator[Rows]:
     for part in parts:
         if len(part):
             held.append(part)
-            held_bytes += part.nbytes + 500
+            held_bytes += part.nbytes + budget.BATCH_OVERHEAD_BYTES
         if held_bytes >= size:
             chunk, held, held_bytes = Rows.join(held), [], 0
             yield chunk

@@ -11,7 +11,7 @@ from kdstore.storage.faults import translated
 
 
 class Spill:
-    """The file has no name, so it vanishes with the process, however that ends."""
+    """A file of rows. It has no name, so it vanishes with the process, however that ends."""
 
     def __init__(self, directory: str) -> None:
         self.count = 0
@@ -31,13 +31,13 @@ class Spill:
 
     def write(self, rows: Rows) -> None:
         if rows.offsets is not None:
-            rows = Rows(rows.points, rows.ids, rows.labels, rows.offsets - rows.offsets[0], rows.payload_bytes())
+            rows = Rows(rows.points, rows.ids, rows.columns, rows.offsets - rows.offsets[0], rows.payload_bytes())
         with translated(self._directory):
             pickle.dump(rows, self._file, protocol=5)
         self.count += len(rows)
 
     def __iter__(self) -> Iterator[Rows]:
-        """The rows as they were written, one pass at a time."""
+        """Yield the rows as they were written, one pass at a time."""
         left = self.count
         with translated(self._directory):
             self._file.seek(0)

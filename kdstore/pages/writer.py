@@ -11,10 +11,11 @@ from kdstore.jit.structs import address_of, bytes_at
 from kdstore.pages import audit
 from kdstore.pages.overlay import Overlay, seal_all
 from kdstore.pages.page import seal
-from kdstore.results import Array, Ints, Label
+from kdstore.results import Array, Ints
 from kdstore.storage import documents, keys
 from kdstore.storage.environment import Environment
 from kdstore.storage.header import Header
+from kdstore.storage.layout import Column
 from kdstore.storage.snapshot import Snapshot, new_serial
 
 NO_OVERLAY = Overlay(keys=np.empty(0, np.int64))
@@ -32,7 +33,7 @@ class Writer(ABC):
         self.serial = new_serial()
         self.overlay = NO_OVERLAY
         self.documents: dict[int, bytes] = {}
-        self.new_labels: dict[Label, int] = {}
+        self.new_values: dict[Column, dict[Any, int]] = {}  # additions to each column's dictionary, with their codes
 
     def blank_pages(self, count: int) -> Array:
         return np.empty((count, self.header.layout.page_bytes), np.uint8)

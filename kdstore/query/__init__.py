@@ -6,6 +6,7 @@ from kdstore.lazy import submodules_on_demand
 
 if TYPE_CHECKING:
     from kdstore.query import batch as batch
+    from kdstore.query import box_set as box_set
     from kdstore.query import retrieval as retrieval
     from kdstore.query import single as single
 else:

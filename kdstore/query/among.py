@@ -5,12 +5,12 @@ import math
 from kdstore.jit.gil import Gil, kernel_with_gil
 from kdstore.jit.memory import view
 from kdstore.jit.structs import Bytes, Float64s, Int64s, Pointer
-from kdstore.pages.block import block_of
-from kdstore.pages.page import coordinates_of, head_of, ids_of
+from kdstore.pages.block import block_of, find_row
+from kdstore.pages.leaf import ids_of
+from kdstore.pages.page import coordinates_of, head_of
 from kdstore.pages.pager import fetch_block
 from kdstore.query.search import Filter, Search, begin_call, set_query
 from kdstore.query.shortlist import begin, finish, scan
-from kdstore.records.blocks import find_row
 from kdstore.space.base import GEO, Space
 from kdstore.space.measuring import to_unit_vector
 
@@ -36,7 +36,7 @@ def find_nearest_among(
     search.k = k
     set_query(space, search, query, query)
     begin(space, search, math.inf)
-    head.count, head.size, head.has_labels = 0, layout.capacity, False
+    head.count, head.size, head.columns = 0, layout.capacity, 0
     block, last_id = pager.blank, -1
     for i in range(count):
         if among[i] >= 0 and (i == 0 or among[i] != among[i - 1]):

@@ -10,7 +10,6 @@ from kdstore import machine
 from kdstore.errors import InvalidInputError
 from kdstore.jit.simd import LANES
 from kdstore.jit.structs import aligned
-from kdstore.pages.branch import summarise_pages
 from kdstore.pages.reader import Reader
 from kdstore.pages.rows import offsets_of
 from kdstore.query import sweep_plan as sweep
@@ -22,7 +21,7 @@ from kdstore.query.traversal import Hits, find_in_regions, regroup, sort_groups
 from kdstore.results import Floats, Groups, Ints, Neighbors
 from kdstore.threads import Stop, in_parallel
 from kdstore.tree.ordering import new_sorter
-from kdstore.tree.outline import Outline
+from kdstore.tree.outline import Outline, summarise_pages
 from kdstore.tree.routing import route
 
 Result = TypeVar("Result")

@@ -4,7 +4,8 @@ import math
 
 from kdstore.jit.compiling import compiled, inlined
 from kdstore.jit.structs import Float64s
-from kdstore.pages.page import Entries, Entry, entries_of
+from kdstore.pages.branch import entries_of
+from kdstore.pages.page import Entries, Entry
 from kdstore.pages.pager import BYTES_AHEAD, fetch, fetch_ahead
 from kdstore.query.search import Search
 

@@ -7,7 +7,8 @@ from kdstore.jit.gil import Gil, kernel_with_gil, let_go_if_late
 from kdstore.jit.memory import prefetch
 from kdstore.jit.simd import LANES, bits, load, lowest_bit, mask_of, minimum, smallest, splat, where
 from kdstore.jit.structs import Bytes, Float64s, Int64s
-from kdstore.pages.page import Entry, entries_of, head_of
+from kdstore.pages.branch import entries_of
+from kdstore.pages.page import Entry, head_of
 from kdstore.pages.pager import BYTES_AHEAD, fetch, fetch_ahead
 from kdstore.query.cell_queue import pop, push
 from kdstore.query.home import descend, margin_in

@@ -10,16 +10,17 @@ from kdstore.errors import CorruptStoreError
 from kdstore.pages.draft import Draft
 from kdstore.pages.page import code_bit
 from kdstore.pages.reader import Reader
-from kdstore.pages.rows import Rows, absent_from
+from kdstore.pages.rows import Rows, absent_from, sorted_once
 from kdstore.query import batch as search
 from kdstore.query.batch import Regions
 from kdstore.query.box_set import BoxSet
 from kdstore.query.nearest import EXACT
 from kdstore.query.search import Filter
 from kdstore.records import labels, payloads, table
+from kdstore.records.table import require_found
 from kdstore.results import Array, Batch, Floats, Ints, Label, Neighbors
+from kdstore.storage.layout import LABELS
 from kdstore.tree import update, walk
-from kdstore.write.editor import require_found, sorted_once
 
 _VOTES_AT_A_TIME = 2**19
 _BOXES_AT_A_TIME = 1024
@@ -84,7 +85,7 @@ def get(reader: Reader, ids: Ints, with_payloads: bool, skip_missing: bool) -> B
 def batches_in_box(reader: Reader, lower: Floats, upper: Floats, rule: Filter, with_payloads: bool) -> Iterator[Batch]:
     for rows in walk.rows_in_boxes(reader, BoxSet(lower, upper)):
         if rule.wanted_count:
-            rows = rows.take(np.flatnonzero(rule.wanted.take(rows.codes(), mode="clip")))
+            rows = rows.take(np.flatnonzero(rule.wanted.take(rows.column(LABELS), mode="clip")))
         if rule.excluded_count:
             rows = rows.take(absent_from(rule.excluded, rows.ids))
         if not len(rows):
@@ -115,7 +116,7 @@ def _vote(reader: Reader, neighbors: Neighbors, by_distance: bool) -> Array:
     distances, ids = neighbors
     is_found = ids >= 0
     codes = np.zeros(ids.shape, np.int64)
-    codes[is_found] = _records_of(reader, ids[is_found], with_payloads=False).codes()
+    codes[is_found] = _records_of(reader, ids[is_found], with_payloads=False).column(LABELS)
     weights = is_found.astype(np.float64)
     if by_distance:
         # Records at the query itself outweigh all others. Scaling by the nearest keeps the sums finite.
@@ -136,5 +137,5 @@ def _records_of(reader: Reader, ids: Ints, with_payloads: bool = True) -> Rows:
 
 
 def _as_batch(reader: Reader, rows: Rows) -> Batch:
-    names: list[Any] = [None] * len(rows) if rows.labels is None else labels.decode(reader, rows.labels)
+    names: list[Any] = labels.decode(reader, rows.columns[LABELS]) if LABELS in rows.columns else [None] * len(rows)
     return Batch(rows.points, rows.ids, names, payloads.decode(reader, rows))

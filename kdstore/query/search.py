@@ -11,8 +11,9 @@ from kdstore.jit.gil import FEW_QUERIES, let_go
 from kdstore.jit.simd import LANES, append, bits, convert, counting, first_lanes, load, minimum, splat, store, where
 from kdstore.jit.structs import Bytes, Float64s, Int32s, Int64s, Lanes, Pointer, Struct, aligned
 from kdstore.jit.system import nanoseconds
+from kdstore.pages.leaf import codes_of, has_codes, ids_of
 from kdstore.pages.overlay import contains
-from kdstore.pages.page import Entries, Entry, codes_of, coordinates_of, head_of, ids_of
+from kdstore.pages.page import Entries, Entry, coordinates_of, head_of
 from kdstore.pages.pager import Pager
 from kdstore.space.base import BOX, EUCLIDEAN, GEO, MINKOWSKI, Space
 from kdstore.space.measuring import (
@@ -293,7 +294,7 @@ def rows_within(search: Search, leaf: Bytes) -> int:
 @compiled
 def _apply_filter(space: Space, search: Search, leaf: Bytes) -> None:
     rule, layout, reduced = search.filter, search.pager.layout, search.reduced
-    ids, codes, has_labels = ids_of(layout, leaf), codes_of(layout, leaf), head_of(leaf).has_labels
+    ids, codes, has_labels = ids_of(layout, leaf), codes_of(layout, leaf), has_codes(layout, leaf)
     count, is_refined = rows_within(search, leaf), needs_refining(space, search) and rule.after_distance >= 0
     if is_refined:
         refine(space, search, leaf, count, search.refined)

@@ -27,8 +27,8 @@ from kdstore.jit.simd import (
     where,
 )
 from kdstore.jit.structs import Bytes, Float64s, Int64s, Lanes, Pointer
-from kdstore.pages.leaf import extent
-from kdstore.pages.page import Entry, head_of, ids_of
+from kdstore.pages.leaf import extent, ids_of
+from kdstore.pages.page import Entry, head_of
 from kdstore.query.search import Search, measure_leaf, measured_axes, needs_refining, refine, rows_within
 from kdstore.query.sorting import sort
 from kdstore.space.base import Space

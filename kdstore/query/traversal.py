@@ -5,7 +5,9 @@ from kdstore.jit.gil import Gil, kernel_with_gil
 from kdstore.jit.memory import copy, prefetch
 from kdstore.jit.simd import count_bits, lowest_bit
 from kdstore.jit.structs import Bytes, Float64s, Int64s, Pointer, Struct
-from kdstore.pages.page import entries_of, head_of, ids_of
+from kdstore.pages.branch import entries_of
+from kdstore.pages.leaf import ids_of
+from kdstore.pages.page import head_of
 from kdstore.pages.pager import fetch, fetch_ahead, read_ahead
 from kdstore.query.search import (
     Filter,

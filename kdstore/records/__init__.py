@@ -1,4 +1,4 @@
-"""Records by id: the record table, labels and payloads."""
+"""Records by id: the record table, the kinds of column, and payloads."""
 
 from typing import TYPE_CHECKING
 

@@ -1,6 +1,7 @@
 """The label dictionary. Pages hold a label's code: its place, from 1, in a list that only grows."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -10,11 +11,49 @@ import numpy as np
 from kdstore.errors import CorruptStoreError, InvalidInputError
 from kdstore.pages.reader import Reader
 from kdstore.pages.writer import Writer
+from kdstore.records.column_kind import ColumnKind, Recover, Unpack
 from kdstore.results import Array, Label
 from kdstore.storage import keys
+from kdstore.storage.header import Header
+from kdstore.storage.layout import LABELS
 
 MAX_LABELS = 2**20
 CHUNK_LABELS = 256
+
+
+class Labels(ColumnKind):
+    def encode(self, reader: Reader, writer: Writer, checked: Array, extra: tuple[list[Label], int]) -> Array | None:
+        return _add(reader, writer, *extra).take(checked) if extra[0] and len(checked) else None
+
+    def decode(self, reader: Reader, values: Array) -> list[Label | None]:
+        return decode(reader, values)
+
+    def save(self, reader: Reader, writer: Writer) -> None:
+        stored = _load(reader)
+        first_chunk = stored // CHUNK_LABELS
+        labels = [*reader.environment.labels[1 + first_chunk * CHUNK_LABELS : 1 + stored], *_drafted(reader)]
+        for chunk, start in enumerate(range(0, len(labels), CHUNK_LABELS), first_chunk):
+            writer.put_document(keys.LABELS + chunk, msgpack.packb(labels[start : start + CHUNK_LABELS]))
+
+    def carry(self, source: Reader, values: Array, reader: Reader, writer: Writer) -> Array | None:
+        codes, places = np.unique(values, return_inverse=True)
+        return _recode(reader, writer, decode(source, codes), places)
+
+    def salvage(self, recover: Recover, values: Array, reader: Reader, writer: Writer) -> Array | None:
+        def label_of(code: int) -> Label | None:
+            chunk, place = divmod(code - 1, CHUNK_LABELS)
+            stored = recover(keys.LABELS + chunk, _unpack_chunk) or []
+            return stored[place] if place < len(stored) else None
+
+        codes, places = np.unique(values, return_inverse=True)
+        return _recode(reader, writer, [label_of(code) if code > 0 else None for code in codes.tolist()], places)
+
+    def documents(self, header: Header) -> Iterator[tuple[int, Unpack]]:
+        for chunk, before in enumerate(range(0, min(header.labels, MAX_LABELS), CHUNK_LABELS)):
+            yield keys.LABELS + chunk, partial(_unpack_chunk, at_least=min(CHUNK_LABELS, header.labels - before))
+
+    def find_problem(self, header: Header, values: Array) -> str | None:
+        return "is not in the dictionary" if values.min() < 0 or values.max() > header.labels else None
 
 
 def decode(reader: Reader, codes: Array) -> list[Label | None]:
@@ -30,7 +69,7 @@ def decode(reader: Reader, codes: Array) -> list[Label | None]:
 
 
 def find_codes(reader: Reader, labels: Iterable[Label]) -> list[int]:
-    """Of those labels that the store has. One of the wrong type is a mistake, and not merely absent."""
+    """Return the codes of those labels that the store has. One of the wrong type is refused."""
     found = []
     for row, label in enumerate(labels):
         _require_type(reader, label, row)
@@ -38,13 +77,12 @@ def find_codes(reader: Reader, labels: Iterable[Label]) -> list[int]:
     return [code for code in found if code]
 
 
-def encode(reader: Reader, writer: Writer, distinct: list[Label], row: int = 0) -> Array:
-    """The codes for None and for each label, with new labels added to the dictionary.
+def _add(reader: Reader, writer: Writer, distinct: list[Label], row: int = 0) -> Array:
+    """Return the codes for None and for each label, and add new labels to the dictionary.
 
     The labels are of one type. If it is not the store's, the error names `row` as that of the first.
     """
-    if distinct:
-        _require_type(reader, distinct[0], row)
+    _require_type(reader, distinct[0], row)
     codes = [_code_of(reader, label) for label in distinct]
     if writer.header.labels + codes.count(0) > MAX_LABELS:
         raise InvalidInputError(
@@ -53,22 +91,20 @@ def encode(reader: Reader, writer: Writer, distinct: list[Label], row: int = 0) 
     for index, code in enumerate(codes):
         if not code:
             writer.header.labels += 1
-            codes[index] = writer.new_labels[distinct[index]] = writer.header.labels
-    return np.array([0, *codes], np.int32)
+            codes[index] = writer.new_values.setdefault(LABELS, {})[distinct[index]] = writer.header.labels
+    return np.array([0, *codes], LABELS.dtype)
 
 
-def save(reader: Reader, writer: Writer) -> None:
-    """Write the chunks that have new labels."""
-    if writer.new_labels:
-        stored = _load(reader)
-        first_chunk = stored // CHUNK_LABELS
-        labels = [*reader.environment.labels[1 + first_chunk * CHUNK_LABELS : 1 + stored], *writer.new_labels]
-        for chunk, start in enumerate(range(0, len(labels), CHUNK_LABELS), first_chunk):
-            writer.put_document(keys.LABELS + chunk, msgpack.packb(labels[start : start + CHUNK_LABELS]))
+def _recode(reader: Reader, writer: Writer, labels: list[Label | None], places: Array) -> Array | None:
+    """Return the writer's code for the label at each place."""
+    if not (distinct := [label for label in dict.fromkeys(labels) if label is not None]):
+        return None
+    code_of = dict(zip([None, *distinct], _add(reader, writer, distinct).tolist(), strict=True))
+    return np.array([code_of[label] for label in labels], LABELS.dtype).take(places)
 
 
 def _drafted(reader: Reader) -> dict[Label, int]:
-    return {} if reader.writer is None else reader.writer.new_labels
+    return {} if reader.writer is None else reader.writer.new_values.get(LABELS, {})
 
 
 def _drafted_between(reader: Reader, least: int, greatest: int) -> list[Label]:
@@ -89,7 +125,7 @@ def _load(reader: Reader) -> int:
 
 
 def _code_of(reader: Reader, label: Label) -> int:
-    """0 if it has none. The labels must be loaded."""
+    """Return the label's code, or 0 if it has none. The labels must be loaded."""
     drafted = _drafted(reader)
     code = reader.environment.label_codes.get(label, 0)
     # The environment may know later states, in which the draft's codes went to other labels.
@@ -104,17 +140,17 @@ def _require_type(reader: Reader, label: Label, row: int) -> None:
 
 
 def _read_up_to(reader: Reader, count: int) -> None:
-    """Other threads may be doing the same, so each step is one that can be repeated."""
+    """Read more of the dictionary. Other threads may be doing the same, so each step can be repeated."""
     labels, codes = reader.environment.labels, reader.environment.label_codes
     chunks = range((len(labels) - 1) // CHUNK_LABELS, -(-count // CHUNK_LABELS))
     for chunk, content in zip(chunks, reader.documents([keys.LABELS + i for i in chunks]), strict=True):
         start = 1 + chunk * CHUNK_LABELS
-        stored = unpack_chunk(content, min(CHUNK_LABELS, count + 1 - start))
+        stored = _unpack_chunk(content, min(CHUNK_LABELS, count + 1 - start))
         codes.update(zip(stored, range(start, start + len(stored)), strict=True))
         labels[start : start + len(stored)] = stored
 
 
-def unpack_chunk(content: bytes, at_least: int) -> list[Any]:
+def _unpack_chunk(content: bytes, at_least: int = 1) -> list[Any]:
     try:
         stored = msgpack.unpackb(content)
     except ValueError:

@@ -1,4 +1,4 @@
-"""Payloads in rows. A large one lies under a key of its own, and its row holds a reference to it."""
+"""Payloads in rows. A large one overflows to a key of its own, and its row holds a reference to it."""
 
 import struct
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ def attach(writer: Writer, rows: Rows, packed: list[bytes]) -> None:
 
 
 def packed_in(rows: Rows) -> list[bytes]:
-    """Each row's bytes as stored, references and all."""
+    """Return each row's bytes as stored, references and all."""
     if rows.offsets is None:
         return [b""] * len(rows)
     data = rows.payload_bytes().tobytes()
@@ -39,21 +39,21 @@ def packed_in(rows: Rows) -> list[bytes]:
 
 
 def references(rows: Rows) -> tuple[Ints, Array]:
-    """The rows whose payloads lie apart, and the `key` and `size` of each."""
+    """Return the rows whose payloads overflow, and the `key` and `size` of each."""
     if rows.offsets is None or rows.payloads is None:
         return np.empty(0, np.int64), np.empty(0, _REFERENCES)
-    apart = np.flatnonzero(rows.payload_sizes() == _REFERENCE.size)
-    apart = apart[rows.payloads[rows.offsets[apart]] == _MARK]
-    return apart, rows.payloads[rows.offsets[apart, None] + np.arange(_REFERENCE.size)].view(_REFERENCES).ravel()
+    large = np.flatnonzero(rows.payload_sizes() == _REFERENCE.size)
+    large = large[rows.payloads[rows.offsets[large]] == _MARK]
+    return large, rows.payloads[rows.offsets[large, None] + np.arange(_REFERENCE.size)].view(_REFERENCES).ravel()
 
 
 def decode(reader: Reader, rows: Rows) -> list[Any]:
     if rows.offsets is None:
         return [None] * len(rows)
     packed = packed_in(rows)
-    apart = [row for row, value in enumerate(packed) if len(value) == _REFERENCE.size and value[0] == _MARK]
-    if apart:
-        for row, content in zip(apart, reader.documents([_REFERENCE.unpack(packed[i])[1] for i in apart]), strict=True):
+    large = [row for row, value in enumerate(packed) if len(value) == _REFERENCE.size and value[0] == _MARK]
+    if large:
+        for row, content in zip(large, reader.documents([_REFERENCE.unpack(packed[i])[1] for i in large]), strict=True):
             packed[row] = content
     try:
         return [msgpack.unpackb(value, strict_map_key=False) if value else None for value in packed]
@@ -61,28 +61,28 @@ def decode(reader: Reader, rows: Rows) -> list[Any]:
         raise CorruptStoreError(f"a stored payload is not msgpack: {error}") from None
 
 
-def drop_apart(writer: Writer, rows: Rows) -> None:
+def drop_overflow(writer: Writer, rows: Rows) -> None:
     if rows.offsets is not None:
         writer.drop(np.sort(references(rows)[1]["key"]))
 
 
 def in_bounded_parts(rows: Rows, size: int) -> Iterator[Rows]:
-    """Parts whose large payloads come to about `size` bytes."""
-    apart, found = references(rows)
-    cuts = apart[np.flatnonzero(np.diff(np.cumsum(found["size"], dtype=np.int64) // size)) + 1]
+    """Yield parts whose large payloads come to about `size` bytes."""
+    large, found = references(rows)
+    cuts = large[np.flatnonzero(np.diff(np.cumsum(found["size"], dtype=np.int64) // size)) + 1]
     for start, stop in pairwise([0, *cuts.tolist(), len(rows)]):
         yield rows[start:stop]
 
 
-def read_apart(reader: Reader, rows: Rows, size: int) -> Iterator[tuple[int, bytes]]:
-    """The key and content of each large payload, holding about `size` bytes at a time."""
+def read_overflow(reader: Reader, rows: Rows, size: int) -> Iterator[tuple[int, bytes]]:
+    """Yield the key and content of each large payload, holding about `size` bytes at a time."""
     for part in in_bounded_parts(rows, size) if rows.offsets is not None else ():
         if wanted := references(part)[1]["key"].tolist():
             yield from zip(wanted, reader.documents(wanted), strict=True)
 
 
 def stored_form(writer: Writer, value: bytes) -> bytes:
-    """The value itself, or a reference to where it has now been put."""
+    """Return the value itself, or a reference to where it has now been put."""
     if len(value) <= INLINE_PAYLOAD_BYTES:
         return value
     key = keys.PAYLOADS + writer.header.next_payload

@@ -6,11 +6,11 @@ from contextlib import ExitStack
 from kdstore.pages.rows import Rows, in_chunks
 from kdstore.pages.spill import Spill
 
-_FAN_IN = 32
+_FAN_IN = 32  # runs that are merged at once
 
 
 def in_sorted_chunks(parts: Iterable[Rows], chunk_bytes: int, directory: str) -> Iterator[Rows]:
-    """Chunks that are each sorted, in two passes over the range of ids.
+    """Yield chunks that are each sorted, in two passes over the range of ids.
 
     Chunks that follow on from all before them go straight through, and the rest are merged at the end.
     """

@@ -1,25 +1,25 @@
-"""The record table, which maps each id to its point, label and payload."""
+"""The record table, which maps each id to its point, columns and payload."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
+from kdstore import budget
+from kdstore.errors import MissingIdError
 from kdstore.pages.reader import Reader
 from kdstore.pages.rows import Rows
 from kdstore.pages.writer import Writer
 from kdstore.records.blocks import (
-    Stretch,
+    BlockSlice,
     cut_into_blocks,
     locate_blocks,
     locate_ids,
     merge_blocks,
-    read_stretches,
+    read_slices,
     write_blocks,
 )
 from kdstore.results import Array, Ints
 from kdstore.storage.keys import MAX_ID, RECORDS
-
-_STEP_BYTES = 2 << 20
 
 
 def contains(reader: Reader, ids: Ints) -> Array:
@@ -28,20 +28,25 @@ def contains(reader: Reader, ids: Ints) -> Array:
 
 
 def count_blocks(reader: Reader, sorted_ids: Ints) -> int:
-    """How many blocks hold these ids."""
+    """Return how many blocks hold these ids."""
     pages = _locate(reader, sorted_ids)[0]["page"]
     return len(pages[:1]) + int(np.count_nonzero(pages[1:] != pages[:-1]))
 
 
 def look_up(reader: Reader, ids: Ints, *, payloads: bool = True) -> tuple[Rows, Array | None]:
-    """The records that exist, in the order asked, and which they are; None if they all do."""
+    """Return the records that exist, in the order asked, and which they are; None if they all do."""
     places, count, payload_bytes = _locate(reader, ids)
     rows = _read(reader, places, count, payload_bytes * payloads)
     return rows, None if count == len(ids) else _are_found(places)
 
 
-def scan(reader: Reader, step_bytes: int = _STEP_BYTES, *, payloads: bool = True) -> Iterator[Rows]:
-    """Every record, in the order of the ids."""
+def require_found(ids: Ints, found: Array | None) -> None:
+    if found is not None:
+        raise MissingIdError(f"id {ids[found.argmin()]} is not in the store")
+
+
+def scan(reader: Reader, step_bytes: int = budget.STEP_BYTES, *, payloads: bool = True) -> Iterator[Rows]:
+    """Yield every record, in the order of the ids."""
     last_id = -1
     with reader.snapshot.mapping.reading_ahead():
         while last_id < MAX_ID:
@@ -52,16 +57,16 @@ def scan(reader: Reader, step_bytes: int = _STEP_BYTES, *, payloads: bool = True
 
 
 def read_blocks(reader: Reader, first_id: int, most: int, *, payloads: bool = True) -> tuple[Rows, int, Ints]:
-    """The records of consecutive blocks, the last id that those cover, and their keys."""
-    blocks = np.empty(most, Stretch.dtype)
+    """Return the records of consecutive blocks, the last id that those cover, and their keys."""
+    blocks = np.empty(most, BlockSlice.dtype)
     found, count, payload_bytes, _ = locate_blocks(reader.pager, np.array([first_id]), 1, False, most, blocks, most)
     last_ids = blocks["last_id"][:found]
     return _read(reader, blocks[:found], count, payload_bytes * payloads), int(last_ids[-1]), last_ids + RECORDS
 
 
 def read_block_at(reader: Reader, offset: int, count: int) -> Rows:
-    """The records of a verified block at that place in the file."""
-    block = np.zeros(1, Stretch.dtype)
+    """Return the records of a verified block at that place in the file."""
+    block = np.zeros(1, BlockSlice.dtype)
     block["page"], block["stop"] = reader.pager.file + offset, count
     return _read(reader, block, count, reader.layout.page_bytes)
 
@@ -77,7 +82,7 @@ def remove(reader: Reader, writer: Writer, rows: Rows) -> None:
 
 
 def _locate(reader: Reader, ids: Ints) -> tuple[Array, int, int]:
-    places = np.empty(len(ids), Stretch.dtype)
+    places = np.empty(len(ids), BlockSlice.dtype)
     return places, *locate_ids(reader.pager, ids, ids.argsort(), len(ids), places)
 
 
@@ -86,36 +91,31 @@ def _are_found(places: Array) -> Array:
     return are_found
 
 
-def _blank(reader: Reader, count: int, payload_bytes: int, with_labels: bool = False) -> Rows:
-    with_labels |= reader.header.labels > 0
-    return Rows.blank(count, reader.layout.dim, reader.layout.dtype, with_labels, payload_bytes)
+def _blank(reader: Reader, count: int, payload_bytes: int) -> Rows:
+    return Rows.blank(count, reader.layout.dim, reader.layout.dtype, reader.header.columns, payload_bytes)
 
 
-def _read(reader: Reader, stretches: Array, count: int, payload_bytes: int) -> Rows:
+def _read(reader: Reader, slices: Array, count: int, payload_bytes: int) -> Rows:
     rows = _blank(reader, count, payload_bytes)
-    read_stretches(reader.layout_view, stretches, len(stretches), rows.for_kernel(count=0))
+    read_slices(reader.layout_view, slices, len(slices), rows.view(count=0))
     return rows
 
 
 def _merge(reader: Reader, writer: Writer, changes: Rows, removing: bool) -> int | None:
     header, existing = writer.header, None
-    step = max(2, min(_STEP_BYTES, writer.memory // 32) // reader.layout.page_bytes)
+    step = max(2, budget.STEP.of(writer.memory) // reader.layout.page_bytes)
     while len(changes):
-        old = np.empty(min(step, 2 * len(changes)), Stretch.dtype)
+        old = np.empty(min(step, 2 * len(changes)), BlockSlice.dtype)
         located = locate_blocks(reader.pager, changes.ids, len(changes), removing, 0, old, len(old))
         blocks, count, payload_bytes, covered = located
         part, changes = changes[:covered], changes[covered:]
         if count == 0 and blocks == 1 and not removing:
             merged, old["stop"] = part, covered
         else:
-            # Rows that come from another generation may have a column of labels before this one has any label.
-            payload_bytes += len(part.payload_bytes())
-            merged = _blank(reader, count + covered, payload_bytes, with_labels=part.labels is not None)
-            found = merge_blocks(
-                reader.layout_view, old, blocks, part.for_kernel(), removing, merged.for_kernel(count=0)
-            )
+            merged = _blank(reader, count + covered, payload_bytes + len(part.payload_bytes()))
+            found = merge_blocks(reader.layout_view, old, blocks, part.view(), removing, merged.view(count=0))
             existing = existing if found < 0 else found
-        records, new = merged.for_kernel(), np.empty(len(merged) + blocks, Stretch.dtype)
+        records, new = merged.view(), np.empty(len(merged) + blocks, BlockSlice.dtype)
         new = new[: cut_into_blocks(reader.layout_view, records, old, blocks, new)]
         new_keys = new["last_id"] + RECORDS
         if blocks > 1:

@@ -8,7 +8,7 @@ import numpy as np
 
 from kdstore.errors import CorruptStoreError, StorageError
 from kdstore.storage import keys
-from kdstore.storage.layout import MAX_HEIGHT, Layout
+from kdstore.storage.layout import MAX_HEIGHT, Column, Layout
 
 FORMAT = 1
 KNOWN_FEATURES: frozenset[str] = frozenset()
@@ -29,6 +29,11 @@ class Header:
     leaf_pages: int = 0
     branch_pages: int = 0
     record_pages: int = 0
+
+    @property
+    def columns(self) -> tuple[Column, ...]:
+        """The columns that new pages have room for. Labels, the first, take none until one is stored."""
+        return self.layout.schema if self.labels else self.layout.schema[1:]
 
     def copy(self) -> "Header":
         return Header(**vars(self))

@@ -1,11 +1,12 @@
-"""A store's fixed settings, and the sizes and offsets of its pages that follow from them.
+"""A store's fixed settings and its schema, and the sizes of its pages that follow from them.
 
 A page is a msgpack array of `bin 32` fields: the head, the page's own arrays, and filler.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -15,13 +16,35 @@ BIN_HEADER = 5
 HEAD_AT = 8
 # With LMDB's header before it, a page's first array starts on a cache line.
 BODY_AT = 48
+ID_BYTES = 8
 ENTRY_BYTES = 56
 MAX_FANOUT = 64
 MAX_HEIGHT = 126
-# A longer payload lies apart from its record block.
+# A longer payload overflows from its record block to a key of its own.
 INLINE_PAYLOAD_BYTES = 512
 
-_TREE_PAGE_OVERHEAD = BODY_AT + 3 * BIN_HEADER
+# A page grows until it has room for so many rows, and for so many children.
+_LEAST_ROWS, _LEAST_CHILDREN = 32, 16
+_CAPACITY_STEP = 8  # rows, so that each axis of a leaf starts on a whole word
+_ROWS_A_SPARE_ROW = 15  # in a new leaf, so that the first inserts do not split it
+
+
+class Column(NamedTuple):
+    """A typed value that a record may have beside its id, point and payload. Zero bytes stand for none."""
+
+    place: int  # in the schema, and among the bits with which a page says which columns it has
+    name: str  # of one value; `Batch` has the plural
+    kind: str  # chooses the code that checks, encodes and decodes its values
+    dtype: np.dtype[Any]  # as stored
+    is_summarised: bool = False  # whether branches know which values lie below; true of one column, of int32 codes
+
+
+LABELS = Column(0, "label", "labels", np.dtype(np.int32), is_summarised=True)
+
+
+def bytes_of(columns: Iterable[Column]) -> int:
+    """Return what a row takes in these columns."""
+    return sum(column.dtype.itemsize for column in columns)
 
 
 def _derived() -> Any:
@@ -32,6 +55,8 @@ def _derived() -> Any:
 class Layout:
     # The largest coordinate: beyond it, a sum of squares could overflow.
     magnitude_limit: ClassVar[float] = 1e150
+    # A page's head has bits for 7 columns.
+    schema: ClassVar[tuple[Column, ...]] = (LABELS,)
 
     dim: int
     dtype: np.dtype[Any]
@@ -56,23 +81,25 @@ class Layout:
         derive("tree_dtype", np.dtype(np.float64) if self.is_geo else self.dtype)
         derive("tree_point_bytes", self.tree_dim * self.tree_dtype.itemsize)
         derive("point_bytes", self.dim * self.dtype.itemsize)
-        needed = max(32 * self._row_bytes(labelled=True), 16 * self._child_bytes)
-        derive("page_bytes", -(-(needed + _TREE_PAGE_OVERHEAD + LMDB_HEADER) // OS_PAGE) * OS_PAGE - LMDB_HEADER)
-        children = (self.page_bytes - _TREE_PAGE_OVERHEAD) // self._child_bytes
-        derive("fanout", min(children, MAX_FANOUT, self.page_entries))
+        child_bytes = 2 * self.tree_point_bytes + ENTRY_BYTES
+        needed = max(_LEAST_ROWS * self.row_bytes(self.schema), _LEAST_CHILDREN * child_bytes)
+        derive("page_bytes", -(-(needed + self._overhead + LMDB_HEADER) // OS_PAGE) * OS_PAGE - LMDB_HEADER)
+        derive("fanout", min((self.page_bytes - self._overhead) // child_bytes, MAX_FANOUT, self.page_entries))
 
-    def leaf_capacity(self, labelled: bool = False) -> int:
-        fits = (self.page_bytes - _TREE_PAGE_OVERHEAD) // self._row_bytes(labelled)
-        return min(fits // 8 * 8, self.page_entries)
+    def row_bytes(self, columns: Iterable[Column] = ()) -> int:
+        """Return what a record takes in a leaf that has these columns."""
+        return self.tree_point_bytes + ID_BYTES + bytes_of(columns)
 
-    def leaf_fill(self, labelled: bool) -> int:
-        """Rows in a newly built leaf, which leaves room for some inserts."""
-        capacity = self.leaf_capacity(labelled)
-        return capacity - max(1, capacity // 15)
+    def leaf_capacity(self, columns: Iterable[Column] = ()) -> int:
+        fits = (self.page_bytes - self._overhead) // self.row_bytes(columns)
+        return min(fits - fits % _CAPACITY_STEP, self.page_entries)
 
-    def _row_bytes(self, labelled: bool) -> int:
-        return self.tree_point_bytes + 8 + 4 * labelled
+    def leaf_fill(self, columns: Iterable[Column]) -> int:
+        """Return the number of rows in a newly built leaf."""
+        capacity = self.leaf_capacity(columns)
+        return capacity - max(1, capacity // _ROWS_A_SPARE_ROW)
 
     @property
-    def _child_bytes(self) -> int:
-        return 2 * self.tree_point_bytes + ENTRY_BYTES
+    def _overhead(self) -> int:
+        """A leaf's head, and the headers of its ids, columns and filler."""
+        return BODY_AT + (2 + len(self.schema)) * BIN_HEADER

@@ -11,7 +11,7 @@ from kdstore import query, records, tree
 from kdstore.errors import InvalidInputError
 from kdstore.inputs import arguments
 from kdstore.inputs.arguments import FLOAT64, as_choice, as_count, as_flag, as_id_filter, as_ids, as_queries, as_workers
-from kdstore.inputs.columns import as_labels
+from kdstore.inputs.labels import as_labels
 from kdstore.results import Batch, Cells, Floats, Groups, Neighbors
 from kdstore.storage.layout import Layout
 

@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-from kdstore import admin, pages, write
+from kdstore import admin, pages, query, write
 from kdstore.admin.info import describe
 from kdstore.errors import CorruptStoreError, InvalidInputError, ReadOnlyError
 from kdstore.inputs.arguments import as_count, as_progress
@@ -134,7 +135,14 @@ class Store(Writes):
 
     def _delete_boxes(self, lower: Floats, upper: Floats) -> int:
         turn = self._new_turn()
-        return turn.run(lambda editor: write.load.delete_box(turn.directory, editor, lower, upper))
+
+        def delete(editor: "Editor") -> int:
+            list_ids = partial(query.retrieval.ids_in_boxes, editor.reader, lower, upper)
+            return write.delete.delete_region(
+                turn.directory, editor, list_ids, lambda: query.box_set.BoxSet(lower, upper).holds_points
+            )
+
+        return turn.run(delete)
 
     def _open_directory(self) -> Directory:
         directory = self._directory

@@ -8,6 +8,7 @@ from kdstore import query
 from kdstore.errors import InvalidInputError
 from kdstore.inputs import arguments, columns
 from kdstore.results import Floats
+from kdstore.storage.layout import LABELS
 from kdstore.store.reads import Reads
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ class Writes(Reads):
 
     def insert(self, points: Any, ids: Any = None, *, labels: Any = None, payloads: Any = None) -> Any:
         """Add records, and return their ids. An id that is present or repeated refuses them all."""
-        checked = columns.with_points(self._layout, points, ids, labels, payloads)
+        checked = columns.with_points(self._layout, points, ids, {LABELS: labels}, payloads)
         added = self._edit(lambda editor: editor.insert(checked))
         return added.item(0) if checked.is_single else added
 
@@ -42,12 +43,12 @@ class Writes(Reads):
         """Add or move records. An omitted column is kept, and a None inside a column clears that value."""
         if ids is None:
             raise InvalidInputError("upsert needs ids; insert assigns them")
-        checked = columns.with_points(self._layout, points, ids, labels, payloads)
+        checked = columns.with_points(self._layout, points, ids, {LABELS: labels}, payloads)
         self._edit(lambda editor: editor.upsert(checked))
 
     def update(self, ids: Any, *, labels: Any = None, payloads: Any = None) -> None:
         """Change the labels or payloads of records that exist, as `upsert` does."""
-        checked = columns.without_points(ids, labels, payloads)
+        checked = columns.without_points(ids, {LABELS: labels}, payloads)
         self._edit(lambda editor: editor.upsert(checked))
 
     def delete(self, ids: Any) -> int:

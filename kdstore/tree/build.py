@@ -7,39 +7,50 @@ from itertools import pairwise
 
 import numpy as np
 
-from kdstore import machine
+from kdstore import budget, machine
 from kdstore.errors import CorruptStoreError
+from kdstore.jit.compiling import kernel
 from kdstore.jit.simd import LANES
-from kdstore.pages.leaf import Columns, transpose, write_leaves
-from kdstore.pages.page import Entry
+from kdstore.jit.structs import Bytes, Pointer
+from kdstore.pages.leaf import Transposed, summarise_leaf, write_leaf
+from kdstore.pages.page import Entries, Entry, LayoutView
 from kdstore.pages.reader import Reader
 from kdstore.pages.rows import Rows, in_chunks, offsets_of
 from kdstore.pages.spill import Spill
 from kdstore.pages.writer import Writer
 from kdstore.results import Array, Ints
+from kdstore.space.base import Space
 from kdstore.space.measuring import add_unit_vectors
 from kdstore.storage.layout import Layout
 from kdstore.threads import in_parallel
-from kdstore.tree.ordering import new_sorter
+from kdstore.tree.ordering import STACK_SIZE, new_sorter
 from kdstore.tree.outline import Outline, pack
-from kdstore.tree.routing import new_route, route_to_cells
-from kdstore.tree.splitting import EXACT_ROWS, Splitter, split_into_cells
+from kdstore.tree.routing import new_route, route_to_subtrees
+from kdstore.tree.splitting import EXACT_ROWS, LEAST_SIDE_DIVISOR, Splitter, split_into_parts
 
-# Records with the tree's columns, which can be read more than once.
+# Records with the tree's coordinates, which can be read more than once.
 Source = Callable[[], Iterable[Rows]]
 
-_MAX_BUCKETS = 64
-_SAMPLES_A_BUCKET = 2048
+_MAX_BUCKETS = 64  # open spill files
+_BUCKETS_IN_MEMORY = 4  # a bucket is planned so much smaller than memory, since a sample only estimates it
+_LEAST_BUCKET_ROWS = 1024  # of memory, for each bucket
+# A bucket's share of the sample. The most is taken if the sample then fills no more memory than a bucket.
+_LEAST_SAMPLES, _MOST_SAMPLES = 256, 2048
+_LEAST_LEAVES_IN_MEMORY, _LEAST_LEAVES_A_PART = 16, 8  # however small the budget is
+_TASKS_A_WORKER = 4  # in one turn, so that uneven tasks even out
+_SPARE_BYTES = 8  # a row, for the sorter
+_ORIGIN, _MOST_ROWS = np.dtype(np.int32), 2**31 - 1 - LANES
+_STRIP_ROWS = 256  # stay in the cache while each axis is written
 
 
 def for_tree(layout: Layout, rows: Rows) -> Rows:
-    """The records with the tree's columns, and without payloads."""
+    """Return the records with the tree's coordinates, and without payloads."""
     points = rows.points
     if layout.is_geo:
         points = np.empty((len(rows), layout.tree_dim))
         points[:, :2] = rows.points
         add_unit_vectors(points, len(points))
-    return Rows(points, rows.ids, rows.labels)
+    return Rows(points, rows.ids, rows.columns)
 
 
 class Builder:
@@ -48,47 +59,47 @@ class Builder:
     ) -> None:
         self._reader, self._writer, self._on_built, self._workers = reader, writer, on_built, workers
         self._layout = layout = reader.layout
-        self._has_labels = writer.header.labels > 0
-        self._fill = layout.leaf_fill(self._has_labels)
-        self.step_bytes = min(2 << 20, writer.memory // 32)
-        # A row's columns, id and label, and the spare room that splitting needs.
-        row_bytes = layout.tree_point_bytes + 8 + 4 * self._has_labels + 8
-        self.rows_in_memory = max(int(0.8 * writer.memory) // row_bytes, 16 * self._fill)
+        self._columns = columns = writer.header.columns
+        self._fill = layout.leaf_fill(columns)
+        self.step_bytes = budget.STEP.of(writer.memory)
+        row_bytes = layout.row_bytes(columns) + _ORIGIN.itemsize * bool(columns) + _SPARE_BYTES
+        rows = max(budget.SUBTREE.of(writer.memory) // row_bytes, _LEAST_LEAVES_IN_MEMORY * self._fill)
+        self.rows_in_memory = min(rows, _MOST_ROWS)
 
     def build(self, source: Source, count: int) -> Outline:
-        """One subtree, with its leaves written and its upper pages left to the caller."""
+        """Build one subtree, with its leaves written and its upper pages left to the caller."""
         if count <= self.rows_in_memory:
             return self.build_many(source(), np.array([count]))[0]
         with ExitStack() as spills:
             top = self._choose_buckets(source, count)
             directory = os.path.dirname(self._writer.environment.path)
             buckets = [spills.enter_context(Spill(directory)) for _ in range(top.size)]
-            self._deal(source, top, buckets)
-            shoots = []
+            self._distribute(source, top, buckets)
+            subtrees = []
             for bucket in buckets:
                 if not 0 < bucket.count < count:
                     raise CorruptStoreError("stored records repeat an id or have no position")
-                shoots.append(pack(self._reader, self._writer, self.build(bucket.__iter__, bucket.count), 1))
+                subtrees.append(pack(self._reader, self._writer, self.build(bucket.__iter__, bucket.count), 1))
                 bucket.close()
-        return top.graft(np.arange(top.size), Outline.join(shoots), np.array([shoot.size for shoot in shoots]))
+        return top.graft(np.arange(top.size), Outline.join(subtrees), np.array([tree.size for tree in subtrees]))
 
     def build_many(self, chunks: Iterable[Rows], counts: Ints) -> tuple[Outline, Ints]:
-        """A subtree in memory for each of `counts`, from consecutive records, and the size of each outline."""
+        """Build a subtree in memory for each of `counts`, from consecutive records. Also returns each one's size."""
         total = int(counts.sum())
-        columns = self._gather(chunks, total)
-        part_rows = self._fill * max(8, self.step_bytes // self._layout.page_bytes)
+        rows = self._gather(chunks, total)
+        part_rows = self._fill * max(_LEAST_LEAVES_A_PART, self.step_bytes // self._layout.page_bytes)
         if total <= part_rows:
-            return self._store(*self._make_leaves(columns, 0, counts))
+            return self._store(*self._make_leaves(rows, 0, counts))
         # Parts fit the processor's cache, can be finished side by side, and bound the pages in hand.
-        parts, parts_of_each = self._split(columns, 0, counts, part_rows)
+        parts, parts_of_each = self._split(rows, 0, counts, part_rows)
         part_counts = parts.entries["count"].copy()
         starts = offsets_of(part_counts)
         cuts = [0, *(np.flatnonzero(np.diff(starts[:-1] // (part_rows // 2))) + 1).tolist(), parts.size]
         tasks, workers, done = list(pairwise(cuts)), machine.threads(self._workers), []
-        turn = max(1, min(4 * workers, self._writer.memory // 16 // self.step_bytes))
+        turn = max(1, min(_TASKS_A_WORKER * workers, budget.NEW_LEAVES.of(self._writer.memory) // self.step_bytes))
         for first in range(0, len(tasks), turn):
             made = in_parallel(
-                lambda task: self._make_leaves(columns, int(starts[task[0]]), part_counts[task[0] : task[1]]),
+                lambda task: self._make_leaves(rows, int(starts[task[0]]), part_counts[task[0] : task[1]]),
                 tasks[first : first + turn],
                 workers,
             )
@@ -97,42 +108,41 @@ class Builder:
         outline = parts.graft(np.arange(parts.size), Outline.join([leaves for leaves, _ in done]), sizes)
         return outline, np.add.reduceat(sizes, offsets_of(parts_of_each)[:-1])
 
-    def _gather(self, chunks: Iterable[Rows], count: int) -> Columns:
+    def _gather(self, chunks: Iterable[Rows], count: int) -> Transposed:
         layout, stride, filled = self._layout, count + LANES, 0
-        ids, labels = np.empty(stride, np.int64), np.zeros(stride * self._has_labels, np.int32)
-        coordinates = np.empty((layout.tree_dim, stride), layout.tree_dtype)
-        columns = Columns(coordinates=coordinates, stride=stride, ids=ids, labels=labels, has_labels=self._has_labels)
+        whole = Rows.blank(stride, layout.tree_dim, layout.tree_dtype, self._columns)
         for rows in chunks:
             start, filled = filled, filled + len(rows)
             if filled > count:
                 break
-            transpose(rows.points, len(rows), layout.tree_dim, columns, start)
-            ids[start:filled] = rows.ids
-            if self._has_labels and rows.labels is not None:
-                labels[start:filled] = rows.labels
+            _transpose(rows.points, len(rows), layout.tree_dim, whole.points, stride, start)
+            whole.ids[start:filled] = rows.ids
+            for column in rows.columns.keys() & whole.columns:
+                whole.columns[column][start:filled] = rows.columns[column]
         if filled != count:
             raise CorruptStoreError(f"a subtree should have {count} records, but its pages hold another number")
-        return columns
+        transposed: Transposed = whole.view(count, Transposed)
+        transposed.set(stride=stride, origins=np.arange(stride if self._columns else 0, dtype=_ORIGIN))
+        return transposed
 
-    def _split(self, columns: Columns, start: int, counts: Ints, fill: int) -> tuple[Outline, Ints]:
+    def _split(self, rows: Transposed, start: int, counts: Ints, fill: int) -> tuple[Outline, Ints]:
         reader, largest = self._reader, int(counts.max())
         exact = min(largest, EXACT_ROWS) + LANES
         splitter = Splitter(
             sorter=new_sorter(largest),
             values=np.empty(exact),
             ids=np.empty(exact, np.int64),
-            waiting=np.zeros(128, Entry.dtype),
+            waiting=np.zeros(STACK_SIZE, Entry.dtype),
         )
-        # No split leaves less than a quarter on one side.
-        cells = Outline.blank(self._layout, 4 * int(counts.sum()) // fill + len(counts))
+        parts = Outline.blank(self._layout, LEAST_SIDE_DIVISOR * int(counts.sum()) // fill + len(counts))
         sizes = np.empty(len(counts), np.int64)
-        arguments = reader.space, reader.layout_view, columns, start, counts, len(counts), fill, splitter
-        return cells.part(0, split_into_cells(*arguments, cells.entries, sizes)), sizes
+        arguments = reader.space, reader.layout_view, rows, start, counts, len(counts), fill, splitter
+        return parts.part(0, split_into_parts(*arguments, parts.entries, sizes)), sizes
 
-    def _make_leaves(self, columns: Columns, start: int, counts: Ints) -> tuple[Outline, Ints, Array]:
-        leaves, sizes = self._split(columns, start, counts, self._fill)
+    def _make_leaves(self, rows: Transposed, start: int, counts: Ints) -> tuple[Outline, Ints, Array]:
+        leaves, sizes = self._split(rows, start, counts, self._fill)
         pages, reader = self._writer.blank_pages(leaves.size), self._reader
-        write_leaves(reader.space, reader.layout_view, columns, start, leaves.entries, leaves.size, leaves.boxes, pages)
+        _write_leaves(reader.space, reader.layout_view, rows, start, leaves.entries, leaves.size, leaves.boxes, pages)
         return Outline(leaves.entries.copy(), leaves.boxes.copy()), sizes, pages
 
     def _store(self, leaves: Outline, sizes: Ints, pages: Array) -> tuple[Outline, Ints]:
@@ -141,9 +151,10 @@ class Builder:
         return leaves, sizes
 
     def _choose_buckets(self, source: Source, count: int) -> Outline:
-        """Splits, from a random sample, that should leave each bucket small enough for memory."""
-        buckets = min(_MAX_BUCKETS, -(-count * 4 // self.rows_in_memory), max(2, self.rows_in_memory // 1024))
-        share = max(256 * buckets, min(_SAMPLES_A_BUCKET * buckets, self.rows_in_memory // 4)) / count
+        """Choose splits, from a random sample, that should leave each bucket small enough for memory."""
+        room = self.rows_in_memory
+        buckets = min(_MAX_BUCKETS, -(-count * _BUCKETS_IN_MEMORY // room), max(2, room // _LEAST_BUCKET_ROWS))
+        share = max(_LEAST_SAMPLES * buckets, min(_MOST_SAMPLES * buckets, room // _BUCKETS_IN_MEMORY)) / count
         random = np.random.default_rng(count)
         drawn = (
             rows.take(random.choice(len(rows), random.binomial(len(rows), min(share, 1)), replace=False))
@@ -153,10 +164,38 @@ class Builder:
         size = len(sample)
         return self._split(self._gather([sample], size), 0, np.array([size]), -(-size // buckets))[0]
 
-    def _deal(self, source: Source, top: Outline, buckets: list[Spill]) -> None:
+    def _distribute(self, source: Source, top: Outline, buckets: list[Spill]) -> None:
         for rows in in_chunks(source(), 2 * self.step_bytes):
             route = new_route(rows.points, rows.ids, top.size)
-            visits = route.visits[: route_to_cells(route, len(rows), top.entries, top.size)]
-            dealt = rows.take(route.order)
+            visits = route.visits[: route_to_subtrees(route, len(rows), top.entries, top.size)]
+            ordered = rows.take(route.order)
             for child, start, stop in visits[["child", "start", "stop"]].tolist():
-                buckets[child].write(dealt[start:stop])
+                buckets[child].write(ordered[start:stop])
+
+
+@kernel
+def _transpose(points: Pointer, count: int, dim: int, target: Pointer, stride: int, start: int) -> None:
+    for first in range(0, count, _STRIP_ROWS):
+        for axis in range(dim):
+            values = target + (axis * stride + start)
+            for row in range(first, min(first + _STRIP_ROWS, count)):
+                values[row] = points[row * dim + axis]
+
+
+@kernel
+def _write_leaves(
+    space: Space,
+    layout: LayoutView,
+    rows: Transposed,
+    start: int,
+    entries: Entries,
+    count: int,
+    boxes: Pointer,
+    pages: Bytes,
+) -> None:
+    """Write consecutive records, from `start`, into a leaf for each entry."""
+    for i in range(count):
+        leaf = pages + i * layout.page_bytes
+        write_leaf(space, layout, leaf, rows, start, entries[i].count)
+        summarise_leaf(space, layout, leaf, entries[i], boxes + 2 * i * layout.tree_dim)
+        start += entries[i].count

@@ -12,6 +12,8 @@ from kdstore.jit.memory import copy, view
 from kdstore.jit.simd import LANES, append, bits, convert, count_bits, first_lanes, load, mask_of
 from kdstore.jit.structs import Float64s, Int64s, Lanes, Pointer, Struct, aligned
 
+STACK_SIZE = 128  # more than can be waiting, when each step leaves a fraction of the items
+
 
 class Sorter(Struct):
     sides: Annotated[Any, np.uint16]  # a bit for each item: whether it goes left
@@ -22,13 +24,13 @@ class Sorter(Struct):
 def new_sorter(items: int) -> Sorter:
     sides = np.empty(items // LANES + 1, np.uint16)
     return Sorter(
-        sides=sides, spare=aligned(max(items, 3 * min(items, 4096)) + 4 * LANES), stack=np.empty(128, np.int64)
+        sides=sides, spare=aligned(max(items, 3 * min(items, 4096)) + 4 * LANES), stack=np.empty(STACK_SIZE, np.int64)
     )
 
 
 @inlined
 def precedes(value: Lanes, record_id: Lanes, other_value: Lanes, other_id: Lanes) -> Lanes:
-    """The order of neighbours and of splits. It works on lanes and on scalars."""
+    """Compare two pairs in the order of neighbours and of splits. It works on lanes and on scalars."""
     return (value < other_value) | ((value == other_value) & (record_id < other_id))
 
 
@@ -64,7 +66,7 @@ def move_to_sides(sorter: Sorter, items: Pointer, count: int) -> int:
 
 @compiled
 def _partition(sorter: Sorter, values: Float64s, ids: Int64s, count: int) -> int:
-    """Around the median of three pairs, so that neither side is empty."""
+    """Partition around the median of three pairs, at irregular places, so that neither side is empty."""
     a, b, c = (count * 19) >> 7, (count * 67) >> 7, (count * 111) >> 7
     a_before_b = precedes(values[a], ids[a], values[b], ids[b])
     b_before_c = precedes(values[b], ids[b], values[c], ids[c])
@@ -77,7 +79,7 @@ def _partition(sorter: Sorter, values: Float64s, ids: Int64s, count: int) -> int
 
 @compiled
 def _sort_few(values: Float64s, ids: Int64s, count: int, sorter: Sorter) -> None:
-    """Each pair's place is the number of pairs that precede it."""
+    """Sort one vector of pairs. Each pair's place is the number of pairs that precede it."""
     all_values, all_ids, valid = load(values), load(ids), first_lanes(count)
     old_values, old_ids = sorter.spare, view(sorter.spare, 8 * LANES, ids)
     copy(old_values, values, LANES)

@@ -8,8 +8,8 @@ from kdstore.jit.compiling import compiled, kernel
 from kdstore.jit.gil import FEW_QUERIES, Gil, kernel_with_gil, let_go
 from kdstore.jit.memory import copy
 from kdstore.jit.structs import Float64s, Int64s, Struct
-from kdstore.pages.branch import link
-from kdstore.pages.page import Entries, Entry, entries_of
+from kdstore.pages.branch import entries_of, link
+from kdstore.pages.page import Entries, Entry
 from kdstore.pages.pager import DamagedPageError, Pager, fetch
 from kdstore.pages.reader import Reader
 from kdstore.results import Array, Ints
@@ -43,7 +43,7 @@ class Route(Struct):
 
 
 @compiled
-def _deal(route: Route, entries: Entries, parent: int, start: int, stop: int) -> None:
+def _distribute(route: Route, entries: Entries, parent: int, start: int, stop: int) -> None:
     """Reorder part of the batch by child, and add a visit for each child that gets any."""
     order, spare, stack, width = route.order, route.spare, route.stack, route.width
     node, depth = entries[0].right, 0
@@ -79,7 +79,7 @@ def _deal(route: Route, entries: Entries, parent: int, start: int, stop: int) ->
 
 @kernel_with_gil
 def route_to_leaves(gil: Gil, pager: Pager, route: Route, count: int, reached: Entries) -> int:
-    """Returns the number of visits. Parents come before their children, and no leaf is read."""
+    """Visit the pages that the batch reaches, and return how many. Parents come first, and no leaf is read."""
     if count > FEW_QUERIES:
         let_go(gil)
     root = route.visits[0]
@@ -89,7 +89,7 @@ def route_to_leaves(gil: Gil, pager: Pager, route: Route, count: int, reached: E
     while index < route.visited:
         if reached[index].height > 0:
             entries, first = entries_of(pager.layout, fetch(pager, reached[index])), route.visited
-            _deal(route, entries, index, route.visits[index].start, route.visits[index].stop)
+            _distribute(route, entries, index, route.visits[index].start, route.visits[index].stop)
             for new in range(first, route.visited):
                 reached[new] = entries[route.visits[new].child]
         index += 1
@@ -97,10 +97,11 @@ def route_to_leaves(gil: Gil, pager: Pager, route: Route, count: int, reached: E
 
 
 @kernel
-def route_to_cells(route: Route, count: int, cells: Entries, cell_count: int) -> int:
-    link(cells, cell_count)
+def route_to_subtrees(route: Route, count: int, subtrees: Entries, size: int) -> int:
+    """Sort the batch among the subtrees of an outline, and return the number of visits."""
+    link(subtrees, size)
     route.visited = 0
-    _deal(route, cells, -1, 0, count)
+    _distribute(route, subtrees, -1, 0, count)
     return route.visited
 
 
@@ -120,7 +121,7 @@ def new_route(points: Array, ids: Ints | None, room: int) -> Route:
 
 
 def route(reader: Reader, points: Array, ids: Ints | None = None) -> tuple[Route, Array]:
-    """The route, and the entry of each page that it visits. The tree must not be empty."""
+    """Return the route, and the entry of each page that it visits. The tree must not be empty."""
     header = reader.header
     room = max(1, min(1 + len(points) * header.height, header.leaf_pages + header.branch_pages))
     found, reached = new_route(points, ids, room), np.empty(room, Entry.dtype)

@@ -1,10 +1,10 @@
-"""Choosing splits: reorders records, column by column, into the cells of a new subtree."""
+"""Choosing splits: reorders records, axis by axis, into the parts of a new subtree."""
 
 from kdstore.errors import CorruptStoreError
 from kdstore.jit.compiling import compiled, inlined, kernel
 from kdstore.jit.memory import copy, view
 from kdstore.jit.structs import Float64s, Int64s, Pointer, Struct
-from kdstore.pages.leaf import Columns
+from kdstore.pages.leaf import Transposed
 from kdstore.pages.page import Entries, Entry, LayoutView
 from kdstore.space.base import Space
 from kdstore.tree.ordering import Sorter, choose_sides, move_to_sides, select
@@ -13,30 +13,33 @@ from kdstore.tree.ordering import Sorter, choose_sides, move_to_sides, select
 EXACT_ROWS = 8192
 _SAMPLE_ROWS = 1024
 _ATTEMPTS = 16
+LEAST_SIDE_DIVISOR = 4  # a split that leaves under a quarter on one side is tried again, with another sample
+# The sample that chooses an axis grows with the records and the dimensions, between these sizes.
+_LEAST_AXIS_SAMPLES, _MOST_AXIS_SAMPLES, _ROWS_AN_AXIS_SAMPLE = 24, 256, 128
 
 
 class Splitter(Struct):
     sorter: Sorter
     values: Float64s  # of up to EXACT_ROWS records
     ids: Int64s
-    waiting: Entries  # a stack of cells that are yet to be split
+    waiting: Entries  # a stack of parts that are yet to be split
 
 
 @inlined
 def _scattered(index: int, count: int) -> int:
-    """Steps of the golden ratio, which spread evenly and fall in with no period of the data."""
+    """Pick a row by steps of the golden ratio, which spread evenly and match no period of the data."""
     return ((index * 0x9E3779B9 & 0xFFFFFFFF) >> 4) * count >> 28
 
 
 @compiled
 def _widest_axis(coordinates: Pointer, stride: int, count: int, dim: int) -> int:
-    """The axis of greatest variance, in a sample."""
-    samples = min(count, 24 + count // 128 + dim, 256)
+    """Return the axis of greatest variance, in a sample."""
+    samples = min(count, _LEAST_AXIS_SAMPLES + count // _ROWS_AN_AXIS_SAMPLE + dim, _MOST_AXIS_SAMPLES)
     widest, greatest = 0, -1.0
     for axis in range(dim):
-        column, total, squares = coordinates + axis * stride, 0.0, 0.0
+        along, total, squares = coordinates + axis * stride, 0.0, 0.0
         for i in range(samples):
-            offset = float(column[_scattered(i, count)]) - column[0]
+            offset = float(along[_scattered(i, count)]) - along[0]
             total += offset
             squares += offset * offset
         variance = squares - total * (total / samples)
@@ -49,7 +52,7 @@ def _widest_axis(coordinates: Pointer, stride: int, count: int, dim: int) -> int
 def _split(
     space: Space,
     layout: LayoutView,
-    rows: Columns,
+    rows: Transposed,
     start: int,
     count: int,
     parts: int,
@@ -58,49 +61,49 @@ def _split(
 ) -> None:
     """Split at the rank that gives each side its share of `parts`, and describe the right side."""
     sorter, values, ids = splitter.sorter, splitter.values, splitter.ids
-    coordinates, row_ids = view(rows.coordinates, 0, space.scalar) + start, rows.ids + start
+    coordinates, row_ids = view(rows.points, 0, space.scalar) + start, rows.ids + start
     axis = _widest_axis(coordinates, rows.stride, count, layout.dim)
-    column = coordinates + axis * rows.stride
+    along = coordinates + axis * rows.stride
     samples = count if count <= EXACT_ROWS else _SAMPLE_ROWS
     rank = samples * (parts // 2) // parts
     for attempt in range(_ATTEMPTS):
         if samples == count:
             for i in range(count):
-                values[i] = column[i]
+                values[i] = along[i]
             copy(ids, row_ids, count)
         else:
             for i in range(samples):
                 row = _scattered(attempt * samples + i, count)
-                values[i], ids[i] = column[row], row_ids[row]
+                values[i], ids[i] = along[row], row_ids[row]
         select(sorter, values, ids, samples, rank)
-        choose_sides(sorter, column, row_ids, count, values[rank], ids[rank])
+        choose_sides(sorter, along, row_ids, count, values[rank], ids[rank])
         for other in range(layout.tree_dim):
             move_to_sides(sorter, coordinates + other * rows.stride, count)
-        if rows.has_labels:
-            move_to_sides(sorter, rows.labels + start, count)
+        if rows.columns:
+            move_to_sides(sorter, rows.origins + start, count)
         left = move_to_sides(sorter, row_ids, count)
-        if 4 * min(left, count - left) >= count:
+        if LEAST_SIDE_DIVISOR * min(left, count - left) >= count:
             right.count, right.axis, right.value, right.tie = count - left, axis, values[rank], ids[rank]
             return
     raise CorruptStoreError("stored records repeat an id or have no position")
 
 
 @kernel
-def split_into_cells(
+def split_into_parts(
     space: Space,
     layout: LayoutView,
-    rows: Columns,
+    rows: Transposed,
     start: int,
     counts: Int64s,
     trees: int,
     fill: int,
     splitter: Splitter,
-    cells: Entries,
+    parts: Entries,
     sizes: Int64s,
 ) -> int:
-    """Split each tree's records, which follow each other from `start`, into cells of at most `fill`.
+    """Split each tree's records, which follow each other from `start`, into parts of at most `fill`.
 
-    Each cell gets its count and the split before it. Returns the number of cells; `sizes` has each tree's.
+    Each part gets its count and the split before it. Returns the number of parts; `sizes` has each tree's.
     """
     made, waiting = 0, splitter.waiting
     for tree in range(trees):
@@ -108,18 +111,18 @@ def split_into_cells(
         waiting[0].count, waiting[0].level = counts[tree], 0
         while depth > 0:
             depth -= 1
-            cells[made] = waiting[depth]
-            cell = cells[made]
-            level = cell.level
-            while cell.count > fill:
+            parts[made] = waiting[depth]
+            part = parts[made]
+            level = part.level
+            while part.count > fill:
                 _split(
-                    space, layout, rows, start, cell.count, (cell.count + fill - 1) // fill, splitter, waiting[depth]
+                    space, layout, rows, start, part.count, (part.count + fill - 1) // fill, splitter, waiting[depth]
                 )
                 level += 1
                 waiting[depth].level = level
-                cell.count -= waiting[depth].count
+                part.count -= waiting[depth].count
                 depth += 1
-            start += cell.count
+            start += part.count
             made += 1
         sizes[tree] = made - first
     return made

@@ -5,11 +5,12 @@ from functools import partial
 
 import numpy as np
 
-from kdstore.pages.branch import find_rebuilds
+from kdstore import budget
 from kdstore.pages.draft import Draft
 from kdstore.pages.reader import Reader
 from kdstore.pages.rows import Rows, offsets_of
 from kdstore.results import Array, Ints
+from kdstore.tree.balance import find_rebuilds
 from kdstore.tree.build import Builder, for_tree
 from kdstore.tree.editing import edit_pages
 from kdstore.tree.outline import Outline, make_root
@@ -34,7 +35,7 @@ def build(reader: Reader, draft: Draft, records: Rows, workers: int) -> None:
 
 
 def remove(reader: Reader, draft: Draft, records: Rows) -> None:
-    """The records must be in the tree, at exactly these points."""
+    """Remove records, which must be in the tree, at exactly these points."""
     if len(records):
         _change(reader, draft, records, adding=False)
 
@@ -43,7 +44,7 @@ def _change(reader: Reader, draft: Draft, rows: Rows, adding: bool) -> None:
     found, reached = route(reader, rows.points, rows.ids)
     root = Outline(reached[:1], Outline.blank(reader.layout, 1).boxes)
     pages = draft.blank_pages(len(reached))
-    edit_pages(reader.space, reader.pager, found, reached, rows.codes(), adding, pages, root.boxes)
+    edit_pages(reader.space, reader.pager, found, reached, rows.view(), adding, pages, root.boxes)
     draft.put_pages(reached["page"].copy(), pages)
     visits = found.visits[: len(reached)]
     if visits["needs_repair"][0]:
@@ -81,17 +82,16 @@ class _Repair:
         if not len(spans):
             return outline
         counts = np.add.reduceat(outline.entries["count"], kept)[spans]
-        doomed = outline.take(np.flatnonzero(reach > np.arange(outline.size)))
-        # The draft holds the new pages, and LMDB a copy of them when it commits.
-        if 4 * counts.sum() <= self._builder.rows_in_memory:
-            leaves = self._open(doomed, only_flagged=False).entries
-            shoots, sizes = self._builder.build_many([self._rows_of(leaves)], counts)
+        replaced = outline.take(np.flatnonzero(reach > np.arange(outline.size)))
+        if counts.sum() <= budget.REBUILD_FRACTION * self._builder.rows_in_memory:
+            leaves = self._open(replaced, only_flagged=False).entries
+            subtrees, sizes = self._builder.build_many([self._rows_of(leaves)], counts)
             self._draft.drop_tree_pages(leaves)
         else:
             parts = [outline.part(start, stops[start]) for start in kept[spans].tolist()]
-            shoots, sizes = self._rebuild_by_way_of_disk(parts, counts)
-            self._drop_under(doomed)
-        return outline.take(kept).graft(spans, shoots, sizes)
+            subtrees, sizes = self._rebuild_on_disk(parts, counts)
+            self._drop_under(replaced)
+        return outline.take(kept).graft(spans, subtrees, sizes)
 
     def _open(self, outline: Outline, only_flagged: bool) -> Outline:
         while True:
@@ -103,12 +103,12 @@ class _Repair:
             self._draft.drop_tree_pages(opened)
 
     def _find(self, entries: Array) -> tuple[Ints, Array]:
-        """Each page's place among the flagged ones, and whether it is one."""
+        """Return each page's place among the flagged ones, and whether it is one."""
         places = np.minimum(self._flagged.searchsorted(entries["page"]), len(self._flagged) - 1)
         return places, self._flagged[places] == entries["page"]
 
     def _rows_of(self, leaves: Array) -> Rows:
-        """The records that the entries count: those in the leaves, and those that did not fit."""
+        """Return the records that the entries count: those in the leaves, and those that did not fit."""
         places, is_flagged = self._find(leaves)
         missing = self._waiting[places] * is_flagged
         rows = rows_of(self._reader, leaves, missing)
@@ -118,8 +118,8 @@ class _Repair:
             gaps = (leaves["count"].cumsum() - missing).repeat(missing) + within
             added = self._rows.take(self._order[self._starts[places].repeat(missing) + within])
             rows.points[gaps], rows.ids[gaps] = added.points, added.ids
-            if rows.labels is not None:
-                rows.labels[gaps] = added.codes()
+            for column, values in rows.columns.items():
+                values[gaps] = added.column(column)
         return rows
 
     def _rows_under(self, outline: Outline) -> Iterator[Rows]:
@@ -127,14 +127,14 @@ class _Repair:
             if pages.entries["height"][0] == 0:
                 yield self._rows_of(pages.entries)
 
-    def _rebuild_by_way_of_disk(self, spans: list[Outline], counts: Ints) -> tuple[Outline, Ints]:
+    def _rebuild_on_disk(self, spans: list[Outline], counts: Ints) -> tuple[Outline, Ints]:
         with self._draft.staging() as stream, self._draft.snapshot.mapping.reading_ahead():
             builder = Builder(self._reader, stream)
-            shoots = [
+            subtrees = [
                 builder.build(partial(self._rows_under, span), count)
                 for span, count in zip(spans, counts.tolist(), strict=True)
             ]
-        return Outline.join(shoots), np.array([shoot.size for shoot in shoots])
+        return Outline.join(subtrees), np.array([tree.size for tree in subtrees])
 
     def _drop_under(self, outline: Outline) -> None:
         for pages in pages_under(self._reader, outline):

@@ -5,20 +5,27 @@ from itertools import pairwise
 
 import numpy as np
 
-from kdstore.pages.leaf import read_leaves
+from kdstore.budget import STEP_BYTES
+from kdstore.jit.compiling import kernel
+from kdstore.jit.structs import Int64s
+from kdstore.pages.leaf import read_leaf
+from kdstore.pages.page import Entries, head_of
+from kdstore.pages.pager import DamagedPageError, Pager, fetch
 from kdstore.pages.reader import Reader
-from kdstore.pages.rows import Rows
+from kdstore.pages.rows import Rows, RowsView
 from kdstore.query.box_set import BoxSet
 from kdstore.results import Array, Cells, Ints
+from kdstore.space.base import Space
 from kdstore.tree.outline import Outline, children_of
 
-STEP_BYTES = 2 << 20
+_BRANCHES_A_STEP = 16  # each brings all of its children into memory
+_SAMPLES_A_STEP = 4096  # each may bring a leaf into memory
 
 
 def pages_under(
     reader: Reader, top: Outline, step_bytes: int = STEP_BYTES, keep: Callable[[Outline], Array] | None = None
 ) -> Iterator[Outline]:
-    """Groups of branches and groups of leaves, from left to right. `keep` says which pages to go into."""
+    """Yield groups of branches or of leaves, from left to right. `keep` says which pages to go into."""
     step, waiting = max(1, step_bytes // reader.layout.page_bytes), []
 
     def wait(outline: Outline) -> None:
@@ -31,9 +38,9 @@ def pages_under(
     while waiting:
         outline = waiting.pop()
         is_branch = outline.entries["height"] > 0
-        # A stretch of one kind goes now, and the rest waits.
+        # The first pages that are of one kind go now, and the rest wait.
         other = np.flatnonzero(is_branch != is_branch[0])
-        end = min(int(other[0]) if len(other) else outline.size, 16 if is_branch[0] else step)
+        end = min(int(other[0]) if len(other) else outline.size, _BRANCHES_A_STEP if is_branch[0] else step)
         if end < outline.size:
             waiting.append(outline.part(end, outline.size))
         if is_branch[0]:
@@ -42,14 +49,23 @@ def pages_under(
 
 
 def rows_of(reader: Reader, leaves: Array, missing: Ints | None = None) -> Rows:
-    """With `missing`, that many rows are left unset after each leaf's."""
+    """Return the records of some leaves. With `missing`, that many rows are left unset after each leaf's."""
     layout = reader.layout
-    rows = Rows.blank(int(leaves["count"].sum()), layout.tree_dim, layout.tree_dtype, has_labels=True)
+    rows = Rows.blank(int(leaves["count"].sum()), layout.tree_dim, layout.tree_dtype, reader.header.columns)
     gaps = np.zeros(len(leaves), np.int64) if missing is None else missing
-    read_leaves(reader.space, reader.pager, leaves, gaps, len(leaves), rows.points, rows.ids, rows.labels)
-    if reader.header.labels == 0:
-        rows.labels = None
+    _read_leaves(reader.space, reader.pager, leaves, gaps, len(leaves), rows.view(count=0))
     return rows
+
+
+@kernel
+def _read_leaves(space: Space, pager: Pager, entries: Entries, missing: Int64s, count: int, target: RowsView) -> None:
+    for i in range(count):
+        leaf = fetch(pager, entries[i])
+        if head_of(leaf).count + missing[i] != entries[i].count:
+            pager.suspect = entries[i].page
+            raise DamagedPageError("its count differs from its parent's")
+        read_leaf(space, pager.layout, leaf, target)
+        target.count += missing[i]
 
 
 def rows_in_boxes(reader: Reader, boxes: BoxSet) -> Iterator[Rows]:
@@ -68,7 +84,7 @@ def rows_in_boxes(reader: Reader, boxes: BoxSet) -> Iterator[Rows]:
 
 
 def deepest_cut(reader: Reader, limit: int) -> Outline:
-    """At most `limit` subtrees, of about equal counts, that hold every record once."""
+    """Return at most `limit` subtrees, of about equal counts, that hold every record once."""
     outline = Outline.of_root(reader)
     while outline.size < limit and len(branches := np.flatnonzero(outline.entries["height"])):
         outline = outline.expand(reader, branches)
@@ -88,13 +104,13 @@ def as_cells(reader: Reader, outline: Outline) -> Cells:
 
 
 def sample(reader: Reader, count: int) -> Array:
-    """Points at evenly spaced places in the tree's order. Only the leaves that hold one are read."""
+    """Return points at evenly spaced places in the tree's order. Only the leaves that hold one are read."""
     layout, total = reader.layout, reader.header.count
     count = min(count, total)
     ranks = ((np.arange(count) + np.random.default_rng(0).random(count)) * (total / max(count, 1))).astype(np.int64)
     ranks = np.arange(total) if count == total else np.minimum(ranks, total - 1)
     points = [np.empty((0, layout.dim), layout.dtype)]
-    for start, stop in pairwise([*range(0, count, 4096), count]):
+    for start, stop in pairwise([*range(0, count, _SAMPLES_A_STEP), count]):
         entries, wanted = reader.root, ranks[start:stop]
         while True:
             ends = np.cumsum(entries["count"])

@@ -4,23 +4,26 @@ from dataclasses import replace
 
 import numpy as np
 
-from kdstore.errors import DuplicateIdError, InvalidInputError, MissingIdError
-from kdstore.inputs.columns import Columns
+from kdstore import budget
+from kdstore.errors import DuplicateIdError, InvalidInputError
+from kdstore.inputs.columns import CheckedRows
 from kdstore.pages.draft import Draft
 from kdstore.pages.reader import Reader
-from kdstore.pages.rows import Rows, is_ascending, offsets_of, repeats_in
+from kdstore.pages.rows import Rows, is_ascending, offsets_of, repeats_in, sorted_once
 from kdstore.pages.writer import Writer
-from kdstore.records import labels, payloads, table
+from kdstore.records import columns, payloads, table
 from kdstore.results import Array, Ints
 from kdstore.storage.keys import MAX_ID
 from kdstore.tree import update
+from kdstore.tree.routing import route
 
-_FEW_ROWS = 64
+_FEW_ROWS = 64  # an insert of no more is mostly the fixed cost of going down the tree
 _MOST_HELD_INSERTS = 4096
+_ROUTE_BYTES = 8  # for a row's place in the order of leaves
 
 
 class Editor:
-    """A refused write changes nothing. Any other failure leaves the draft unfit to commit."""
+    """Makes writes in a draft. A refused one changes nothing; any other failure leaves the draft unfit to commit."""
 
     def __init__(self, reader: Reader, draft: Draft) -> None:
         self.reader, self.draft = reader, draft
@@ -28,49 +31,49 @@ class Editor:
         self._held: list[Rows] = []
         self._held_ids: set[int] = set()
 
-    def insert(self, columns: Columns) -> Ints:
-        if columns.ids is not None and columns.count:
-            self._require_new(columns.ids, columns.first_row)
-        rows = encode(self.reader, self.draft, columns)
-        if columns.count > _FEW_ROWS:
+    def insert(self, checked: CheckedRows) -> Ints:
+        count = len(checked.ids)
+        if checked.has_ids and count:
+            self._require_new(checked.ids, checked.first_row)
+        rows = encode(self.reader, self.draft, checked)
+        if count > _FEW_ROWS:
             self._add(rows.sorted())
-        elif columns.count:
+        elif count:
             self._held.append(rows)
             self._held_ids.update(rows.ids.tolist())
             if len(self._held) >= _MOST_HELD_INSERTS:
                 self.flush()
         return rows.ids.copy()
 
-    def upsert(self, columns: Columns) -> None:
-        """Without points, the ids must exist, and their records stay where they are."""
-        assert columns.ids is not None
-        if not columns.count:
+    def upsert(self, checked: CheckedRows) -> None:
+        """Add or change records, keeping what was left out. Without points, the ids must exist."""
+        if not len(checked):
             return
         self.flush()
-        columns = _last_of_each_id(columns, columns.ids)
-        assert columns.ids is not None
-        old, found = table.look_up(self.reader, columns.ids)
-        if columns.points is None:
-            require_found(columns.ids, found)
-            columns.points = old.points
-        new = encode(self.reader, self.draft, columns)
+        checked = _last_of_each_id(checked)
+        old, found = table.look_up(self.reader, checked.ids)
+        if not checked.has_points:
+            table.require_found(checked.ids, found)
+            checked.points = old.points
+        new = encode(self.reader, self.draft, checked)
         existing = np.arange(len(new)) if found is None else np.flatnonzero(found)
-        if columns.labels is None and old.labels is not None:
-            new.labels = new.codes()
-            new.labels[existing] = old.labels
-        if columns.payloads is None and old.offsets is not None:
+        for column in old.columns.keys() - checked.columns:
+            new.columns[column] = new.column(column)
+            new.columns[column][existing] = old.columns[column]
+        if checked.packed is None and old.offsets is not None:
             sizes = np.zeros(len(new), np.int64)
             sizes[existing] = old.payload_sizes()
             new.offsets, new.payloads = offsets_of(sizes), old.payload_bytes()
         else:
-            payloads.drop_apart(self.draft, old)
+            payloads.drop_overflow(self.draft, old)
         # Bit by bit, so that the tree's copy of -0.0 does not stay 0.0.
-        moves = (old.points.view(np.uint8) != new.points.take(existing, axis=0).view(np.uint8)).any(axis=1)
-        moves |= old.codes() != new.codes()[existing]
+        in_tree = Rows(new.points, new.ids, new.columns)
+        again = in_tree if found is None else in_tree.take(existing)
+        moves = (old.points.view(np.uint8) != again.points.view(np.uint8)).any(axis=1) | old.columns_differ(again)
         enters = np.ones(len(new), bool)
         enters[existing] = moves
         update.remove(self.reader, self.draft, Rows(old.points, old.ids).take(np.flatnonzero(moves)))
-        update.add(self.reader, self.draft, Rows(new.points, new.ids, new.labels).take(np.flatnonzero(enters)))
+        update.add(self.reader, self.draft, in_tree.take(np.flatnonzero(enters)))
         table.put(self.reader, self.draft, new)
 
     def delete(self, ids: Ints) -> int:
@@ -78,7 +81,7 @@ class Editor:
         old, _ = table.look_up(self.reader, sorted_once(ids))
         update.remove(self.reader, self.draft, old)
         table.remove(self.reader, self.draft, Rows(old.points, old.ids))
-        payloads.drop_apart(self.draft, old)
+        payloads.drop_overflow(self.draft, old)
         return len(old)
 
     def flush(self) -> None:
@@ -88,9 +91,19 @@ class Editor:
 
     def commit(self) -> None:
         self.flush()
-        labels.save(self.reader, self.draft)
+        columns.save(self.reader, self.draft)
         self.draft.commit()
         self.reader.attach(self.draft.environment, self.draft.snapshot).aim()  # or the next query would have to
+
+    def tree_pages_reached(self, points: Array, ids: Ints | None) -> int:
+        return len(route(self.reader, points, ids)[1]) if self.draft.header.count and len(points) else 0
+
+    def fits_in_place(self, rows: int, tree_pages: int, record_pages: int) -> bool:
+        """Return whether the draft can hold a change of so many rows and pages."""
+        header, layout = self.draft.header, self.reader.layout
+        pages = record_pages + min(tree_pages, header.leaf_pages + header.branch_pages)
+        row_bytes = layout.row_bytes() + _ROUTE_BYTES
+        return budget.fits_in_place(self.draft.memory, pages * layout.page_bytes, rows * row_bytes)
 
     def _add(self, rows: Rows) -> None:
         update.add(self.reader, self.draft, rows)
@@ -113,48 +126,31 @@ class Editor:
             )
 
 
-def encode(reader: Reader, writer: Writer, columns: Columns) -> Rows:
-    """Assign ids, give labels their codes, and put large payloads apart."""
-    assert columns.points is not None
-    header, ids = writer.header, columns.ids
-    if ids is None:
-        if header.next_id + columns.count - 1 > MAX_ID:
+def encode(reader: Reader, writer: Writer, checked: CheckedRows) -> Rows:
+    """Assign ids, encode the columns, and write the payloads that overflow."""
+    header, ids, count = writer.header, checked.ids, len(checked.ids)
+    if not checked.has_ids:
+        if header.next_id + count - 1 > MAX_ID:
             raise InvalidInputError(f"no ids are left above {header.next_id - 1}: give these records ids of their own")
-        ids = np.arange(columns.count)
+        ids = np.arange(count)
         ids += min(header.next_id, MAX_ID)
-    rows = Rows(columns.points, ids)
-    if columns.labels and columns.label_places is not None:
-        rows.labels = labels.encode(reader, writer, columns.labels, columns.label_row).take(columns.label_places)
-    if columns.payloads is not None and any(columns.payloads):
-        payloads.attach(writer, rows, columns.payloads)
-    if columns.count:
-        header.next_id = max(header.next_id, 1 + int(ids[-1] if columns.ids is None else ids.max()))
+    rows = Rows(checked.points, ids, {})
+    for column, values in checked.columns.items():
+        if (encoded := columns.KINDS[column.kind].encode(reader, writer, values, checked.extras[column])) is not None:
+            rows.columns[column] = encoded
+    if checked.packed is not None and any(checked.packed):
+        payloads.attach(writer, rows, checked.packed)
+    if count:
+        header.next_id = max(header.next_id, 1 + int(ids.max() if checked.has_ids else ids[-1]))
     return rows
 
 
-def require_found(ids: Ints, found: Array | None) -> None:
-    if found is not None:
-        raise MissingIdError(f"id {ids[found.argmin()]} is not in the store")
-
-
-def sorted_once(ids: Ints) -> Ints:
-    if is_ascending(ids):
-        return ids
-    ordered = np.sort(ids)
-    return ordered.compress(np.append(ordered[1:] != ordered[:-1], True))
-
-
-def _last_of_each_id(columns: Columns, ids: Ints) -> Columns:
-    """Sorted by id."""
-    if is_ascending(ids):
-        return columns
+def _last_of_each_id(checked: CheckedRows) -> CheckedRows:
+    """Return the last row for each id, sorted by id."""
+    if is_ascending(ids := checked.ids):
+        return checked
     order = ids.argsort(kind="stable")
-    rows = order[np.append(ids[order[1:]] != ids[order[:-1]], True)]
-    return replace(
-        columns,
-        count=len(rows),
-        points=None if columns.points is None else columns.points.take(rows, axis=0),
-        ids=ids[rows],
-        label_places=None if columns.label_places is None else columns.label_places[rows],
-        payloads=None if columns.payloads is None else [columns.payloads[row] for row in rows.tolist()],
-    )
+    chosen = order[np.append(ids[order[1:]] != ids[order[:-1]], True)]
+    rows = checked.take(chosen)
+    packed = None if checked.packed is None else [checked.packed[row] for row in chosen.tolist()]
+    return replace(checked, points=rows.points, ids=rows.ids, columns=rows.columns, packed=packed)

@@ -1,49 +1,44 @@
-"""Writes of any size. One that fits the memory budget is made in place; a larger one rewrites the store."""
+"""Loads of any size. One that fits the memory budget is made in place; a larger one rewrites the store."""
 
 from collections.abc import Iterable, Iterator, Sized
 from itertools import chain
 from typing import Any
 
-import numpy as np
-
+from kdstore import budget
 from kdstore.errors import InvalidInputError
 from kdstore.inputs import arrays, columns
 from kdstore.inputs.arguments import as_matrix, is_array, is_bare, show
-from kdstore.inputs.columns import Columns
+from kdstore.inputs.columns import CheckedRows
 from kdstore.inputs.packing import pack_payloads
 from kdstore.pages.reader import Reader
 from kdstore.pages.rows import Rows
 from kdstore.pages.stream import Stream
-from kdstore.query.box_set import BoxSet
-from kdstore.query.retrieval import ids_in_boxes
-from kdstore.records import table
-from kdstore.results import Array, Batch, Floats, Ints, OnProgress, Progress
+from kdstore.results import Batch, OnProgress, Progress
 from kdstore.storage.directory import Directory
-from kdstore.storage.layout import Layout
-from kdstore.tree.routing import route
+from kdstore.storage.layout import ID_BYTES, Layout, bytes_of
 from kdstore.write import rewrite
 from kdstore.write.editor import Editor, encode
 
-_SMALL_LOAD = 2**14
+_SMALL_LOAD = 2**14  # a larger load that adds over half to the store is quicker as a rewrite
 _MOST_PAYLOADS_A_PIECE = 2**14
-_BYTES_TO_LIST_AN_ID = 32  # as it is found, gathered, sorted, and kept once
+_CHECKED_BYTES = 8  # a coordinate may be checked as a float64
 
 
 def load(directory: Directory, editor: Editor, source: Any, progress: OnProgress) -> int:
     reader, memory = editor.reader, editor.draft.memory
     before = reader.header.count
-    pieces = _pieces(source, reader.layout, memory // 16)
-    first: list[Columns] = []
+    pieces = _pieces(source, reader.layout, budget.INPUT_PIECE.of(memory))
+    first: list[CheckedRows] = []
     count = size = given_ids = tree_pages = 0
     for piece in pieces:
         first.append(piece)
-        count, size = count + piece.count, size + piece.nbytes
-        if size > memory // 8 or count > max(_SMALL_LOAD, before // 2):
+        count, size = count + len(piece), size + piece.nbytes
+        if size > budget.HELD_INPUT.of(memory) or count > max(_SMALL_LOAD, before // 2):
             break
-        tree_pages += _tree_pages_reached(reader, piece.points, None)
+        tree_pages += editor.tree_pages_reached(piece.points, None)
         # Assigned ids go at the end of the record table. Others may each split a full block in two.
-        given_ids += 0 if piece.ids is None else piece.count
-        if not _fits_in_place(editor, count, tree_pages, 2 * min(given_ids, reader.header.record_pages)):
+        given_ids += len(piece) * piece.has_ids
+        if not editor.fits_in_place(count, tree_pages, 2 * min(given_ids, reader.header.record_pages)):
             break
     else:
         for piece in first:
@@ -61,44 +56,7 @@ def load(directory: Directory, editor: Editor, source: Any, progress: OnProgress
     return rewrite.rewrite(directory, reader.header, memory, records, total, progress) - before
 
 
-def delete_box(directory: Directory, editor: Editor, lower: Floats, upper: Floats) -> int:
-    reader, most = editor.reader, editor.draft.memory // 2 // _BYTES_TO_LIST_AN_ID
-    ids = ids_in_boxes(reader, lower, upper, most)
-    if len(ids) <= most and _can_delete_in_place(editor, ids):
-        count = editor.delete(ids)
-        editor.commit()
-        return count
-    boxes = BoxSet(lower, upper)
-
-    def survivors(rows: Rows) -> Rows:
-        return rows.take(np.flatnonzero(~boxes.holds_points(rows.points)))
-
-    def records(new: Reader, stream: Stream) -> Iterator[Rows]:
-        return rewrite.carried_over(reader, new, stream, survivors)
-
-    return reader.header.count - rewrite.rewrite(directory, reader.header, editor.draft.memory, records)
-
-
-def _can_delete_in_place(editor: Editor, ids: Ints) -> bool:
-    if not _fits_in_place(editor, len(ids), 0, 0):
-        return len(ids) == 0
-    rows, _ = table.look_up(editor.reader, ids, payloads=False)
-    tree_pages = _tree_pages_reached(editor.reader, rows.points, rows.ids)
-    return _fits_in_place(editor, len(ids), tree_pages, table.count_blocks(editor.reader, ids))
-
-
-def _tree_pages_reached(reader: Reader, points: Array | None, ids: Ints | None) -> int:
-    return len(route(reader, points, ids)[1]) if reader.header.count and points is not None and len(points) else 0
-
-
-def _fits_in_place(editor: Editor, rows: int, tree_pages: int, record_pages: int) -> bool:
-    """The draft holds each changed page, LMDB a copy of it, and rebuilds add about as many again."""
-    header, layout = editor.draft.header, editor.reader.layout
-    pages = record_pages + min(tree_pages, header.leaf_pages + header.branch_pages)
-    return 3 * pages * layout.page_bytes + 6 * rows * (layout.tree_point_bytes + 16) <= editor.draft.memory
-
-
-def _draining(pieces: list[Columns]) -> Iterator[Columns]:
+def _draining(pieces: list[CheckedRows]) -> Iterator[CheckedRows]:
     pieces.reverse()
     while pieces:
         yield pieces.pop()
@@ -124,29 +82,30 @@ def _is_row(item: Any) -> bool:
     return is_bare(item) or (getattr(item, "ndim", 1) == 1 and len(item) > 0 and is_bare(next(iter(item))))
 
 
-def _pieces(source: Any, layout: Layout, size: int) -> Iterator[Columns]:
-    """The source, checked, in pieces of about `size` bytes."""
+def _pieces(source: Any, layout: Layout, size: int) -> Iterator[CheckedRows]:
+    """Yield the source, checked, in pieces of about `size` bytes."""
     row = 0
     for batch in _batches(source):
         for piece in _cut(batch, layout, size, row):
-            row += piece.count
+            row += len(piece)
             yield piece
 
 
-def _cut(batch: Batch, layout: Layout, size: int, first_row: int) -> Iterator[Columns]:
-    """Each piece is a copy, so that a memmap or a frame is read once, and never held whole."""
-    points, ids, labels, payloads = batch.points, batch.ids, batch.labels, batch.payloads
+def _cut(batch: Batch, layout: Layout, size: int, first_row: int) -> Iterator[CheckedRows]:
+    """Cut a batch into pieces. Each is a copy, so that a memmap or a frame is read once, and never held whole."""
+    points, ids, payloads = batch.points, batch.ids, batch.payloads
+    given = {column: getattr(batch, f"{column.name}s") for column in layout.schema}
     if not arrays.is_sliceable(points, layout.dim):
         points, is_single = as_matrix(points, layout, "point", first_row)
         if is_single:
-            yield columns.with_points(layout, points[0], ids, labels, payloads, first_row)
+            yield columns.with_points(layout, points[0], ids, given, payloads, first_row)
             return
-    count, most = len(points), max(1, size // (8 * layout.dim + 12))
+    count, most = len(points), max(1, size // (_CHECKED_BYTES * layout.dim + ID_BYTES + bytes_of(layout.schema)))
     if count <= 1 or (count <= most and payloads is None):
-        yield columns.with_points(layout, points, ids, labels, payloads, first_row)
+        yield columns.with_points(layout, points, ids, given, payloads, first_row)
         return
     ids = None if ids is None else columns.as_column(ids, count, "ids")
-    labels = labels if is_bare(labels) else columns.as_column(labels, count, "labels")
+    sliced = {key: columns.as_column(v, count, f"{key.name}s") for key, v in given.items() if not is_bare(v)}
     payloads = None if payloads is None else columns.as_column(payloads, count, "payloads")
     start = 0
     while start < count:
@@ -157,9 +116,9 @@ def _cut(batch: Batch, layout: Layout, size: int, first_row: int) -> Iterator[Co
             packed = pack_payloads(columns.as_payloads(payloads[start:stop], stop - start), row, size)
             stop = start + len(packed)
         some_ids = None if ids is None else ids[start:stop]
-        some_labels = labels if is_bare(labels) else labels[start:stop]
-        piece = columns.with_points(layout, arrays.slice_rows(points, start, stop), some_ids, some_labels, None, row)
-        if piece.count != stop - start:
+        some = given | {column: values[start:stop] for column, values in sliced.items()}
+        piece = columns.with_points(layout, arrays.slice_rows(points, start, stop), some_ids, some, None, row)
+        if len(piece) != stop - start:
             raise InvalidInputError(f"the source had {count} rows, but lost some while it was read")
-        piece.payloads, start = packed, stop
+        piece.packed, start = packed, stop
         yield piece

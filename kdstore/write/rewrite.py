@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-import numpy as np
-
+from kdstore import budget
 from kdstore.errors import CorruptStoreError, DuplicateIdError
 from kdstore.interrupts import with_cleanup
 from kdstore.pages.reader import Reader, take_reader
 from kdstore.pages.rows import Rows, is_ascending, repeats_in
 from kdstore.pages.stream import Stream
-from kdstore.records import labels, payloads, table
+from kdstore.records import columns, payloads, table
 from kdstore.records.sorting import in_sorted_chunks
 from kdstore.results import OnProgress, Progress, ignore_progress
 from kdstore.storage import keys
@@ -19,15 +18,17 @@ from kdstore.storage.header import Header
 from kdstore.tree.build import Builder, for_tree
 from kdstore.tree.outline import Outline, make_root
 
-# Gives records whose labels and payloads are those of the new generation, given a reader and the writer of that.
-Records = Callable[[Reader, Stream], Iterable[Rows]]
+_SCANS_A_COMMIT = 4  # blocks grow as they become rows, so a scan reads less than a commit writes
+
+# Gives records whose columns and payloads are encoded for the new generation, given its reader and its writer.
+MakeRecords = Callable[[Reader, Stream], Iterable[Rows]]
 
 
 def rewrite(
     directory: Directory,
     old: Header,
     memory: int,
-    records: Records,
+    records: MakeRecords,
     total: int | None = None,
     progress: OnProgress = ignore_progress,
     model: str | None = None,
@@ -39,7 +40,7 @@ def rewrite(
         with take_reader(old.layout).attach(stream.environment, stream.snapshot, stream) as reader:
             count, only_chunk = _write_table(reader, stream, records(reader, stream), directory.path, total, progress)
             _write_tree(reader, stream, count, only_chunk, progress)
-            labels.save(reader, stream)
+            columns.save(reader, stream)
         stream.put_document(keys.HEADER, header.pack())
         stream.flush()
         return count
@@ -62,17 +63,14 @@ def copy(source: Reader, directory: Directory, memory: int, progress: OnProgress
 def carried_over(
     source: Reader, new: Reader, stream: Stream, choose: Callable[[Rows], Rows] = lambda rows: rows
 ) -> Iterator[Rows]:
-    """The source's records. Only the labels and large payloads that they still use go with them."""
+    """Yield the source's records. Only the labels and large payloads that they still use go with them."""
     count = 0
     with source.another() as reader:
-        for rows in table.scan(reader, stream.commit_bytes // 4):
+        for rows in table.scan(reader, stream.commit_bytes // _SCANS_A_COMMIT):
             count += len(rows)
             rows = choose(rows)
-            if rows.labels is not None:
-                codes, places = np.unique(np.append(rows.labels, 0), return_inverse=True)
-                used = [label for label in labels.decode(reader, codes) if label is not None]
-                rows.labels = labels.encode(new, stream, used).take(places[:-1])
-            for key, content in payloads.read_apart(reader, rows, stream.commit_bytes):
+            rows.columns = columns.converted(rows.columns, lambda kind, values: kind.carry(reader, values, new, stream))
+            for key, content in payloads.read_overflow(reader, rows, stream.commit_bytes):
                 stream.put_document(key, content)
             yield rows
     if count != source.header.count:
@@ -82,7 +80,7 @@ def carried_over(
 def _write_table(
     reader: Reader, stream: Stream, records: Iterable[Rows], spill_in: str, total: int | None, progress: OnProgress
 ) -> tuple[int, list[Rows]]:
-    """Returns the count, and the records themselves if they made one chunk."""
+    """Write the record table. Returns the count, and the records themselves if they made one chunk."""
     taken = written = 0
     only_chunk = []
 
@@ -93,7 +91,7 @@ def _write_table(
             progress(Progress("records", taken, total))
             yield rows
 
-    for rows in in_sorted_chunks(counted(), stream.memory // 12, spill_in):
+    for rows in in_sorted_chunks(counted(), budget.SORTED_CHUNK.of(stream.memory), spill_in):
         if not is_ascending(rows.ids):
             raise _repeated(repeats_in(rows.ids)[0])
         if written:
