@@ -44,3 +44,10 @@ class computed_once(Generic[Value]):
     if TYPE_CHECKING:
 
         def __set__(self, instance: Any, value: Value) -> None: ...
+
+
+class DeferredModule(ModuleType):
+    """Stands in for the module of that name, which it imports when something in it is first used."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(import_module(self.__name__), name)

@@ -10,7 +10,7 @@ import pytest
 from scipy.spatial import KDTree
 
 import kdstore
-from kdstore.query import batch as search
+from kdstore.query import in_region, neighbors
 from kdstore.query.nearest import find_nearest
 from kdstore.query.traversal import find_in_regions
 
@@ -122,8 +122,8 @@ def test_searches_compare_few_points_at_any_scale_and_in_heaps(new_store, monkey
 
         return call
 
-    monkeypatch.setattr(search, "find_nearest", counted(find_nearest))
-    monkeypatch.setattr(search, "find_in_regions", counted(find_in_regions))
+    monkeypatch.setattr(neighbors, "find_nearest", counted(find_nearest))
+    monkeypatch.setattr(in_region, "find_in_regions", counted(find_in_regions))
     queries = np.array([[0.3, 0.3], [0.5, 0.7]]) * scale
     found = db.nearest(queries, 5)
     assert db.count_within(queries, found.distances[:, -1]).tolist() == [30_000 if is_heap else 5] * 2

@@ -13,7 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 from model import Model, filled, on_globe, records_in
 
 import kdstore
-from kdstore.query import sweep_plan as sweep
+from kdstore.query import sweep
 from kdstore.storage.directory import Directory
 from kdstore.storage.layout import Layout
 

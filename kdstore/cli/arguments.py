@@ -10,6 +10,7 @@ import click
 
 from kdstore.formats.reader import READ_TYPES
 from kdstore.formats.writers import WRITERS
+from kdstore.space import NAMED
 
 F = TypeVar("F", bound=Callable[..., Any])
 Point = list[float]
@@ -104,12 +105,12 @@ def ids(text: str) -> list[int]:
 
 
 def _metric(text: str) -> str | float:
-    if text in ("euclidean", "manhattan", "chebyshev", "geo"):
+    if text in NAMED:
         return text
     try:
         return float(text)
     except ValueError:
-        raise click.BadParameter(f"{text!r} is not euclidean, manhattan, chebyshev, geo or a number") from None
+        raise click.BadParameter(f"{text!r} is not {', '.join(NAMED)} or a number") from None
 
 
 def _delimiter(text: str) -> str:
@@ -155,7 +156,7 @@ settings = together(
         "--metric",
         type=_metric,
         metavar="M",
-        help="For a new store: euclidean, manhattan, chebyshev, geo, or a Minkowski p.",
+        help=f"For a new store: {', '.join(NAMED)}, or a Minkowski p.",
     ),
     click.option("--dtype", type=click.Choice(["float64", "float32", "uint8"]), help="For a new store."),
 )

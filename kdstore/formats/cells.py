@@ -11,8 +11,8 @@ from kdstore.axes import GLOBE
 from kdstore.errors import InvalidInputError
 from kdstore.formats.table import Column
 from kdstore.results import Array, Floats, Ints, Label
-from kdstore.space import geo as globe
-from kdstore.storage.layout import Layout
+from kdstore.space.base import GREATEST_COORDINATE
+from kdstore.space.geo import Geo
 
 Complain = Callable[[int, str], None]
 """Told a cell's position in its column and what is wrong with it."""
@@ -96,13 +96,13 @@ def unfit(points: Array, dtype: str, geo: bool) -> Iterator[tuple[int, int, str]
     elif points.dtype.itemsize == 8:
         tests.append(((points <= 2**53) & (points >= -(2**53)), "is too large to keep exactly"))
     if geo:
-        is_in_range = (points >= globe.LEAST) & (points <= globe.GREATEST)
+        lows, highs = Geo().limits()
+        is_in_range = (points >= lows) & (points <= highs)
         for axis, name in enumerate(GLOBE):
-            problem = f"is not a {name}, {globe.LEAST[axis]:g} to {globe.GREATEST[axis]:g}"
+            problem = f"is not a {name}, {lows[axis]:g} to {highs[axis]:g}"
             tests.append((is_in_range | (np.arange(len(GLOBE)) != axis), problem))
     elif points.dtype == np.float64:
-        limit = Layout(points.shape[1], np.dtype(dtype), "euclidean").magnitude_limit
-        tests.append((np.abs(points) <= limit, f"is beyond ±{limit:g}"))
+        tests.append((np.abs(points) <= GREATEST_COORDINATE, f"is beyond ±{GREATEST_COORDINATE:g}"))
     if dtype == "float32" and points.dtype == np.float64:
         tests.append((np.abs(points) <= np.finfo(np.float32).max, "is too large for float32"))
     if dtype == "uint8" and points.dtype != np.uint8:

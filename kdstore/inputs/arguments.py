@@ -7,7 +7,7 @@ import math
 import operator
 import reprlib
 from collections.abc import Iterable, Mapping, Set
-from itertools import cycle, repeat
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,19 +17,18 @@ from kdstore.errors import InvalidInputError
 from kdstore.inputs import arrays
 from kdstore.inputs.arrays import as_array
 from kdstore.results import Array, Floats, Groups, Ints, Neighbors, OnProgress, ignore_progress
-from kdstore.space import geo as globe
+from kdstore.space.base import GREATEST_COORDINATE
 from kdstore.storage.keys import MAX_ID
 from kdstore.storage.layout import Layout
 
 FLOAT64 = np.dtype(np.float64)
 _FEW_NUMBERS = 32
-_USUAL_GEO_LIMITS = 90, 180
 _BOOLS = bool, np.bool_
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
-class Boxes(NamedTuple):
-    """Boxes that stored points can be compared with axis by axis."""
+class Corners(NamedTuple):
+    """Corners that stored points can be compared with axis by axis."""
 
     lower: Floats
     upper: Floats
@@ -115,78 +114,58 @@ def as_matrix(values: Any, layout: Layout, what: str, first_row: int = 0) -> tup
     if rows and type(rows[0]) not in arrays.PLAIN_TYPES:
         array = np.take_along_axis(array, _order_in_each(rows, layout), axis=1)
     elif (has_fields or type(values) not in arrays.PLAIN_TYPES) and (names := arrays.column_names(values, is_single)):
-        array = array.take(axes.store_order(names, dim, layout.is_geo), axis=1)
+        array = array.take(axes.store_order(names, dim, layout.metric == "geo"), axis=1)
     return array, is_single
 
 
 def as_queries(values: Any, layout: Layout, what: str = "query") -> tuple[Floats, bool]:
-    """Kernels check the range of queries as they go; `require_in_range` then names the culprit."""
     queries, is_single = _as_floats(values, layout, what)
-    if layout.is_geo:
-        globe.wrap_points(queries)
+    _require_in_range(queries, layout, what, 0, GREATEST_COORDINATE)
+    layout.space.wrap(queries)
     return queries, is_single
 
 
 def as_points(values: Any, layout: Layout, first_row: int = 0) -> tuple[Array, bool]:
-    """Points to store, as the store's dtype."""
+    """Return points to store, as the store's dtype, and whether they were given as one."""
     array, is_single = as_matrix(values, layout, "point", first_row)
-    array = np.array(array, np.float64 if layout.is_geo else None, order="C")
-    limit = min(layout.magnitude_limit, _FLOAT32_MAX if layout.dtype == np.float32 else math.inf)
-    require_in_range(array, layout, "point", first_row, limit)
+    array = np.array(array, np.float64 if layout.space.wraps else None, order="C")
+    greatest = _FLOAT32_MAX if layout.dtype == np.float32 else GREATEST_COORDINATE
+    _require_in_range(array, layout, "point", first_row, greatest)
     if layout.dtype == np.uint8 and array.dtype != np.uint8:
         is_byte = (array >= 0) & (array <= 255) & (array % 1 == 0)
         refuse_unless(is_byte, array, "point", "a uint8 store holds whole numbers from 0 to 255", first_row)
-    if layout.is_geo:
-        globe.wrap_points(array)
+    layout.space.wrap(array)
     return np.ascontiguousarray(array, layout.dtype), is_single
 
 
-def require_in_range(array: Array, layout: Layout, what: str, first_row: int = 0, limit: float | None = None) -> None:
-    limit = layout.magnitude_limit if limit is None else limit
+def _require_in_range(array: Array, layout: Layout, what: str, first_row: int, greatest: float) -> None:
+    lows, highs = layout.space.limits(greatest)
     if array.size <= _FEW_NUMBERS:
-        # In Python this takes less time than one call of NumPy's. What fails here gets a closer look below.
-        limits = cycle(_USUAL_GEO_LIMITS) if layout.is_geo else repeat(limit)
-        if all(map(operator.le, map(abs, array.ravel().tolist()), limits)):
-            return
-    if not layout.is_geo and -limit <= float(array.min()) and float(array.max()) <= limit:
-        return
-    least, greatest = (globe.LEAST, globe.GREATEST) if layout.is_geo else (np.float64(-limit), np.float64(limit))
-    if not (is_in_range := (least <= array) & (array <= greatest)).all():
+        # In Python this takes less time than one call of NumPy's.
+        values = array.ravel().tolist()
+        is_in_range = all(map(operator.le, cycle(lows), values)) and all(map(operator.le, values, cycle(highs)))
+    else:
+        parts = zip(lows, array.T if len(lows) > 1 else [array], highs, strict=True)
+        is_in_range = all(low <= float(part.min()) and float(part.max()) <= high for low, part, high in parts)
+    if not is_in_range:
         refuse_unless(np.isfinite(array), array, what, "coordinates must be finite", first_row)
-        rule = f"coordinates must be within ±{limit:.3g}, or distances could overflow"
-        if layout.is_geo:
-            rule = "latitude, which comes first, must be within ±90, and longitude from -180 to 360"
-        refuse_unless(is_in_range, array, what, rule, first_row)
+        rule = layout.space.rule_on_limits.format(greatest=greatest)
+        refuse_unless((np.array(lows) <= array) & (array <= np.array(highs)), array, what, rule, first_row)
 
 
-def as_boxes(lo: Any, hi: Any, layout: Layout) -> Boxes:
-    """Kernels check the order of corners as they go; `require_ordered` then names the culprit."""
+def as_boxes(lo: Any, hi: Any, layout: Layout) -> Corners:
     (lower, one_lower), (upper, one_upper) = _as_floats(lo, layout, "lo"), _as_floats(hi, layout, "hi")
     if len(lower) != len(upper):
         if not (one_lower or one_upper):
             raise InvalidInputError(f"lo has {len(lower)} rows, but hi has {len(upper)}")
         lower, upper = (corner.copy() for corner in np.broadcast_arrays(lower, upper))
-    is_single = one_lower and one_upper
-    if not layout.is_geo:
-        return Boxes(lower, upper, None, is_single)
-    if (pieces := globe.split_boxes(lower, upper)) is None:
-        require_ordered(lower, upper, layout)
-    assert pieces is not None
-    return Boxes(*pieces, is_single)
-
-
-def require_ordered(lower: Floats, upper: Floats, layout: Layout) -> None:
+    if layout.space.is_plain_box(lower.T, upper.T).all():
+        return Corners(lower, upper, None, one_lower and one_upper)
     for corner, what in ((lower, "lo"), (upper, "hi")):
         refuse_unless(~np.isnan(corner), corner, what, "a box edge cannot be NaN")
-    is_ordered = lower <= upper
-    is_ordered[:, 1:] |= layout.is_geo
-    refuse_unless(is_ordered, lower, "lo", "it is above hi")
-    if layout.is_geo:
-        (south, west), (north, east) = lower.T, upper.T
-        rule = "latitude comes first, and the box lies wholly outside ±90"
-        refuse_unless(globe.is_on_globe(south, north), south, "the latitude of lo", rule)
-        rule = "an infinite longitude stands for the date line, and the box's other one lies beyond that"
-        refuse_unless(globe.is_arc(west, east), west, "the longitude of lo", rule)
+    for verdict in layout.space.judge_boxes(lower, upper):
+        refuse_unless(*verdict)
+    return Corners(*layout.space.split_boxes(lower, upper), one_lower and one_upper)
 
 
 def as_radii(radius: Any, count: int) -> Floats:
@@ -315,7 +294,7 @@ def _order_in_each(rows: Any, layout: Layout) -> Ints:
     if isinstance(rows[0], tuple) and len({*map(type, rows)}) == 1:
         rows = rows[:1]
     names = [tuple(arrays.column_names(row, True) or range(layout.dim)) for row in rows]
-    orders = {each: axes.store_order(each, layout.dim, layout.is_geo) for each in set(names)}
+    orders = {each: axes.store_order(each, layout.dim, layout.metric == "geo") for each in set(names)}
     return np.array([orders[each] for each in names])
 
 

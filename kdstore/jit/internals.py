@@ -90,7 +90,12 @@ def type_calls(function: Any, rule: Rule) -> None:
 
 def method_type(function: Any, receiver: Any, rule: Rule) -> Any:
     """Return the type of a bound method. `rule` takes the receiver's type first, and gives a whole signature."""
-    return types.BoundFunction(_template(function, lambda *given: rule(receiver, *given).as_method()), receiver)
+
+    def bound(*given: Any) -> Any:
+        whole = rule(receiver, *given)
+        return templates.signature(whole.return_type, *whole.args[1:], recvr=receiver)
+
+    return types.BoundFunction(_template(function, bound), receiver)
 
 
 def type_attributes(kind: type, rule: Rule) -> None:

@@ -6,16 +6,14 @@ import numpy as np
 
 from kdstore.errors import CorruptStoreError, StorageError
 from kdstore.jit.gil import new_gil
-from kdstore.lazy import computed_once
 from kdstore.pages import audit
 from kdstore.pages.page import Entry, view_of
 from kdstore.pages.pager import CACHE_SLOTS, CacheSlot, Pager, seek_all
 from kdstore.pages.pager import DamagedPageError as DamagedPageError
 from kdstore.pages.pool import Pool
 from kdstore.pages.writer import NO_OVERLAY, Writer
-from kdstore.query.search import Search, new_search
 from kdstore.results import Array
-from kdstore.space.base import space_of
+from kdstore.space.base import Space
 from kdstore.storage import keys
 from kdstore.storage.environment import Environment
 from kdstore.storage.header import Header
@@ -34,14 +32,15 @@ class Reader:
     def __init__(self, layout: Layout, pool: Pool) -> None:
         self.layout = layout
         self.layout_view = view_of(layout)
-        self.space = space_of(layout.tree_dtype)
-        self.metric_space = space_of(layout.tree_dtype, layout.metric)
+        self.space = Space.of(layout.dim, layout.tree_dtype)  # for kernels that measure nothing
         self.pool = pool
         self.pin = Pin()
         self.held: object = None  # whatever else must last as long as the call, such as a snapshot's pin
         self.serial = self._file_serial = 0
         self.writer = None
-        self.single: Any = None  # what `tree.single` keeps between calls
+        # What queries keep between calls: their state, and the buffers of `query.single`.
+        self.search: Any = None
+        self.single: Any = None
         self._root = np.zeros(1, Entry.dtype)
         cache, blank = np.zeros(CACHE_SLOTS, CacheSlot.dtype), np.zeros(256, np.uint8)
         self.gil = new_gil()
@@ -96,10 +95,6 @@ class Reader:
     def root(self) -> Array:
         """The root's entry, alone in an array; an empty array if the tree is empty."""
         return self.pager.root[: min(1, self.header.count)].copy()  # type: ignore[no-any-return]
-
-    @computed_once
-    def search(self) -> Search:
-        return new_search(self._pager, self.layout)
 
     def documents(self, wanted: list[int]) -> list[bytes]:
         found = np.empty((len(wanted), 3), np.int64)

@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING
 from kdstore.lazy import submodules_on_demand
 
 if TYPE_CHECKING:
-    from kdstore.query import batch as batch
-    from kdstore.query import box_set as box_set
+    from kdstore.query import box_union as box_union
+    from kdstore.query import in_region as in_region
+    from kdstore.query import neighbors as neighbors
     from kdstore.query import retrieval as retrieval
+    from kdstore.query import scope as scope
     from kdstore.query import single as single
 else:
     __getattr__ = submodules_on_demand(__name__)

@@ -1,41 +1,28 @@
 """One query's nearest among some given ids, which are too few to be worth a tree."""
 
-import math
-
 from kdstore.jit.gil import Gil, kernel_with_gil
 from kdstore.jit.memory import view
-from kdstore.jit.structs import Bytes, Float64s, Int64s, Pointer
+from kdstore.jit.structs import Bytes, Int64s, Pointer
 from kdstore.pages.block import block_of, find_row
 from kdstore.pages.leaf import ids_of
 from kdstore.pages.page import coordinates_of, head_of
 from kdstore.pages.pager import fetch_block
-from kdstore.query.search import Filter, Search, begin_call, set_query
-from kdstore.query.shortlist import begin, finish, scan
-from kdstore.space.base import GEO, Space
-from kdstore.space.measuring import to_unit_vector
+from kdstore.query.filter import Filter
+from kdstore.query.home import NeighborSearch
+from kdstore.query.search import begin_call
+from kdstore.query.shortlist import Request, begin, finish, scan
+from kdstore.space.base import Space
 
 
 @kernel_with_gil
 def find_nearest_among(
-    gil: Gil,
-    space: Space,
-    search: Search,
-    rule: Filter,
-    query: Float64s,
-    among: Int64s,
-    count: int,
-    k: int,
-    leaf: Bytes,
-    point: Pointer,
-    distances: Float64s,
-    ids: Int64s,
-) -> None:
-    """Gathers the sorted ids' records into `leaf`, and scans it whenever it is full. `point` has the store's dtype."""
+    gil: Gil, space: Space, search: NeighborSearch, filter: Filter, request: Request, among: Int64s, count: int,
+    leaf: Bytes, like: Pointer,
+) -> None:  # fmt: skip
+    """Gather the sorted ids' records into `leaf`, and scan it whenever it is full. `like` has the store's dtype."""
     pager, layout, head = search.pager, search.pager.layout, head_of(leaf)
-    begin_call(search, rule, count)
-    search.k = k
-    set_query(space, search, query, query)
-    begin(space, search, math.inf)
+    begin_call(search, filter, count)
+    begin(space, search, request, 0)
     head.count, head.size, head.columns = 0, layout.capacity, 0
     block, last_id = pager.blank, -1
     for i in range(count):
@@ -44,17 +31,18 @@ def find_nearest_among(
                 block, last_id = fetch_block(pager, among[i])
             row, after = find_row(layout, block, among[i])
             if after > row:
-                stored = view(block_of(layout, block).points, row * layout.point_bytes, point)
-                target, vector = coordinates_of(space, leaf) + head.count, search.reduced
-                for axis in range(layout.dim):
-                    target[axis * head.size] = stored[axis]
-                if space.metric == GEO:
-                    to_unit_vector(float(stored[0]), float(stored[1]), vector)
-                    for axis in range(3):
-                        target[(2 + axis) * head.size] = vector[axis]
+                stored, point = view(block_of(layout, block).points, row * layout.point_bytes, like), search.reduced
+                for axis in range(space.dim):
+                    coordinates_of(space, leaf)[axis * head.size + head.count] = stored[axis]
+                if space.embedded:
+                    for axis in range(space.dim):
+                        point[axis] = stored[axis]
+                    space.embed(point)
+                    for axis in range(space.dim, layout.tree_dim):
+                        coordinates_of(space, leaf)[axis * head.size + head.count] = point[axis]
                 ids_of(layout, leaf)[head.count] = among[i]
                 head.count += 1
         if head.count == head.size or i == count - 1:
             scan(space, search, leaf)
             head.count = 0
-    finish(search, distances, ids, k)
+    finish(search, 0)

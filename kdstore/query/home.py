@@ -1,18 +1,35 @@
 """The way down to a query's home leaf, and the cells on that way."""
 
 import math
+from typing import Annotated, Any
 
 from kdstore.jit.compiling import compiled, inlined
-from kdstore.jit.structs import Float64s
+from kdstore.jit.structs import Bytes, Float64s, Struct
 from kdstore.pages.branch import entries_of
 from kdstore.pages.page import Entries, Entry
 from kdstore.pages.pager import BYTES_AHEAD, fetch, fetch_ahead
-from kdstore.query.search import Search
+from kdstore.query.bins import BinQueue
+from kdstore.query.shortlist import Shortlist
+
+
+class Step(Struct):
+    """A page on the way to the last query's home leaf."""
+
+    entry: Entry
+    page: Bytes
+    child: int  # its place in the page above
+
+
+class NeighborSearch(Shortlist):
+    path: Annotated[Any, Step]
+    path_length: int
+    cells: Float64s  # for each step, the lower and upper bound that the splits set on each axis
+    queue: BinQueue
 
 
 @inlined
-def margin_in(search: Search, step: int, point: Float64s) -> float:
-    """How far the point is inside that step's cell; negative if it is outside."""
+def margin_in(search: NeighborSearch, step: int, point: Float64s) -> float:
+    """Return how far the point is inside that step's cell, which is negative if it is outside."""
     dim, margin = search.pager.layout.dim, math.inf
     cell = search.cells + 2 * dim * step
     for axis in range(dim):
@@ -29,7 +46,7 @@ def _parts_equal_points(entries: Entries, split: Entry, cell: Float64s) -> bool:
 
 
 @compiled
-def descend(search: Search, point: Float64s) -> None:
+def descend(search: NeighborSearch, point: Float64s) -> None:
     """Follow the splits to the query's home leaf, from the last cell that it shares with the query before."""
     pager, path, bounds = search.pager, search.path, 2 * search.pager.layout.dim
     step = search.path_length - 1

@@ -10,41 +10,39 @@ from kdstore.jit.structs import Bytes, Float64s, Int64s
 from kdstore.pages.branch import entries_of
 from kdstore.pages.page import Entry, head_of
 from kdstore.pages.pager import BYTES_AHEAD, fetch, fetch_ahead
-from kdstore.query.cell_queue import pop, push
-from kdstore.query.home import descend, margin_in
+from kdstore.query.filter import Filter
+from kdstore.query.home import NeighborSearch, descend, margin_in
 from kdstore.query.search import (
-    Filter,
+    QUERIES_AHEAD,
     Frame,
-    Search,
     begin_call,
     box_of,
     is_time_to_return,
+    loosened,
     measure_children,
-    set_query,
+    tightened,
 )
-from kdstore.query.shortlist import begin, finish, loses_to_worst, may_tie, scan
+from kdstore.query.shortlist import EXACT, Request, begin, finish, loses_to_worst, may_tie, scan
 from kdstore.space.base import Space
-from kdstore.space.measuring import clearance, is_approximate_at, loosened, tightened, to_distance, to_reduced
-from kdstore.space.powers import least_distance_in
 from kdstore.storage.layout import MAX_FANOUT
 
-EXACT = 0  # in place of `max_checks`
+_CLEARLY_LESS = 1 - 2.0**-20  # a distance times this is less than it, whatever the rounding
 
 
 @compiled
-def _open(space: Space, search: Search, branch: Bytes, gaps: Float64s) -> int:
+def _open(space: Space, search: NeighborSearch, branch: Bytes, gaps: Float64s) -> int:
     """Measure the children. Returns a bit for each that may hold a neighbour."""
-    passed, after = 0, search.filter.after_distance
+    passed, after = 0, search.request.after_distance
     if after > 0:
         # What lies wholly nearer than a stream's last neighbour has been given out.
-        nearer = tightened(to_reduced(space, after * (1 - 2.0**-20)))
+        nearer = tightened(space.to_reduced(after * _CLEARLY_LESS))
         passed = measure_children(space, search, branch, gaps, True, nearer)
     return ~passed & measure_children(space, search, branch, gaps, False, search.limit)
 
 
 @inlined
-def _take_nearest_child(search: Search, frame: Frame, gaps: Float64s) -> int:
-    """-1 if no pending child is within the limit."""
+def _take_nearest_child(search: NeighborSearch, frame: Frame, gaps: Float64s) -> int:
+    """Return the nearest pending child, or -1 if none is within the limit."""
     size, pending = head_of(frame.branch).size, frame.pending
     if pending == 0:
         return -1
@@ -63,23 +61,22 @@ def _take_nearest_child(search: Search, frame: Frame, gaps: Float64s) -> int:
 
 
 @inlined
-def _scan(space: Space, search: Search, entry: Entry, leaf: Bytes) -> None:
-    if search.leaves < search.trace_room:
-        search.trace[search.leaves] = entry
-    search.leaves += 1
+def _scan(space: Space, search: NeighborSearch, entry: Entry, leaf: Bytes) -> None:
+    request = search.request
+    if request.trace_room:
+        request.trace[min(request.leaves, request.trace_room - 1)] = entry
+        request.leaves += 1
     scan(space, search, leaf)
 
 
 @inlined
-def _drop_if_beaten(space: Space, search: Search, frame: Frame, child: int, gap: float) -> bool:
-    """Whether the nearest pending child holds nothing better than the worst neighbour. Others may go with it."""
-    layout = search.pager.layout
-    entries = entries_of(layout, frame.branch)
-    if is_approximate_at(space, search.worst):
-        lows, highs = box_of(space, search, frame.branch, child)
-        least = least_distance_in(space, lows, highs, layout.fanout, layout.dim, search.lower, gap)
+def _drop_if_beaten(space: Space, search: NeighborSearch, frame: Frame, child: int, gap: float) -> bool:
+    """Tell whether the nearest pending child has nothing better than the worst neighbour. Others may go with it."""
+    entries = entries_of(search.pager.layout, frame.branch)
+    if space.is_approximate_at(search.worst):
+        least = space.least_distance_in(box_of(space, search, frame.branch, child), search.point, gap)
         return loses_to_worst(search, entries[child], least)
-    if not loses_to_worst(search, entries[child], to_distance(space, gap)):
+    if not loses_to_worst(search, entries[child], space.to_distance(gap)):
         return False
     # It lost on a tie, and no pending child is nearer, so all with later ids lose too.
     later = 0
@@ -90,8 +87,8 @@ def _drop_if_beaten(space: Space, search: Search, frame: Frame, child: int, gap:
 
 
 @compiled
-def _search_below(space: Space, search: Search, branch: Bytes, done: int) -> None:
-    """Depth first, nearest child first, leaving out the child that is done."""
+def _search_below(space: Space, search: NeighborSearch, branch: Bytes, done: int) -> None:
+    """Search depth first, nearest child first, leaving out the child that is done."""
     pager, frames, depth = search.pager, search.frames, 0
     frames[0].branch, frames[0].pending = branch, _open(space, search, branch, search.gaps) & ~(1 << done)
     while depth >= 0:
@@ -101,7 +98,7 @@ def _search_below(space: Space, search: Search, branch: Bytes, done: int) -> Non
             depth -= 1
             continue
         entry = entries_of(pager.layout, frame.branch)[child]
-        if entry.code_bits & search.filter.label_bits == 0:
+        if not search.filter.may_match(entry):
             continue
         if may_tie(search, gaps[child]) and _drop_if_beaten(space, search, frame, child, gaps[child]):
             continue
@@ -116,34 +113,33 @@ def _search_below(space: Space, search: Search, branch: Bytes, done: int) -> Non
 
 
 @inlined
-def _backtrack(space: Space, search: Search, point: Float64s) -> None:
+def _backtrack(space: Space, search: NeighborSearch) -> None:
     """Scan the home leaf, then climb until the ball around the query lies inside the cell that is done."""
-    path, step = search.path, search.path_length - 1
+    path, step, point = search.path, search.path_length - 1, search.point
     margin = margin_in(search, step, point) if step >= 0 else -1.0
     if margin < 0:
         descend(search, point)
         step = search.path_length - 1
         margin = margin_in(search, step, point)
     _scan(space, search, path[step].entry, path[step].page)
-    while step > 0 and clearance(space, margin, point) <= loosened(search.limit):
+    while step > 0 and space.clearance(margin, point) <= loosened(search.limit):
         _search_below(space, search, path[step - 1].page, path[step].child)
         step -= 1
         margin = margin_in(search, step, point)
 
 
 @compiled
-def _best_bin_first(space: Space, search: Search, max_checks: int) -> None:
+def _best_bin_first(space: Space, search: NeighborSearch, max_checks: int) -> None:
     pager, queue, gaps = search.pager, search.queue, search.gaps
-    start, size = search.checks, 1
-    queue[0].gap, queue[0].entry = 0.0, pager.root[0]
-    while size > 0 and queue[0].gap <= search.limit and not (search.is_full and search.checks - start >= max_checks):
-        gap, entry = queue[0].gap, queue[0].entry
-        size -= 1
-        pop(search, size)
-        if entry.code_bits & search.filter.label_bits == 0:
+    start, bins, queue.size = search.checks, queue.bins, 0
+    queue.push(0.0, pager.root[0])
+    while queue.size and bins[0].gap <= search.limit and not (search.is_full and search.checks - start >= max_checks):
+        gap, entry = bins[0].gap, bins[0].entry
+        queue.pop()
+        if not search.filter.may_match(entry):
             continue
-        is_tied = may_tie(search, gap) and not is_approximate_at(space, search.worst)
-        if is_tied and loses_to_worst(search, entry, to_distance(space, gap)):
+        is_tied = may_tie(search, gap) and not space.is_approximate_at(search.worst)
+        if is_tied and loses_to_worst(search, entry, space.to_distance(gap)):
             continue
         if entry.height == 0:
             _scan(space, search, entry, fetch(pager, entry))
@@ -153,45 +149,28 @@ def _best_bin_first(space: Space, search: Search, max_checks: int) -> None:
         while children:
             child = lowest_bit(children)
             children &= children - 1
-            push(search, size, gaps[child], entries_of(pager.layout, branch)[child])
-            size += 1
+            queue.push(gaps[child], entries_of(pager.layout, branch)[child])
 
 
 @kernel_with_gil
 def find_nearest(
-    gil: Gil,
-    space: Space,
-    search: Search,
-    rule: Filter,
-    queries: Float64s,
-    order: Int64s,
-    start: int,
-    stop: int,
-    k: int,
-    max_distance: float,
-    max_checks: int,
-    distances: Float64s,
-    ids: Int64s,
+    gil: Gil, space: Space, search: NeighborSearch, filter: Filter, request: Request, order: Int64s, at: int, stop: int
 ) -> int:
-    """Answer the queries `order[start:stop]`, or as many as one call has time for. Returns where it stopped."""
-    dim, count = search.pager.layout.dim, search.pager.root[0].count
-    begin_call(search, rule, stop - start)
-    search.k, search.leaves, search.path_length = max(1, min(k, count)), 0, 0
-    for position in range(start, stop):
+    """Answer the queries `order[at:stop]`, or as many as one call has time for. Returns where it stopped."""
+    begin_call(search, filter, stop - at)
+    search.path_length, is_empty = 0, search.pager.root[0].count == 0
+    for position in range(at, stop):
         if is_time_to_return(search):
             return position
         let_go_if_late(gil, search.pager.layout.page_bytes)  # a home leaf that queries share is not fetched again
-        query = order[position]
-        ahead = order[min(position + 4, stop - 1)]
-        prefetch(queries + ahead * dim)
-        prefetch(distances + ahead * k)
-        prefetch(ids + ahead * k)
-        point = queries + query * dim
-        set_query(space, search, point, point)
-        begin(space, search, max_distance)
-        if count > 0 and max_checks == EXACT:
-            _backtrack(space, search, point)
-        elif count > 0:
-            _best_bin_first(space, search, max_checks)
-        finish(search, distances + query * k, ids + query * k, k)
+        ahead = order[min(position + QUERIES_AHEAD, stop - 1)]
+        prefetch(request.points + ahead * space.dim)
+        prefetch(request.distances + ahead * request.k)
+        prefetch(request.ids + ahead * request.k)
+        begin(space, search, request, order[position])
+        if not is_empty and request.max_checks == EXACT:
+            _backtrack(space, search)
+        elif not is_empty:
+            _best_bin_first(space, search, request.max_checks)
+        finish(search, order[position])
     return stop

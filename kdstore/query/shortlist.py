@@ -26,15 +26,52 @@ from kdstore.jit.simd import (
     store,
     where,
 )
-from kdstore.jit.structs import Bytes, Float64s, Int64s, Lanes, Pointer
+from kdstore.jit.structs import Bytes, Float64s, Int64s, Lanes, Pointer, Struct
 from kdstore.pages.leaf import extent, ids_of
-from kdstore.pages.page import Entry, head_of
-from kdstore.query.search import Search, measure_leaf, measured_axes, needs_refining, refine, rows_within
+from kdstore.pages.page import Entries, Entry, head_of
+from kdstore.query.search import Search, loosened, measure_leaf, refine, rows_within, set_point
 from kdstore.query.sorting import sort
-from kdstore.space.base import Space
-from kdstore.space.measuring import UNBOUNDED, loosened, to_distance, to_reduced
+from kdstore.results import Floats, Neighbors
+from kdstore.space.base import UNBOUNDED, Space
 from kdstore.storage.keys import MAX_ID
-from kdstore.tree.ordering import precedes
+from kdstore.tree.ordering import Sorter, precedes
+
+EXACT = 0  # in place of `max_checks`
+
+
+class Request(Struct):
+    """A batch of queries for neighbours, and the arrays that their answers go to."""
+
+    points: Float64s
+    k: int
+    max_distance: float
+    max_checks: int
+    # Only neighbours that follow this one count, which lets a stream go on where it stopped.
+    after_distance: float
+    after_id: int
+    distances: Float64s
+    ids: Int64s
+    # With room for a trace, the leaves that are scanned are counted, and noted as far as they fit.
+    trace: Entries
+    trace_room: int
+    leaves: int
+
+    def __init__(self, points: Floats, result: Neighbors, **options: Any) -> None:
+        self.set(points=points, k=result.ids.shape[-1], distances=result.distances, ids=result.ids)
+        self.set(**{"max_distance": math.inf, "after_distance": -1.0, **options})
+
+
+class Shortlist(Search):
+    request: Request
+    k: int
+    room: int  # the greatest k that the arrays suit
+    size: int
+    is_full: bool
+    worst: float
+    worst_id: int
+    distances: Float64s
+    ids: Int64s
+    sorter: Sorter
 
 
 def room_for(k: int, leaf_capacity: int) -> int:
@@ -42,38 +79,45 @@ def room_for(k: int, leaf_capacity: int) -> int:
 
 
 @inlined
-def _set_worst(space: Space, search: Search, distance: float, record_id: int) -> None:
+def _set_worst(space: Space, search: Shortlist, distance: float, record_id: int) -> None:
     search.worst, search.worst_id = distance, record_id
-    search.limit = loosened(to_reduced(space, distance))
+    search.limit = loosened(space.to_reduced(distance))
 
 
 @inlined
-def begin(space: Space, search: Search, max_distance: float) -> None:
+def begin(space: Space, search: Shortlist, request: Request, query: int) -> None:
+    set_point(space, search, request.points + query * space.dim)
+    search.request, search.k = request, max(1, min(request.k, search.pager.root[0].count))
     search.size, search.is_full = 0, False
-    _set_worst(space, search, min(max_distance, UNBOUNDED), MAX_ID)
+    _set_worst(space, search, min(request.max_distance, UNBOUNDED), MAX_ID)
     store(search.distances, splat(math.inf, search.distances))
     store(search.ids, splat(MAX_ID, search.ids))
 
 
 @inlined
-def may_tie(search: Search, gap: float) -> bool:
-    """Whether a subtree within the limit is about as far as the worst neighbour."""
+def may_tie(search: Shortlist, gap: float) -> bool:
+    """Tell whether a subtree within the limit is about as far as the worst neighbour."""
     return loosened(loosened(gap)) >= search.limit
 
 
 @inlined
-def loses_to_worst(search: Search, entry: Entry, least_distance: float) -> bool:
+def loses_to_worst(search: Shortlist, entry: Entry, least_distance: float) -> bool:
     """Ids settle ties, so heaps of equal points are not searched to the end."""
     return bool(precedes(search.worst, search.worst_id, least_distance, entry.least_id))
 
 
 @compiled
-def scan(space: Space, search: Search, leaf: Bytes) -> None:
-    first, axes = measured_axes(space, search)
-    least = measure_leaf(space, search, leaf, first, axes)
+def scan(space: Space, search: Shortlist, leaf: Bytes) -> None:
+    """Put the leaf's records on the list, where they are good enough."""
+    least = measure_leaf(space, search, leaf)
+    if search.filter.is_active or search.request.after_distance >= 0 or search.has_lost_sums:
+        _strike_out(space, search, leaf)
+        least = splat(math.inf, search.reduced)
+        for at in range(0, head_of(leaf).count, LANES):
+            least = minimum(load(search.reduced + at), least)
     if bits(least <= search.limit) == 0:
         return
-    ids, is_refined = ids_of(search.pager.layout, leaf), needs_refining(space, search)
+    ids, is_refined = ids_of(search.pager.layout, leaf), space.needs_refining(search.has_lost_sums)
     if search.k > LANES:
         _pile_up(space, search, leaf)
         return
@@ -90,8 +134,24 @@ def scan(space: Space, search: Search, leaf: Bytes) -> None:
     _insert(space, search, ids, count, is_refined)
 
 
+@compiled
+def _strike_out(space: Space, search: Shortlist, leaf: Bytes) -> None:
+    """Give an infinite reduced distance to the rows that the filter rejects, or that a stream has passed."""
+    request, layout, reduced, count = search.request, search.pager.layout, search.reduced, rows_within(search, leaf)
+    is_refined = space.needs_refining(search.has_lost_sums) and request.after_distance >= 0
+    if is_refined:
+        refine(space, search, leaf, count, search.refined)
+    for i in range(count):
+        row = search.rows[i]
+        passes = search.filter.passes(layout, leaf, row)
+        if passes and request.after_distance >= 0:
+            distance = search.refined[i] if is_refined else space.to_distance(reduced[row])
+            passes = precedes(request.after_distance, request.after_id, distance, ids_of(layout, leaf)[row])
+        reduced[row] = reduced[row] if passes else math.inf
+
+
 @inlined
-def _tighten(search: Search, least: Lanes) -> None:
+def _tighten(search: Shortlist, least: Lanes) -> None:
     """Each lane holds a different point, so the k-th least bounds the k-th distance before any is inserted."""
     search.limit = min(search.limit, loosened(_kth_smallest(least, search.k, search.distances + LANES, math.inf)))
 
@@ -108,11 +168,11 @@ def _kth_smallest(lanes: Lanes, k: int, scratch: Pointer, greatest: Any) -> Any:
 
 
 @inlined
-def _insert(space: Space, search: Search, leaf_ids: Int64s, count: int, is_refined: bool) -> None:
-    """The first `count` of `search.rows`."""
+def _insert(space: Space, search: Shortlist, leaf_ids: Int64s, count: int, is_refined: bool) -> None:
+    """Insert the first `count` of `search.rows` into the sorted vector."""
     distances, ids, rows, reduced = load(search.distances), load(search.ids), search.rows, search.reduced
     for i in range(count):
-        distance = search.refined[i] if is_refined else to_distance(space, reduced[rows[i]])
+        distance = search.refined[i] if is_refined else space.to_distance(reduced[rows[i]])
         record_id = leaf_ids[rows[i]]
         shifted_distances, shifted_ids = shift_in(-1.0, distances), shift_in(0, ids)
         # Without a tie, ids decide nothing, and one insertion need not wait for the last one's ids.
@@ -130,7 +190,7 @@ def _insert(space: Space, search: Search, leaf_ids: Int64s, count: int, is_refin
 
 
 @compiled
-def _thin_out_ties(space: Space, search: Search, leaf_ids: Int64s, count: int) -> None:
+def _thin_out_ties(space: Space, search: Shortlist, leaf_ids: Int64s, count: int) -> None:
     """Of the rows that tie for the farthest within the limit, only the k with the least ids can matter."""
     reduced, farthest, least_ids = search.reduced, splat(0.0, search.reduced), splat(MAX_ID, leaf_ids)
     for at in range(0, count, LANES):
@@ -140,7 +200,7 @@ def _thin_out_ties(space: Space, search: Search, leaf_ids: Int64s, count: int) -
         tied = load(reduced + at) == tie
         least_ids = where(tied, minimum(load_chosen(leaf_ids + at, tied), least_ids), least_ids)
     last_id = _kth_smallest(least_ids, search.k, search.ids + LANES, MAX_ID)
-    if to_distance(space, tie) >= search.worst:
+    if space.to_distance(tie) >= search.worst:
         last_id = min(last_id, search.worst_id)
     for at in range(0, count, LANES):
         tied = load(reduced + at) == tie
@@ -148,11 +208,11 @@ def _thin_out_ties(space: Space, search: Search, leaf_ids: Int64s, count: int) -
 
 
 @compiled
-def _pile_up(space: Space, search: Search, leaf: Bytes) -> None:
+def _pile_up(space: Space, search: Shortlist, leaf: Bytes) -> None:
     leaf_ids, count = ids_of(search.pager.layout, leaf), head_of(leaf).count
     distances, ids, size, k = search.distances, search.ids, search.size, search.k
     added = distances + size
-    if needs_refining(space, search):
+    if space.needs_refining(search.has_lost_sums):
         found = rows_within(search, leaf)
         refine(space, search, leaf, found, added)
         for i in range(found):
@@ -165,7 +225,7 @@ def _pile_up(space: Space, search: Search, leaf: Bytes) -> None:
             append(ids + size, load_chosen(leaf_ids + at, chosen), chosen)
             size += append(distances + size, reduced, chosen)
         for i in range(size - search.size):
-            added[i] = to_distance(space, added[i])
+            added[i] = space.to_distance(added[i])
     search.size = size
     if size < (k + k // 4 + LANES if search.is_full else k):
         return
@@ -182,7 +242,7 @@ def _pile_up(space: Space, search: Search, leaf: Bytes) -> None:
 
 @inlined
 def _bound_on_kth(distances: Float64s, size: int, k: int) -> float:
-    """A distance that k of them are within, and few more unless they tie. Counting is cheaper than selecting."""
+    """Return a distance that k are within, and few more unless they tie. Counting is cheaper than selecting."""
     low, high = extent(distances, distances, size)
     up_to_low, up_to_high, aim = 0, size, k + k // 16 + 4
     for _ in range(6):
@@ -199,7 +259,7 @@ def _bound_on_kth(distances: Float64s, size: int, k: int) -> float:
 
 
 @inlined
-def _drop_beyond_worst(search: Search) -> None:
+def _drop_beyond_worst(search: Shortlist) -> None:
     distances, ids, size, kept = search.distances, search.ids, search.size, 0
     for at in range(0, size, LANES):
         some_distances, some_ids = load(distances + at), load(ids + at)
@@ -211,9 +271,10 @@ def _drop_beyond_worst(search: Search) -> None:
 
 
 @inlined
-def finish(search: Search, distances: Float64s, ids: Int64s, width: int) -> None:
-    """Write the neighbours in order, padded to `width`."""
-    size = search.k
+def finish(search: Shortlist, query: int) -> None:
+    """Write the query's neighbours in order, and pad them to the k that was asked for."""
+    size, width = search.k, search.request.k
+    distances, ids = search.request.distances + query * width, search.request.ids + query * width
     if search.k > LANES:
         sort(search.sorter, search.distances, search.ids, search.size)
         size = min(search.size, search.k)

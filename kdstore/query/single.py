@@ -13,11 +13,14 @@ from kdstore.errors import InvalidInputError
 from kdstore.jit.simd import LANES
 from kdstore.pages.reader import DamagedPageError, Reader
 from kdstore.query.among import find_nearest_among
-from kdstore.query.batch import EVERYTHING, USUAL_K, search_for
-from kdstore.query.nearest import EXACT, find_nearest
-from kdstore.query.traversal import Hits, find_in_regions
+from kdstore.query.filter import EVERYTHING
+from kdstore.query.nearest import find_nearest
+from kdstore.query.regions import Balls, Boxes
+from kdstore.query.scope import FIRST, USUAL_K, search_for
+from kdstore.query.shortlist import Request
+from kdstore.query.sinks import Hits
+from kdstore.query.traversal import find_in_regions
 from kdstore.results import Ints, Neighbors
-from kdstore.space import geo as globe
 from kdstore.storage.layout import Layout
 
 _MOST_HITS = 4096
@@ -31,15 +34,14 @@ class _Buffers:
     """A reader's arrays for one query, and kernels that are bound to them."""
 
     def __init__(self, layout: Layout) -> None:
-        dim = layout.dim
-        self.leaf, self.point = np.zeros(layout.page_bytes, np.uint8), np.empty(dim, layout.dtype)
-        self.corners, self.is_geo = np.empty(2 * dim), layout.is_geo
-        self.lower, self.upper, self.radius = self.corners[:dim], self.corners[dim:], np.empty(1)
-        self.order, self.count = np.zeros(1, np.int64), np.empty(1, np.int64)
+        dim, self.space = layout.dim, layout.space
+        self.leaf, self.like = np.zeros(layout.page_bytes, np.uint8), np.empty(1, layout.dtype)
+        self.lower, self.upper, self.radius = np.empty(dim), np.empty(dim), np.empty(1)
         self.ids, self.distances = np.empty(_MOST_HITS + LANES, np.int64), np.empty(_MOST_HITS + LANES)
+        self.nearest_distances, self.nearest_ids, self.count = self.distances, self.ids, np.empty(1, np.int64)
+        self.request = Request(self.lower, Neighbors(self.distances, self.ids))
         self.regions: dict[tuple[bool, bool], Callable[[], int]] = {}
         self.nearest: Callable[[], int]
-        self.nearest_distances, self.nearest_ids = self.distances, self.ids
         self.k = self.serial = 0
 
 
@@ -65,8 +67,8 @@ def nearest_among(reader: Reader, point: Any, k: int, among: Ints) -> Neighbors 
             return None
         buffers, search = reader.single or _new_buffers(reader), search_for(reader, k)
         buffers.lower[...] = point
-        query = buffers.lower, np.sort(among), len(among), k, buffers.leaf, buffers.point
-        find_nearest_among(reader.gil, reader.metric_space, search, EVERYTHING, *query, buffers.distances, buffers.ids)
+        buffers.request.k, query = k, (buffers.request, np.sort(among), len(among), buffers.leaf, buffers.like)
+        find_nearest_among(reader.gil, buffers.space, search, EVERYTHING, *query)
         count = buffers.distances[:k].searchsorted(math.inf)
         return _new_tuple(Neighbors, (buffers.distances[:count].copy(), buffers.ids[:count].copy()))
     except _LEFT_TO_GENERAL_PATH:
@@ -76,7 +78,7 @@ def nearest_among(reader: Reader, point: Any, k: int, among: Ints) -> Neighbors 
 
 
 def region(reader: Reader, lower: Any, upper: Any, radius: float | None, is_listed: bool) -> Any:
-    """The count or the contents of a box, or of a ball whose centre is given as both corners."""
+    """Return the count or the contents of a box, or of a ball whose centre is given as both corners."""
     try:
         buffers, is_ball = reader.single or _new_buffers(reader), radius is not None
         find = buffers.regions.get((is_ball, is_listed)) or _bind_region(reader, buffers, is_ball, is_listed)
@@ -84,7 +86,7 @@ def region(reader: Reader, lower: Any, upper: Any, radius: float | None, is_list
         buffers.lower[...], buffers.upper[...] = lower, upper
         if is_ball:
             buffers.radius[0] = radius
-        elif buffers.is_geo and not globe.is_plain(*buffers.corners.tolist()):
+        elif buffers.space.wraps and not buffers.space.is_plain_box(buffers.lower.tolist(), buffers.upper.tolist()):
             return None
         find()
         count = buffers.count.item(0)
@@ -108,16 +110,20 @@ def _new_buffers(reader: Reader) -> _Buffers:
 def _bind_nearest(reader: Reader, buffers: _Buffers, k: int) -> None:
     search = search_for(reader, k)
     if buffers.k != k:
-        query = buffers.lower, buffers.order, 0, 1, k, math.inf, EXACT
-        buffers.nearest_distances, buffers.nearest_ids = results = buffers.distances[:k], buffers.ids[:k]
-        buffers.nearest = find_nearest.bound(reader.gil, reader.metric_space, search, EVERYTHING, *query, *results)
+        buffers.nearest_distances, buffers.nearest_ids = result = Neighbors(buffers.distances[:k], buffers.ids[:k])
+        request = Request(buffers.lower, result)
+        buffers.nearest = find_nearest.bound(reader.gil, buffers.space, search, EVERYTHING, request, FIRST, 0, 1)
     buffers.k, buffers.serial = k, reader.serial
 
 
 def _bind_region(reader: Reader, buffers: _Buffers, is_ball: bool, is_listed: bool) -> Callable[[], int]:
-    query = buffers.lower, buffers.upper, buffers.radius, buffers.order, 0, 1
-    hits = Hits(room=_MOST_HITS if is_listed else -1, ids=buffers.ids, distances=buffers.distances)
-    space = reader.metric_space if is_ball else reader.space
-    find = find_in_regions.bound(reader.gil, space, search_for(reader, 1), EVERYTHING, *query, hits, buffers.count)
+    balls = Balls(centres=buffers.lower, radii=buffers.radius, radius=math.nan)
+    space, shape = (
+        (buffers.space, balls) if is_ball else (reader.space, Boxes(lowers=buffers.lower, uppers=buffers.upper))
+    )
+    hits = Hits(
+        room=_MOST_HITS if is_listed else -1, ids=buffers.ids, distances=buffers.distances, counts=buffers.count
+    )
+    find = find_in_regions.bound(reader.gil, space, search_for(reader), EVERYTHING, shape, hits, FIRST, 0, 1)
     buffers.regions[is_ball, is_listed] = find
     return find

@@ -1,29 +1,177 @@
-"""What a kernel is specialised by: the type of the tree's columns, and the metric."""
+"""What every space does, and how a flat one does it. Nothing in this package imports Numba until it is compiled.
 
-from functools import cache
-from typing import Any
+Searches compare *reduced* distances: the sum or maximum over the axes, before any root or arcsine. Points and boxes go
+through the same operations in the same order, and rounding keeps order, so a box is never farther than a point in it.
+"""
+
+import math
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
-from kdstore.jit.structs import Struct, specialised
+from kdstore.jit.structs import Float64s, Int32s, Lanes, Pointer, Struct, out_of_line, specialised
+from kdstore.lazy import DeferredModule
+from kdstore.results import Array, Floats, Ints
 
-# BOX measures how far a point lies outside a query box, so that a box is a ball of radius 0.
-EUCLIDEAN, MANHATTAN, CHEBYSHEV, MINKOWSKI, GEO, BOX = range(6)
-_METRICS = {"euclidean": EUCLIDEAN, "manhattan": MANHATTAN, "chebyshev": CHEBYSHEV, "geo": GEO, "box": BOX}
+if TYPE_CHECKING:
+    from kdstore.jit import simd as simd
+else:
+    simd = DeferredModule("kdstore.jit.simd")
+
+# Which rows pass a check, the values to show for one that fails, what they are, and the rule.
+Verdict = tuple[Array, Array, str, str]
+# The lower and upper corner on the first axis, and how far on the next axis lies. Further boxes follow the first.
+Box = tuple[Pointer, Pointer, int]
+
+UNBOUNDED = sys.float_info.max  # stands for "no bound", so that infinity can stand for "no point"
+GREATEST_COORDINATE = 1e150  # beyond it, a sum of squares could overflow
+_EPSILON, SMALLEST_FLOAT = sys.float_info.epsilon, math.ulp(0.0)
 
 
 class Space(Struct):
-    """In a kernel, all of these are constants but `p`, so the branches that do not apply are compiled away."""
+    """A subclass overrides what differs. Kernels that measure nothing take this class itself, and so serve them all."""
 
-    p: float
+    dim: int
+
     is_frozen = True
-    scalar, itemsize, metric = np.float64, 8, BOX
+    scalar: ClassVar[Any] = np.float64  # the type of the tree's coordinates
+    itemsize = 8
+    fixed_dim = 0  # the only `dim` that it takes, if any
+    embedded = 0  # how many coordinates the tree adds to a point's own. If there are any, only they are measured.
+    wraps = False  # whether a place can have several coordinates, so that `wrap` and `split_boxes` have work to do
+    is_costly = False  # whether measuring an axis is more than a few instructions, or needs floats
+    rule_on_limits = "coordinates must be within ±{greatest:.3g}, or distances could overflow"
 
+    # What Python calls.
 
-@cache
-def space_of(dtype: np.dtype[Any], metric: str | float = "box") -> Space:
-    """Kernels that measure no distance leave the metric out, and are shared by all metrics."""
-    kind = _METRICS[metric] if isinstance(metric, str) else MINKOWSKI
-    return specialised(Space, scalar=dtype.type, itemsize=dtype.itemsize, metric=kind)(
-        0 if isinstance(metric, str) else metric
-    )
+    @classmethod
+    def of(cls, dim: int, dtype: np.dtype[Any], **parameters: float) -> Self:
+        dtype = np.dtype(np.float64) if cls.embedded else dtype
+        return specialised(cls, scalar=dtype.type, itemsize=dtype.itemsize)(dim=dim, **parameters)
+
+    @classmethod
+    def objection_to(cls, dim: int, dtype: Any) -> str | None:
+        """Say why a store in this space cannot have these settings, if it cannot. `dtype` may be None."""
+        return None
+
+    def limits(self, greatest: float = GREATEST_COORDINATE) -> tuple[list[float], list[float]]:
+        """Return the least and the greatest coordinate, for each axis or once for all."""
+        return [-greatest], [greatest]
+
+    def wrap(self, points: Floats) -> None:
+        """Give points that are within the limits the coordinates that they are stored under, in place."""
+
+    def judge_boxes(self, lower: Floats, upper: Floats) -> Iterator[Verdict]:
+        """Make each check on boxes that have no NaN."""
+        yield lower <= upper, lower, "lo", "it is above hi"
+
+    def is_plain_box(self, lower: Any, upper: Any) -> Any:
+        """Tell whether a box is sound and needs no splitting. A corner has a number, or an array, for each axis."""
+        return lower <= upper
+
+    def split_boxes(self, lower: Floats, upper: Floats) -> tuple[Floats, Floats, Ints | None]:
+        """Cut sound boxes into pieces that do not overlap, and that stored points can be compared with axis by axis.
+
+        Returns their corners, and offsets unless nothing was cut: box i has the pieces `offsets[i]:offsets[i + 1]`.
+        """
+        return lower, upper, None
+
+    # What kernels call.
+
+    def is_stored_coordinate(self, axis: int, value: float) -> bool:
+        return abs(value) <= GREATEST_COORDINATE
+
+    def embed(self, point: Float64s) -> None:
+        """Write the embedded coordinates after the point's own."""
+
+    def measured_axes(self) -> tuple[int, int]:
+        """Return the first of the tree's coordinates that distances come from, and how many they are."""
+        return (self.fixed_dim or self.dim, self.embedded) if self.embedded else (0, self.dim)
+
+    def accumulate(self, total: Lanes, difference: Lanes) -> Lanes:
+        """Add one axis to some reduced distances."""
+        return total + difference * difference
+
+    def accumulate_roughly(self, total: Lanes, difference: Lanes) -> Lanes:
+        return self.accumulate(total, difference)
+
+    def to_points(self, coordinates: Pointer, stride: int, axes: int, point: Pointer) -> Lanes:
+        """Return the reduced distances to 16 points. The type of `point` is that of the arithmetic."""
+        total = simd.splat(0, point)
+        for axis in range(axes):
+            total = self.accumulate(total, simd.convert(simd.load(coordinates + axis * stride), point) - point[axis])
+        return total
+
+    def to_boxes(self, lows: Pointer, highs: Pointer, stride: int, axes: int, point: Pointer) -> Lanes:
+        """Return the reduced distances to 16 boxes; with `lows` and `highs` swapped, to their far corners."""
+        total = simd.splat(0, point)
+        for axis in range(axes):
+            total = self.accumulate(total, self.gaps(lows + axis * stride, highs + axis * stride, point + axis))
+        return total
+
+    def gaps(self, lows: Pointer, highs: Pointer, coordinate: Pointer) -> Lanes:
+        """Return how far a coordinate lies outside each of 16 intervals."""
+        above = simd.convert(simd.load(lows), coordinate) - coordinate[0]
+        return simd.maximum(simd.maximum(above, coordinate[0] - simd.convert(simd.load(highs), coordinate)), 0)
+
+    def to_distance(self, reduced: float) -> float:
+        return reduced
+
+    def to_reduced(self, distance: float) -> float:
+        """Undo `to_distance`, up to rounding."""
+        return distance
+
+    def clearance(self, margin: float, point: Float64s) -> float:
+        """Return a reduced distance below that to any point which differs from this one by `margin` on some axis."""
+        return self.to_reduced(max(margin, 0.0))
+
+    @out_of_line
+    def reach_of(self, radius: float) -> float:
+        """Return exactly the greatest reduced distance within `radius`, by bisection from a close guess."""
+        guess = self.to_reduced(radius)
+        if guess >= UNBOUNDED / 2 or radius == 0:
+            return UNBOUNDED if radius else 0.0
+        inside, outside, step = guess, guess, max(guess * _EPSILON, SMALLEST_FLOAT)
+        while self.to_distance(inside) > radius:
+            inside, outside, step = max(inside - step, 0.0), inside, 2 * step
+        while outside < UNBOUNDED and self.to_distance(outside) <= radius:
+            inside, outside, step = outside, outside + step, 2 * step
+        middle = inside + (outside - inside) / 2
+        while inside < middle < outside:
+            inside, outside = (middle, outside) if self.to_distance(middle) <= radius else (inside, middle)
+            middle = inside + (outside - inside) / 2
+        return inside
+
+    # In a space whose reduced distances cannot always give the distance, they only pick candidates: see `powers.py`.
+
+    def is_approximate_at(self, distance: float) -> bool:
+        """Tell whether reduced distances near this one may be in another order than the distances themselves."""
+        return False
+
+    def may_lose_sums(self, coordinate: float) -> bool:
+        """Tell whether a reduced distance from a point with this coordinate could underflow or overflow."""
+        return False
+
+    def mend_boxes(self, boxes: Box, point: Float64s, sums: Float64s, count: int, limit: float) -> bool:
+        """Replace the lost sums that could matter against `limit`, and tell whether there were any."""
+        return False
+
+    def mend_rows(self, rows: Box, point: Float64s, sums: Float64s, count: int, limit: float, least: Lanes) -> bool:
+        return False
+
+    def needs_refining(self, has_lost_sums: bool) -> bool:
+        """Tell whether a leaf's distances must come from `refine`, and not from `to_distance`."""
+        return False
+
+    def refine(self, rows: Box, point: Float64s, sums: Float64s, chosen: Int32s, count: int, out: Float64s) -> None:
+        """Write the distances of the chosen rows."""
+
+    def least_distance_in(self, box: Box, point: Float64s, reduced: float) -> float:
+        """Return a distance that no point in the box is nearer than."""
+        return self.to_distance(reduced)
+
+    def is_heap_within(self, box: Box, point: Float64s, reduced: float, radius: float) -> bool:
+        """Tell whether the box is a single point, and that point within the radius."""
+        return False

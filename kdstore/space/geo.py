@@ -1,79 +1,109 @@
-"""The one rule for longitudes: how they wrap, and which stored points a box on the globe holds.
+"""The globe: points are latitude and longitude in degrees, and distances are great-circle metres.
 
-Stored longitudes run from -180 to 180. Both ends are the date line, and all longitudes at a pole are one place.
-Wrapping never rounds, so a point and a box edge that are given as the same number stay equal.
+The tree splits on those two, and measures the chords between unit vectors. Stored longitudes run from -180 to 180.
+Both ends are the date line, and all longitudes at a pole are one place. Wrapping never rounds, so a point and a box
+edge that are given as the same number stay equal.
 """
 
 import math
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from kdstore.jit.structs import Float64s, out_of_line
 from kdstore.results import Floats, Ints
+from kdstore.space.base import GREATEST_COORDINATE, UNBOUNDED, Space, Verdict
 
-# The range of a point or a query, as latitude and longitude. Data comes with longitudes in either convention.
-LEAST = np.array([-90.0, -180.0])
-GREATEST = np.array([90.0, 360.0])
+EARTH_RADIUS_METRES = 6_371_008.8
 
 _NEXT_TO_POLE = math.nextafter(90, 0)
+# Below this, seven terms of the arcsine's series are exact to rounding.
+_SERIES_END = 0.06
+_ARCSINE_AT_END = math.asin(_SERIES_END)
+# Far more than rounding can take from a difference in degrees, and add to a squared chord.
+_DEGREES_OF_ROUNDING, _SHARE_OF_ROUNDING = 1e-12, 2.0**-20
 
 
-def wrap_points(points: Floats) -> None:
-    """Bring longitudes up to 360 into the stored range, in place. Greater ones stay, to be refused as given."""
-    if len(points) == 1 and points.item(1) <= 180:
-        return
-    longitudes = points[:, 1]
-    if (is_past := longitudes > 180).any():
-        longitudes[is_past & (longitudes <= GREATEST[1])] -= 360
+class Geo(Space):
+    fixed_dim, embedded, wraps = 2, 3, True
+    rule_on_limits = "latitude, which comes first, must be within ±90, and longitude from -180 to 360"
 
+    @classmethod
+    def objection_to(cls, dim: int, dtype: Any) -> str | None:
+        if dim != cls.fixed_dim:
+            return f"a geo store's points are (latitude, longitude), so dim is 2, not {dim}"
+        return "a geo store holds float64 or float32, not uint8" if dtype is not None and dtype == np.uint8 else None
 
-# These three take the edges of one box as numbers, or those of many as arrays.
+    def limits(self, greatest: float = GREATEST_COORDINATE) -> tuple[list[float], list[float]]:
+        return [-90.0, -180.0], [90.0, 360.0]  # data comes with longitudes in either convention
 
+    def wrap(self, points: Floats) -> None:
+        if len(points) != 1 or points.item(1) > 180:
+            longitudes = points[:, 1]
+            np.subtract(longitudes, 360, out=longitudes, where=longitudes > 180)
 
-def is_on_globe(south: Any, north: Any) -> Any:
-    return (south <= 90) & (north >= -90)
+    def judge_boxes(self, lower: Floats, upper: Floats) -> Iterator[Verdict]:
+        (south, west), (north, east) = lower.T, upper.T
+        yield (lower <= upper) | [False, True], lower, "lo", "it is above hi"
+        rule = "latitude comes first, and the box lies wholly outside ±90"
+        yield (south <= 90) & (north >= -90), south, "the latitude of lo", rule
+        is_arc = ((west <= 180) | (east < math.inf)) & ((east >= -180) | (west > -math.inf))
+        rule = "an infinite longitude stands for the date line, and the box's other one lies beyond that"
+        yield is_arc, west, "the longitude of lo", rule
 
+    def is_plain_box(self, lower: Any, upper: Any) -> Any:
+        (south, west), (north, east) = lower, upper
+        return (south > -90) & (south <= north) & (north < 90) & (west > -180) & (west <= east) & (east < 180)
 
-def is_arc(west: Any, east: Any) -> Any:
-    """Return whether the edges are clear. An infinite one is the date line, so the other may not pass that."""
-    return ((west <= 180) | ((west > 180) & (east < math.inf))) & (
-        (east >= -180) | ((east < -180) & (west > -math.inf))
-    )
+    def split_boxes(self, lower: Floats, upper: Floats) -> tuple[Floats, Floats, Ints | None]:
+        is_cut = ~self.is_plain_box(lower.T, upper.T)
+        cuts = [_pieces(*edges) for edges in np.hstack((lower[is_cut], upper[is_cut])).tolist()]
+        sizes = np.ones(len(lower), np.int64)
+        sizes[is_cut] = list(map(len, cuts))
+        lower, upper, is_piece = lower.repeat(sizes, axis=0), upper.repeat(sizes, axis=0), is_cut.repeat(sizes)
+        pieces = np.array(list(chain.from_iterable(cuts)))
+        lower[is_piece], upper[is_piece] = pieces[:, :2], pieces[:, 2:]
+        return lower, upper, np.append(0, sizes.cumsum())
 
+    def is_stored_coordinate(self, axis: int, value: float) -> bool:
+        return abs(value) <= (180.0 if axis else 90.0)
 
-def is_plain(south: Any, west: Any, north: Any, east: Any) -> Any:
-    """Return whether a box is in order and clear of the poles and the date line."""
-    return (south > -90) & (south <= north) & (north < 90) & (west > -180) & (west <= east) & (east < 180)
+    @out_of_line
+    def embed(self, point: Float64s) -> None:
+        latitude, longitude = point[0], point[1]
+        # Exact at the poles and on the date line, so that one place under two names is 0 m from itself.
+        across = 0.0 if abs(latitude) == 90 else math.cos(math.radians(latitude))
+        point[2] = across * math.cos(math.radians(longitude))
+        point[3] = 0.0 if abs(longitude) == 180 else across * math.sin(math.radians(longitude))
+        point[4] = math.sin(math.radians(latitude))
 
+    def arcsine(self, x: float) -> float:
+        """Neighbours are mostly near, and there the series is much quicker than the library."""
+        if x >= _SERIES_END:
+            return max(math.asin(min(x, 1.0)), _ARCSINE_AT_END)
+        y = x * x
+        tail = 1 / 6 + y * (3 / 40 + y * (15 / 336 + y * (105 / 3456 + y * (945 / 42240 + y * (10395 / 599040)))))
+        return min(x + x * (y * tail), _ARCSINE_AT_END)
 
-def split_boxes(lower: Floats, upper: Floats) -> tuple[Floats, Floats, Ints | None] | None:
-    """Cut boxes into pieces that do not overlap, and that stored points can be compared with axis by axis.
+    def to_distance(self, reduced: float) -> float:
+        return 2 * EARTH_RADIUS_METRES * self.arcsine(math.sqrt(reduced) / 2)
 
-    Returns the pieces' corners, and offsets unless nothing was cut: box i has the pieces from `offsets[i]` up to
-    `offsets[i + 1]`. Returns None if one of the boxes is not valid.
-    """
-    if len(lower) == 1:
-        # For one box, NumPy's overhead would be most of the query.
-        pieces = np.array(_pieces(*lower[0].tolist(), *upper[0].tolist()))
-        return (pieces[:, :2].copy(), pieces[:, 2:].copy(), np.array([0, len(pieces)])) if len(pieces) else None
-    is_cut = ~is_plain(*lower.T, *upper.T)
-    cuts = [_pieces(*edges) for edges in np.hstack((lower[is_cut], upper[is_cut])).tolist()]
-    if not cuts:
-        return lower, upper, None
-    if not all(cuts):
-        return None
-    sizes = np.ones(len(lower), np.int64)
-    sizes[is_cut] = list(map(len, cuts))
-    lower, upper, is_piece = lower.repeat(sizes, axis=0), upper.repeat(sizes, axis=0), is_cut.repeat(sizes)
-    lower[is_piece], upper[is_piece] = np.hsplit(np.array(list(chain.from_iterable(cuts))), 2)
-    return lower, upper, np.append(0, sizes.cumsum())
+    def to_reduced(self, distance: float) -> float:
+        half_angle = distance / (2 * EARTH_RADIUS_METRES)
+        return (2 * math.sin(half_angle)) ** 2 if half_angle < math.pi / 2 else UNBOUNDED
+
+    def clearance(self, margin: float, point: Float64s) -> float:
+        # The other side of the date line is in no neighbouring cell.
+        degrees = min(min(margin, 180 - abs(point[1])), 90.0)
+        # A meridian is sin(degrees) cos(latitude) away or more, and these lines lie under the sine and the cosine.
+        chord: float = max(degrees - _DEGREES_OF_ROUNDING, 0.0) / 90 * (1 - abs(point[0]) / 90)
+        return chord * chord * (1 - _SHARE_OF_ROUNDING)
 
 
 def _pieces(south: float, west: float, north: float, east: float) -> list[tuple[float, float, float, float]]:
-    """Return a piece for each side of the date line and each pole that the box reaches; none if it is not valid."""
-    if not (south <= north and is_on_globe(south, north) and is_arc(west, east)):
-        return []
+    """Return a piece for each side of the date line and each pole that the box reaches."""
     pieces = [(pole, -180.0, pole, 180.0) for pole in (-90.0, 90.0) if south <= pole <= north]
     south, north = max(south, -_NEXT_TO_POLE), min(north, _NEXT_TO_POLE)
     if south <= north:

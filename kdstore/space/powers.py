@@ -1,146 +1,116 @@
 """Distances that a sum of powers cannot give, and that are worked out from the coordinates.
 
 The sum underflows for small differences, and with a Minkowski power it can overflow. Its root is not exact either:
-the fifth root of 5**5 comes out above 5. In those cases a reduced distance only picks candidates for `distance_to`.
+the fifth root of 5**5 comes out above 5. The reduced distance of a *lost* sum lies below or above all true sums, and
+keeps order only up to rounding.
 """
 
 import math
 
-from kdstore.jit.compiling import compiled, inlined
-from kdstore.jit.simd import LANES, bits, convert, first_lanes, load, lowest_bit, maximum, smallest, splat
-from kdstore.jit.structs import Float64s, Int32s, Pointer
-from kdstore.space.base import EUCLIDEAN, Space
-from kdstore.space.measuring import beyond_sums, is_sum, power, to_distance
+from kdstore.jit.structs import Float64s, Int32s, Lanes, out_of_line
+from kdstore.space.base import SMALLEST_FLOAT, Box, Space, simd
 
+# A sum of powers between these has lost nothing to underflow or overflow.
+LEAST_SUM, GREATEST_SUM = 2.0**-900, 2.0**900
 # The relative error of a distance is less than half of this, even in 1,024 dimensions.
-_ERROR = 2.0**-40
-_SMALLEST_FLOAT = math.ulp(0.0)
-# Differences whose squares underflow can all be multiplied by this, exactly, and then squared safely.
-_MAGNIFICATION = 2.0**600
-_SPLITTER = 2.0**27 + 1  # Veltkamp's: it rounds a float to 26 bits
+ERROR = 2.0**-40
+# Far more than the rounding of a subnormal distance, which adding this makes relatively small.
+_SUBNORMAL_MARGIN = 2.0**-1030
 
 
-@inlined
-def _greater(left: float, right: float) -> float:
-    """One instruction, where `max` spends several on NaN."""
-    return left if left > right else right
+class PowerSum(Space):
+    """A space whose reduced distance is a sum of powers. A point is given to it as both corners of a box."""
 
+    def range_of_sums(self) -> tuple[float, float]:
+        return LEAST_SUM, math.inf
 
-@inlined
-def _difference(lows: Pointer, highs: Pointer, at: int, coordinate: float) -> float:
-    if lows == highs:
-        return float(abs(lows[at] - coordinate))
-    return _greater(_greater(lows[at] - coordinate, coordinate - highs[at]), 0.0)
+    def scaled_distance(self, box: Box, point: Float64s) -> float:
+        """Return the distance by way of differences that are scaled to stay in range."""
+        raise NotImplementedError
 
+    def exact_root(self, box: Box, point: Float64s, total: float) -> float:
+        return self.to_distance(total)
 
-@inlined
-def _largest_difference(lows: Pointer, highs: Pointer, stride: int, dim: int, query: Float64s) -> float:
-    largest = 0.0
-    for axis in range(dim):
-        largest = _greater(largest, _difference(lows, highs, axis * stride, query[axis]))
-    return largest
+    def is_sum(self, reduced: Lanes) -> Lanes:
+        """Tell whether a reduced distance is the plain sum of powers. It works on lanes and on scalars."""
+        least, greatest = self.range_of_sums()
+        return (least < reduced) & (reduced < greatest)
 
+    @out_of_line
+    def beyond_sums(self, distance: float) -> float:
+        """Return the reduced distance for a lost sum. It grows as the 16th root, so that every distance has room."""
+        least, greatest = self.range_of_sums()
+        edge = least if distance <= 1 else greatest
+        ratio = (distance + _SUBNORMAL_MARGIN) / self.to_distance(edge)
+        reduced = edge * math.sqrt(math.sqrt(math.sqrt(math.sqrt(ratio))))
+        return min(reduced, least) if distance <= 1 else max(reduced, greatest)
 
-@compiled
-def _scaled_distance(space: Space, lows: Pointer, highs: Pointer, stride: int, dim: int, query: Float64s) -> float:
-    total = 0.0
-    if space.metric == EUCLIDEAN:
-        for axis in range(dim):
-            difference = _difference(lows, highs, axis * stride, query[axis]) * _MAGNIFICATION
-            total += difference * difference
-        return math.sqrt(total) / _MAGNIFICATION
-    largest = _largest_difference(lows, highs, stride, dim, query)
-    for axis in range(dim if largest > 0 else 0):
-        total += math.pow(_difference(lows, highs, axis * stride, query[axis]) / largest, space.p)
-    return largest * math.pow(total, 1 / space.p)
+    def greater(self, left: float, right: float) -> float:
+        """Return the greater in one instruction, where `max` spends several on NaN."""
+        return left if left > right else right
 
+    def difference(self, box: Box, point: Float64s, axis: int) -> float:
+        lows, highs, stride = box
+        if lows == highs:
+            return float(abs(lows[axis * stride] - point[axis]))
+        return self.greater(self.greater(lows[axis * stride] - point[axis], point[axis] - highs[axis * stride]), 0.0)
 
-@inlined
-def _rounded(distance: float) -> float:
-    return distance * _SPLITTER - (distance * _SPLITTER - distance)
+    def largest_difference(self, box: Box, point: Float64s) -> float:
+        largest = 0.0
+        for axis in range(self.dim):
+            largest = self.greater(largest, self.difference(box, point, axis))
+        return largest
 
+    def is_point(self, box: Box) -> bool:
+        (lows, highs, stride), axis = box, 0
+        while axis < self.dim and lows[axis * stride] == highs[axis * stride]:
+            axis += 1
+        return axis == self.dim
 
-@compiled
-def distance_to(
-    space: Space, lows: Pointer, highs: Pointer, stride: int, dim: int, query: Float64s, reduced: float
-) -> float:
-    """The distance that is returned for a point, which is given as both corners of a box.
+    @out_of_line
+    def distance_to(self, box: Box, point: Float64s, reduced: float) -> float:
+        """Return the distance that users get. It is never below the largest difference, and equals it on an axis."""
+        return self.exact_root(box, point, reduced) if self.is_sum(reduced) else self.scaled_distance(box, point)
 
-    It is never less than the largest difference, and equals it if the other differences are 0.
-    """
-    if not is_sum(space, reduced):
-        return _scaled_distance(space, lows, highs, stride, dim, query)
-    distance = to_distance(space, reduced)
-    if space.metric == EUCLIDEAN:
-        return distance
-    largest = _largest_difference(lows, highs, stride, dim, query)
-    # A whole number may be the exact root too, as with 3**3 + 4**3 + 5**3 = 6**3.
-    guess = largest if distance <= largest * (1 + _ERROR) else _rounded(distance)
-    if abs(guess - distance) <= distance * _ERROR and smallest(power(splat(guess, query), space.p)) == reduced:
-        return guess
-    return max(distance, largest)
+    @out_of_line
+    def refine(self, rows: Box, point: Float64s, sums: Float64s, chosen: Int32s, count: int, out: Float64s) -> None:
+        for i in range(count):
+            out[i] = self.distance_to((rows[0] + chosen[i], rows[0] + chosen[i], rows[2]), point, sums[chosen[i]])
 
+    @out_of_line
+    def least_distance_in(self, box: Box, point: Float64s, reduced: float) -> float:
+        distance = self.distance_to(box, point, reduced)
+        if self.is_point(box):
+            return distance  # exactly, so that ids can settle the ties of a heap of equal points
+        # Rounding does not quite keep order here, so a point can come out nearer than its box.
+        return max(distance * (1 - ERROR) - SMALLEST_FLOAT, self.largest_difference(box, point))
 
-@inlined
-def distances_to_rows(
-    space: Space,
-    columns: Pointer,
-    stride: int,
-    dim: int,
-    query: Float64s,
-    reduced: Float64s,
-    rows: Int32s,
-    count: int,
-    distances: Float64s,
-) -> None:
-    """Give `distance_to` for each of the rows. Most are plain roots, which is quicker to find out in a second pass."""
-    for i in range(count):
-        distances[i] = to_distance(space, reduced[rows[i]])
-    for i in range(count):
-        point, distance, total = columns + rows[i], distances[i], reduced[rows[i]]
-        is_plain = is_sum(space, total) & (abs(_rounded(distance) - distance) > distance * _ERROR)
-        if not (is_plain & (distance > _largest_difference(point, point, stride, dim, query) * (1 + _ERROR))):
-            distances[i] = distance_to(space, point, point, stride, dim, query, total)
+    def is_heap_within(self, box: Box, point: Float64s, reduced: float, radius: float) -> bool:
+        return self.is_point(box) and self.distance_to(box, point, reduced) <= radius
 
+    def mend_boxes(self, boxes: Box, point: Float64s, sums: Float64s, count: int, limit: float) -> bool:
+        # Against a limit within the range of sums, one that is out of range falls on the right side as it is.
+        return not self.is_sum(limit) and self.replace_lost_sums(boxes, point, sums, count)
 
-@inlined
-def is_point(lows: Pointer, highs: Pointer, stride: int, dim: int) -> bool:
-    axis = 0
-    while axis < dim and lows[axis * stride] == highs[axis * stride]:
-        axis += 1
-    return axis == dim
+    def mend_rows(self, rows: Box, point: Float64s, sums: Float64s, count: int, limit: float, least: Lanes) -> bool:
+        least_sum, greatest_sum = self.range_of_sums()
+        could_matter = simd.bits(least <= least_sum) != 0 or limit >= greatest_sum
+        return could_matter and self.replace_lost_sums(rows, point, sums, count)
 
-
-@compiled
-def least_distance_in(
-    space: Space, lows: Pointer, highs: Pointer, stride: int, dim: int, query: Float64s, reduced: float
-) -> float:
-    """No point in the box is nearer than this. It is exact for a heap of equal points, so ids can settle their ties."""
-    distance = distance_to(space, lows, highs, stride, dim, query, reduced)
-    if is_point(lows, highs, stride, dim):
-        return distance
-    # Rounding does not quite keep order here, so a point can come out nearer than its box.
-    return max(distance * (1 - _ERROR) - _SMALLEST_FLOAT, _largest_difference(lows, highs, stride, dim, query))
-
-
-@compiled
-def replace_lost_sums(
-    space: Space, lows: Pointer, highs: Pointer, stride: int, dim: int, query: Float64s, sums: Float64s, count: int
-) -> bool:
-    """Turn the sums for `count` boxes into reduced distances where they are out of range. Returns whether any was."""
-    has_replaced = False
-    for at in range(0, count, LANES):
-        lost = bits(first_lanes(count - at)) & ~bits(is_sum(space, load(sums + at)))
-        # Most often the sum is 0, and rightly so.
-        largest = splat(0, query)
-        for axis in range(dim if lost else 0):
-            above = convert(load(lows + at + axis * stride), query) - query[axis]
-            below = query[axis] - convert(load(highs + at + axis * stride), query)
-            largest = maximum(largest, maximum(above, below))
-        lost &= ~bits(largest == 0)
-        while lost:
-            box = at + lowest_bit(lost)
-            lost &= lost - 1
-            sums[box] = beyond_sums(space, _scaled_distance(space, lows + box, highs + box, stride, dim, query))
-            has_replaced = True
-    return has_replaced
+    @out_of_line
+    def replace_lost_sums(self, boxes: Box, point: Float64s, sums: Float64s, count: int) -> bool:
+        (lows, highs, stride), has_replaced = boxes, False
+        for at in range(0, count, simd.LANES):
+            lost = simd.bits(simd.first_lanes(count - at)) & ~simd.bits(self.is_sum(simd.load(sums + at)))
+            # Most often the sum is 0, and rightly so.
+            largest = simd.splat(0, point)
+            for axis in range(self.dim if lost else 0):
+                start = at + axis * stride
+                largest = simd.maximum(largest, self.gaps(lows + start, highs + start, point + axis))
+            lost &= ~simd.bits(largest == 0)
+            while lost:
+                box = at + simd.lowest_bit(lost)
+                lost &= lost - 1
+                sums[box] = self.beyond_sums(self.scaled_distance((lows + box, highs + box, stride), point))
+                has_replaced = True
+        return has_replaced

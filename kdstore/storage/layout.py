@@ -10,6 +10,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from kdstore.space import Space, space_of
+
 OS_PAGE = 4096
 LMDB_HEADER = 16
 BIN_HEADER = 5
@@ -53,8 +55,6 @@ def _derived() -> Any:
 
 @dataclass(frozen=True)
 class Layout:
-    # The largest coordinate: beyond it, a sum of squares could overflow.
-    magnitude_limit: ClassVar[float] = 1e150
     # A page's head has bits for 7 columns.
     schema: ClassVar[tuple[Column, ...]] = (LABELS,)
 
@@ -65,8 +65,8 @@ class Layout:
     page_entries: int = 2**15
 
     # The rest follow from those.
-    is_geo: bool = _derived()
-    # Coordinates that the tree keeps for a point. On the globe, its unit vector follows it.
+    space: Space = _derived()  # noqa: RUF009
+    # The coordinates that the tree keeps for a point: its own, and then those that its space embeds.
     tree_dim: int = _derived()
     tree_dtype: np.dtype[Any] = _derived()  # noqa: RUF009
     tree_point_bytes: int = _derived()
@@ -76,9 +76,9 @@ class Layout:
 
     def __post_init__(self) -> None:
         derive = partial(object.__setattr__, self)
-        derive("is_geo", self.metric == "geo")
-        derive("tree_dim", 5 if self.is_geo else self.dim)
-        derive("tree_dtype", np.dtype(np.float64) if self.is_geo else self.dtype)
+        derive("space", space_of(self.metric, self.dim, self.dtype))
+        derive("tree_dim", self.dim + self.space.embedded)
+        derive("tree_dtype", np.dtype(self.space.scalar))
         derive("tree_point_bytes", self.tree_dim * self.tree_dtype.itemsize)
         derive("point_bytes", self.dim * self.dtype.itemsize)
         child_bytes = 2 * self.tree_point_bytes + ENTRY_BYTES

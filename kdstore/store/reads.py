@@ -17,7 +17,7 @@ from kdstore.storage.layout import Layout
 
 if TYPE_CHECKING:
     from kdstore.pages.reader import Reader
-    from kdstore.query.search import Filter
+    from kdstore.query.scope import Scope
     from kdstore.storage.header import Header
 
 Item = TypeVar("Item")
@@ -102,12 +102,12 @@ class Reads(ABC):
         k, workers = as_count(k, "k"), as_workers(workers)
         reach = arguments.as_distance(max_distance, "max_distance", may_be_infinite=True)
         budget = 0 if max_checks is None else as_count(max_checks, "max_checks")
-        with self._read() as reader, self._naming_bad(queries):
-            rule = self._filter(reader, labels, among, exclude, workers)
+        with self._scope(self._read(), labels, among, exclude, workers) as scope:
             if not is_single:
-                return query.batch.nearest(reader, queries, k, reach, budget, rule, workers)
-            k = max(1, min(k, reader.header.count))
-            distances, ids = query.batch.nearest(reader, queries, k, reach, budget, rule, workers)
+                return query.neighbors.nearest(scope, queries, k, reach, budget)
+            distances, ids = query.neighbors.nearest(
+                scope, queries, max(1, min(k, scope.tree.header.count)), reach, budget
+            )
         found = int(np.count_nonzero(ids >= 0))
         return Neighbors(distances[0, :found].copy(), ids[0, :found].copy())
 
@@ -148,7 +148,6 @@ class Reads(ABC):
     def find(self, point: Any, *, labels: Any = None, among: Any = None, exclude: Any = None, workers: int = -1) -> Any:
         """The ids of the records exactly at a point; `Groups` for many points."""
         points, is_single = as_queries(point, self._layout, "point")
-        arguments.require_in_range(points, self._layout, "point")
         if self.dtype == np.float32:
             with np.errstate(over="ignore"):
                 points = points.astype(np.float32)
@@ -174,9 +173,8 @@ class Reads(ABC):
         as_choice(weights, "weights", "uniform", "distance")
         queries, is_single = as_queries(x, self._layout)
         k, workers = as_count(k, "k"), as_workers(workers)
-        with self._read() as reader, self._naming_bad(queries):
-            rule = self._filter(reader, labels, among, exclude, workers, labelled_only=True)
-            winners = query.retrieval.classify(reader, queries, k, rule, weights == "distance", workers)
+        with self._scope(self._read(), labels, among, exclude, workers, labelled_only=True) as scope:
+            winners = query.neighbors.classify(scope, queries, k, weights == "distance")
         return winners.item(0) if is_single else winners
 
     def iter_nearest(
@@ -184,8 +182,8 @@ class Reads(ABC):
     ) -> Iterator[tuple[float, int]]:
         """`(distance, id)` of every record, nearest first, from the state at the time of this call."""
         point = self._one_query(x)
-        reader, rule = self._begin_stream(labels, among, exclude)
-        return _holding(reader, query.batch.stream_nearest(reader, point, rule))
+        scope = self._scope(self._read_for_long(), labels, among, exclude)
+        return _holding(scope, query.neighbors.stream_nearest(scope, point))
 
     def iter_box(
         self,
@@ -203,10 +201,10 @@ class Reads(ABC):
         lower, upper, _, is_single = arguments.as_boxes(*corners, self._layout)
         if not is_single:
             raise InvalidInputError(f"iter_box takes one box, with corners of shape ({self.dim},)")
-        arguments.require_ordered(lower, upper, self._layout)
-        payloads = as_flag(payloads, "payloads")
-        reader, rule = self._begin_stream(labels, among, exclude)
-        return _holding(reader, zip(query.retrieval.batches_in_box(reader, lower, upper, rule, payloads)))
+        payloads, pieces = as_flag(payloads, "payloads"), query.box_union.BoxUnion(lower, upper)
+        scope = self._scope(self._read_for_long(), labels, among, exclude)
+        chunks = query.in_region.stream_in(scope, pieces)
+        return _holding(scope, zip(query.retrieval.as_batches(scope.reader, chunks, payloads)))
 
     def cells(self, limit: int = 4096) -> Cells:
         """The deepest cut through the tree that has at most `limit` cells."""
@@ -216,8 +214,8 @@ class Reads(ABC):
     def visited(self, x: Any, k: int = 1) -> Cells:
         """The leaves that an exact search for the k nearest scans, in that order."""
         point = self._one_query(x)
-        with self._read() as reader:
-            return tree.walk.as_cells(reader, query.batch.visited_leaves(reader, point, as_count(k, "k")))
+        with self._scope(self._read()) as scope:
+            return tree.walk.as_cells(scope.tree, query.neighbors.visited_leaves(scope, point, as_count(k, "k")))
 
     def sample(self, count: int) -> np.ndarray[Any, Any]:
         """That many points, or all, spread evenly over the store. The same state gives the same sample."""
@@ -232,13 +230,12 @@ class Reads(ABC):
             if answer is not None:
                 return answer
         (centres, is_single), workers = as_queries(x, self._layout), as_workers(workers)
-        balls = query.batch.Regions(centres, centres, arguments.as_radii(radius, len(centres)))
-        with self._read() as reader, self._naming_bad(centres):
-            rule = self._filter(reader, labels, among, exclude, workers)
+        balls = query.in_region.balls(centres, arguments.as_radii(radius, len(centres)))
+        with self._scope(self._read(), labels, among, exclude, workers) as scope:
             if not listed:
-                counts = query.batch.count_in(reader, balls, rule, workers)
+                counts = query.in_region.count_in(scope, balls)
                 return counts.item(0) if is_single else counts
-            groups = query.batch.list_in(reader, balls, rule, workers, sort)
+            groups = query.in_region.list_in(scope, balls, sort)
         return Neighbors(groups.distances, groups.ids) if is_single and groups.distances is not None else groups
 
     def _in_boxes(self, lo: Any, hi: Any, labels: Any, among: Any, exclude: Any, workers: int, listed: bool) -> Any:
@@ -247,20 +244,19 @@ class Reads(ABC):
             if answer is not None:
                 return answer
         lower, upper, offsets, is_single = arguments.as_boxes(lo, hi, self._layout)
-        boxes, workers = query.batch.Regions(lower, upper), as_workers(workers)
-        with self._read() as reader, self._naming_bad(lower, upper):
-            rule = self._filter(reader, labels, among, exclude, workers)
+        boxes, workers = query.in_region.boxes(lower, upper), as_workers(workers)
+        with self._scope(self._read(), labels, among, exclude, workers) as scope:
             if not listed:
-                counts = query.batch.count_in(reader, boxes, rule, workers)
+                counts = query.in_region.count_in(scope, boxes)
                 counts = counts if offsets is None else np.add.reduceat(counts, offsets[:-1])
                 return counts.item(0) if is_single else counts
-            groups = query.batch.list_in(reader, boxes, rule, workers)
+            groups = query.in_region.list_in(scope, boxes)
         if is_single:
             return groups.ids
         return groups if offsets is None else Groups(groups.ids, groups.offsets[offsets])
 
     def _is_one(self, x: Any, workers: Any) -> bool:
-        """Whether this is plainly one point. It is quicker than `as_queries`, and may say no in doubt."""
+        """Tell whether this is plainly one point. It is quicker than `as_queries`, and may say no in doubt."""
         kind, dim = type(x), self._layout.dim
         if kind is np.ndarray:
             is_one = x.ndim == 1 and len(x) == dim and (x.dtype is FLOAT64 or x.dtype.char in "flqiB")
@@ -272,46 +268,25 @@ class Reads(ABC):
         query, is_single = as_queries(x, self._layout)
         if not is_single:
             raise InvalidInputError(f"the query must be one point, of shape ({self.dim},), not {query.shape}")
-        arguments.require_in_range(query, self._layout, "query")
         return query
 
-    def _naming_bad(self, queries: Floats, upper: Floats | None = None) -> "_NamingBadQueries":
-        return _NamingBadQueries(self._layout, queries, upper)
-
-    def _filter(
-        self, reader: "Reader", labels: Any, among: Any, exclude: Any, workers: int, labelled_only: bool = False
-    ) -> "Filter":
-        if labels is None and among is None and exclude is None and not labelled_only:
-            return query.batch.EVERYTHING
-        return _narrow(reader, labels, among, exclude, workers, labelled_only)
-
-    def _begin_stream(self, labels: Any, among: Any, exclude: Any) -> "tuple[Reader, Filter]":
-        reader = self._read_for_long()
+    @staticmethod
+    def _scope(
+        reader: "Reader", labels: Any = None, among: Any = None, exclude: Any = None, workers: int = -1,
+        labelled_only: bool = False,
+    ) -> "Scope":  # fmt: skip
+        """Return what a call searches. It takes over the reader."""
+        scope = query.scope.Scope(reader, workers)
+        if labels is among is exclude is None and not labelled_only:
+            return scope
         try:
-            return reader, _narrow(reader, labels, among, exclude, -1)
+            labels = None if labels is None else as_labels(labels)
+            among = None if among is None else as_id_filter(among, "among")
+            scope.narrow(labels, among, None if exclude is None else as_id_filter(exclude, "exclude"), labelled_only)
+            return scope
         except BaseException:
-            with reader:
+            with scope:
                 raise
-
-
-class _NamingBadQueries:
-    """Kernels only notice that a query is out of range. This finds out which, and says why."""
-
-    def __init__(self, layout: Layout, queries: Floats, upper: Floats | None) -> None:
-        self._layout, self._queries, self._upper = layout, queries, upper
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if kind is InvalidInputError:
-            try:
-                if self._upper is None:
-                    arguments.require_in_range(self._queries, self._layout, "query")
-                else:
-                    arguments.require_ordered(self._queries, self._upper, self._layout)
-            except InvalidInputError as named:
-                raise named from None
 
 
 _is_float = float.__instancecheck__
@@ -321,24 +296,15 @@ def _is_radius(radius: Any) -> bool:
     return (isinstance(radius, float) or type(radius) is int) and 0 <= radius < 1e300
 
 
-def _narrow(
-    reader: "Reader", labels: Any, among: Any, exclude: Any, workers: int, labelled_only: bool = False
-) -> "Filter":
-    labels = None if labels is None else as_labels(labels)
-    among = None if among is None else as_id_filter(among, "among")
-    exclude = None if exclude is None else as_id_filter(exclude, "exclude")
-    return query.retrieval.narrow(reader, labels, among, exclude, workers, labelled_only)
-
-
-def _holding(reader: "Reader", chunks: Iterator[Iterable[Item]]) -> Iterator[Item]:
+def _holding(scope: "Scope", chunks: Iterator[Iterable[Item]]) -> Iterator[Item]:
     """Yield the items of each chunk. It keeps the reader, and so its snapshot, until it ends or is dropped."""
-    with reader:
-        environment, items = reader.environment, iter(list[Item]())
+    with scope:
+        environment, items = scope.reader.environment, iter(list[Item]())
         while environment.handle.is_open:
             if (item := next(items, None)) is not None:
                 yield item
                 continue
-            environment.require_uncut(reader.snapshot)
+            environment.require_uncut(scope.reader.snapshot)
             if (chunk := next(chunks, None)) is None:
                 return
             items = iter(chunk)

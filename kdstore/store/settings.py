@@ -9,13 +9,13 @@ import numpy as np
 
 from kdstore.errors import InvalidInputError
 from kdstore.inputs.arguments import as_count, as_distance, as_flag, as_real, show
+from kdstore.space import NAMED
 from kdstore.storage.layout import Layout
 
 DEFAULT_MEMORY = "512MiB"
 MAX_DIM = 1024
 _LEAST_MEMORY = 64 << 10
 _DTYPES = ("float64", "float32", "uint8")
-_METRICS = ("euclidean", "manhattan", "chebyshev", "geo")
 _NAMED_POWERS = {1.0: "manhattan", 2.0: "euclidean", math.inf: "chebyshev"}
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?)b?|b?)\s*", re.IGNORECASE)
 
@@ -44,14 +44,13 @@ def as_path(path: Any) -> str:
 
 
 def as_settings(dim: Any, dtype: Any, metric: Any) -> dict[str, Any]:
-    """Those that were given, or that follow from them."""
+    """Return the settings that were given, and those that follow from them."""
     given = {"dim": (dim, _as_dim), "dtype": (dtype, _as_dtype), "metric": (metric, _as_metric)}
     settings: dict[str, Any] = {name: check(value) for name, (value, check) in given.items() if value is not None}
-    if settings.get("metric") == "geo":
-        if settings.setdefault("dim", 2) != 2:
-            raise InvalidInputError(f"a geo store's points are (latitude, longitude), so dim is 2, not {dim}")
-        if "dtype" in settings and settings["dtype"] == np.uint8:
-            raise InvalidInputError("a geo store holds float64 or float32, not uint8")
+    if (space := NAMED.get(settings.get("metric", ""))) and space.fixed_dim:
+        settings.setdefault("dim", space.fixed_dim)
+    if space and (objection := space.objection_to(settings.get("dim", 0), settings.get("dtype"))):
+        raise InvalidInputError(objection)
     return settings
 
 
@@ -77,11 +76,11 @@ def _as_dtype(value: Any) -> np.dtype[Any]:
 
 
 def _as_metric(value: Any) -> str | float:
-    if isinstance(value, str) and value in _METRICS:
+    if isinstance(value, str) and value in NAMED:
         return str(value)
     if value is not True and (p := as_real(value)) >= 1:
         return _NAMED_POWERS.get(p, p)
-    raise InvalidInputError(f"metric must be {', '.join(_METRICS)} or a number p >= 1, not {show(value)}")
+    raise InvalidInputError(f"metric must be {', '.join(NAMED)} or a number p >= 1, not {show(value)}")
 
 
 def _as_bytes(value: Any) -> int:

@@ -137,9 +137,9 @@ class Store(Writes):
         turn = self._new_turn()
 
         def delete(editor: "Editor") -> int:
-            list_ids = partial(query.retrieval.ids_in_boxes, editor.reader, lower, upper)
+            list_ids = partial(query.in_region.ids_in_boxes, editor.reader, lower, upper)
             return write.delete.delete_region(
-                turn.directory, editor, list_ids, lambda: query.box_set.BoxSet(lower, upper).holds_points
+                turn.directory, editor, list_ids, lambda: query.box_union.BoxUnion(lower, upper).holds_points
             )
 
         return turn.run(delete)

@@ -29,7 +29,9 @@ class Writes(Reads):
 
         def delete(editor: "Editor") -> int:
             editor.flush()
-            return editor.delete(query.retrieval.ids_in_boxes(editor.reader, lower, upper))
+            ids = query.in_region.ids_in_boxes(editor.reader, lower, upper)
+            assert ids is not None
+            return editor.delete(ids)
 
         return self._edit(delete)
 
@@ -59,5 +61,4 @@ class Writes(Reads):
     def delete_box(self, lo: Any, hi: Any) -> int:
         """Remove all records in a box, or in any of several, and return how many."""
         lower, upper, _, _ = arguments.as_boxes(lo, hi, self._layout)
-        arguments.require_ordered(lower, upper, self._layout)
         return self._delete_boxes(lower, upper)

@@ -11,7 +11,7 @@ from kdstore import budget, machine
 from kdstore.errors import CorruptStoreError
 from kdstore.jit.compiling import kernel
 from kdstore.jit.simd import LANES
-from kdstore.jit.structs import Bytes, Pointer
+from kdstore.jit.structs import Bytes, Float64s, Pointer
 from kdstore.pages.leaf import Transposed, summarise_leaf, write_leaf
 from kdstore.pages.page import Entries, Entry, LayoutView
 from kdstore.pages.reader import Reader
@@ -20,7 +20,6 @@ from kdstore.pages.spill import Spill
 from kdstore.pages.writer import Writer
 from kdstore.results import Array, Ints
 from kdstore.space.base import Space
-from kdstore.space.measuring import add_unit_vectors
 from kdstore.storage.layout import Layout
 from kdstore.threads import in_parallel
 from kdstore.tree.ordering import STACK_SIZE, new_sorter
@@ -46,11 +45,17 @@ _STRIP_ROWS = 256  # stay in the cache while each axis is written
 def for_tree(layout: Layout, rows: Rows) -> Rows:
     """Return the records with the tree's coordinates, and without payloads."""
     points = rows.points
-    if layout.is_geo:
+    if layout.space.embedded:
         points = np.empty((len(rows), layout.tree_dim))
-        points[:, :2] = rows.points
-        add_unit_vectors(points, len(points))
+        points[:, : layout.dim] = rows.points
+        _embed(layout.space, points, len(points))
     return Rows(points, rows.ids, rows.columns)
+
+
+@kernel
+def _embed(space: Space, points: Float64s, count: int) -> None:
+    for row in range(count):
+        space.embed(points + row * (space.dim + space.embedded))
 
 
 class Builder:

@@ -13,7 +13,6 @@ from kdstore.pages.page import Entries, head_of
 from kdstore.pages.pager import DamagedPageError, Pager, fetch
 from kdstore.pages.reader import Reader
 from kdstore.pages.rows import Rows, RowsView
-from kdstore.query.box_set import BoxSet
 from kdstore.results import Array, Cells, Ints
 from kdstore.space.base import Space
 from kdstore.tree.outline import Outline, children_of
@@ -66,21 +65,6 @@ def _read_leaves(space: Space, pager: Pager, entries: Entries, missing: Int64s, 
             raise DamagedPageError("its count differs from its parent's")
         read_leaf(space, pager.layout, leaf, target)
         target.count += missing[i]
-
-
-def rows_in_boxes(reader: Reader, boxes: BoxSet) -> Iterator[Rows]:
-    """Chunks of nearby records, with only their own coordinates, as the store's dtype."""
-    layout = reader.layout
-    for pages in pages_under(reader, Outline.of_root(reader), keep=lambda pages: boxes.meets_pages(pages.boxes)):
-        if pages.entries["height"][0] > 0:
-            continue
-        with reader.snapshot.mapping.reading_ahead(pages.size > 64):
-            rows = rows_of(reader, pages.entries)
-        rows.points = np.ascontiguousarray(rows.points[:, : layout.dim], layout.dtype)
-        if not boxes.holds_pages(pages.boxes).all():
-            rows = rows.take(np.flatnonzero(boxes.holds_points(rows.points)))
-        if len(rows):
-            yield rows
 
 
 def deepest_cut(reader: Reader, limit: int) -> Outline:

@@ -14,22 +14,22 @@ from kdstore.storage.directory import Directory
 from kdstore.write import rewrite
 from kdstore.write.editor import Editor
 
-_BYTES_TO_LIST_AN_ID = 32  # as it is found, gathered, sorted, and kept once
+_BYTES_TO_LIST_AN_ID = 32  # as it is found and sorted, and its record looked up
 
 
 def delete_region(
     directory: Directory,
     editor: Editor,
-    list_ids: Callable[[int], Ints],
+    list_ids: Callable[[int], Ints | None],
     make_test: Callable[[], Callable[[Array], Array]],
 ) -> int:
     """Delete a region's records, and return how many they were.
 
-    `list_ids(most)` gives their sorted ids, and may stop once it has more than `most`. `make_test()` gives a
+    `list_ids(most)` gives their sorted ids, or None if they are more than `most`. `make_test()` gives a
     function that says which of some points lie in the region. Only a rewrite needs that.
     """
     reader, most = editor.reader, budget.LISTED_IDS.of(editor.draft.memory) // _BYTES_TO_LIST_AN_ID
-    if len(ids := list_ids(most)) <= most and _fits_in_place(editor, ids):
+    if (ids := list_ids(most)) is not None and _fits_in_place(editor, ids):
         count = editor.delete(ids)
         editor.commit()
         return count

@@ -1,0 +1,57 @@
+"""Which records count in a search, whatever their position. Every kind of query uses this one filter."""
+
+import numpy as np
+
+from kdstore.jit.structs import Bytes, Int32s, Int64s, Struct, out_of_line
+from kdstore.pages.leaf import codes_of, has_codes, ids_of
+from kdstore.pages.overlay import contains
+from kdstore.pages.page import Entry, LayoutView, code_bit
+from kdstore.pages.reader import Reader
+from kdstore.records import labels
+from kdstore.results import Ints, Label
+
+
+class Filter(Struct):
+    is_active: bool
+    code_bits: int  # a subtree with none of these has no match
+    wanted: Bytes  # by label code
+    wanted_count: int  # 0 when labels do not matter
+    excluded: Int64s  # sorted
+    excluded_count: int
+
+    def may_match(self, entry: Entry) -> bool:
+        """Tell whether a subtree can hold a record that passes."""
+        return entry.code_bits & self.code_bits != 0
+
+    def passes(self, layout: LayoutView, leaf: Bytes, row: int) -> bool:
+        if self.wanted_count > 0:
+            code = codes_of(layout, leaf)[row] if has_codes(layout, leaf) else 0
+            if not (0 <= code < self.wanted_count and self.wanted[code] != 0):
+                return False
+        return self.excluded_count == 0 or not contains(self.excluded, self.excluded_count, ids_of(layout, leaf)[row])
+
+    @out_of_line
+    def keep(self, layout: LayoutView, leaf: Bytes, rows: Int32s, count: int) -> int:
+        """Keep those of the listed rows that pass, and return how many."""
+        kept = 0
+        for i in range(count):
+            rows[kept] = rows[i]
+            kept += self.passes(layout, leaf, rows[i])
+        return kept
+
+
+EVERYTHING = Filter(code_bits=-1)
+
+
+def new_filter(reader: Reader, wanted: list[Label] | None, exclude: Ints | None, labelled_only: bool) -> Filter:
+    filter = Filter(code_bits=-1)
+    if wanted is not None or labelled_only:
+        is_wanted = np.full(reader.header.labels + 1, wanted is None, np.uint8)
+        is_wanted[0] = False
+        codes = labels.find_codes(reader, wanted or ())
+        is_wanted[codes] = True
+        bits = ~code_bit(0) if wanted is None else sum({code_bit(code) for code in codes})
+        filter.set(is_active=True, wanted=is_wanted, wanted_count=len(is_wanted), code_bits=bits)
+    if exclude is not None and len(exclude):
+        filter.set(is_active=True, excluded=np.sort(exclude), excluded_count=len(exclude))
+    return filter

@@ -1,0 +1,158 @@
+"""Queries about regions: counting, listing and streaming the records in them."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from kdstore import machine
+from kdstore.jit.compiling import kernel
+from kdstore.jit.memory import copy
+from kdstore.jit.simd import LANES
+from kdstore.jit.structs import Float64s, Int64s, Pointer
+from kdstore.pages.page import Entry
+from kdstore.pages.reader import Reader
+from kdstore.pages.rows import Rows, offsets_of
+from kdstore.query.box_union import BoxUnion
+from kdstore.query.regions import Balls, Boxes, Region
+from kdstore.query.scope import FIRST, Scope, Task, require_room, search_for
+from kdstore.query.sinks import Hits, LeafRows, Sink
+from kdstore.query.sorting import sort
+from kdstore.query.traversal import find_in_regions
+from kdstore.results import Floats, Groups, Ints
+from kdstore.threads import Stop, in_parallel
+from kdstore.tree.ordering import Sorter, new_sorter
+from kdstore.tree.walk import rows_of
+
+_EFFORT = 3  # of a usual region, in nearest-neighbour queries
+# The first guess at a task's hits: some for any batch, and some for each query, up to a limit.
+_ROOM, _ROOM_A_QUERY, _MOST_ROOM = 4096, 160, 2**24
+_HITS_OF_A_SCAN = 2**16
+_CHUNK_BYTES = 2 << 20  # of the leaves behind one chunk of a stream
+
+
+class Regions(NamedTuple):
+    """A batch of regions."""
+
+    new: Callable[[], Region]  # makes the kernel's view of them, for one thread
+    positions: Floats  # a point of each, by which they are sorted
+    has_distances: bool = False
+
+
+def balls(centres: Floats, radii: Floats) -> Regions:
+    return Regions(lambda: Balls(centres=centres, radii=radii, radius=math.nan), centres, has_distances=True)
+
+
+def boxes(lower: Floats, upper: Floats) -> Regions:
+    return Regions(lambda: Boxes(lowers=lower, uppers=upper), lower)
+
+
+def count_in(scope: Scope, regions: Regions) -> Ints:
+    counts = np.empty(len(regions.positions), np.int64)
+    scope.share_out(regions.positions, _EFFORT, lambda task: _collect(scope, task, regions, 0, counts))
+    return counts
+
+
+def list_in(scope: Scope, regions: Regions, by_distance: bool = False) -> Groups:
+    """List each region's records. A task keeps its hits until a guess at their number is full, and counts the rest.
+
+    The counts then refuse too large a result, or give the exact room for a second look.
+    """
+    counts = np.empty(len(regions.positions), np.int64)
+
+    def first_look(task: Task) -> tuple[Ints, Hits]:
+        room = min(_ROOM + _ROOM_A_QUERY * len(task.order), _MOST_ROOM)
+        return task.order, _collect(scope, task, regions, room, counts)
+
+    looks = scope.share_out(regions.positions, _EFFORT, first_look)
+    offsets = offsets_of(counts)
+    total = int(offsets[-1])
+    require_room(
+        total * (16 if regions.has_distances else 8) * min(2, len(counts)), "stream it with iter_box, or count it"
+    )
+    stop = Stop() if len(looks) > 1 else None
+
+    def complete(order: Ints, hits: Hits) -> Iterator[tuple[Ints, Hits]]:
+        kept = len(order) if hits.size <= hits.room else int(counts[order].cumsum().searchsorted(hits.room, "right"))
+        if kept:
+            yield order[:kept], hits
+        if kept < len(order):
+            room = int(counts[order[kept:]].sum())
+            with scope.tree.another() as again, again.snapshot.mapping.reading_ahead(room > _HITS_OF_A_SCAN):
+                hits = _collect(scope, Task(again, order[kept:], stop), regions, room, counts)
+            yield order[kept:], hits
+
+    def place(look: tuple[Ints, Hits]) -> None:
+        for order, hits in complete(*look):
+            if stop and stop.is_set():
+                return
+            if by_distance:
+                _sort_groups(new_sorter(int(counts[order].max())), hits.distances, hits.ids, order, len(order), counts)
+            _regroup(hits.ids, order, len(order), offsets, ids)
+            if distances is not None:
+                _regroup(hits.distances, order, len(order), offsets, distances)
+
+    ids, distances = np.empty(total, np.int64), np.empty(total) if regions.has_distances else None
+    in_parallel(place, looks, machine.threads(scope.workers), stop)
+    return Groups(ids, offsets, distances)
+
+
+def stream_in(scope: Scope, region: Region) -> Iterator[Rows]:
+    """Yield the records in one region as the tree has them, in chunks of nearby ones."""
+    reader, layout = scope.tree, scope.tree.layout
+    room, position = max(1, min(_CHUNK_BYTES // layout.page_bytes, reader.header.leaf_pages)), 0
+    places = np.empty(room * layout.leaf_capacity(), np.int64)
+    sink = LeafRows(room=room, leaves=np.empty(room, Entry.dtype), places=places)
+    while position == 0:
+        sink.set(leaf_count=0, row_count=0)
+        with reader.snapshot.mapping.reading_ahead(sink.depth > 0):
+            position = _find(scope, Task(reader, FIRST, None), region, sink)(0)
+        if sink.size:
+            rows = rows_of(reader, sink.leaves[: sink.leaf_count])
+            rows.points = np.ascontiguousarray(rows.points[:, : layout.dim], layout.dtype)
+            yield rows if sink.size == sink.row_count else rows.take(places[: sink.size])
+
+
+def ids_in_boxes(reader: Reader, lower: Floats, upper: Floats, most: float = math.inf) -> Ints | None:
+    """Return the ids that are in any of the boxes, sorted and each once; or None if they are more than `most`."""
+    if not len(lower):
+        return np.empty(0, np.int64)
+    scope, union, task = Scope(reader), BoxUnion(lower, upper), Task(reader, FIRST, None)
+    regions, counts = Regions(lambda: union, lower), np.empty(1, np.int64)
+    if (count := _collect(scope, task, regions, 0, counts).size) > most:
+        return None
+    return np.sort(_collect(scope, task, regions, count, counts).ids[:count])
+
+
+def _collect(scope: Scope, task: Task, regions: Regions, room: int, counts: Ints) -> Hits:
+    ids, distances = np.empty(room + LANES, np.int64), np.empty(room * regions.has_distances + LANES)
+    hits = Hits(room=room or -1, ids=ids, distances=distances, counts=counts)
+    task.run(_find(scope, task, regions.new(), hits))
+    return hits
+
+
+def _find(scope: Scope, task: Task, region: Region, sink: Sink) -> Callable[[int], int]:
+    """Return a function that goes on with the task from a position, and says how far it came."""
+    reader, order = task.reader, task.order
+    space, search = reader.layout.space if region.has_distances else reader.space, search_for(reader)
+    return lambda at: find_in_regions(reader.gil, space, search, scope.filter, region, sink, order, at, len(order))
+
+
+@kernel
+def _regroup(found: Pointer, order: Int64s, count: int, offsets: Int64s, grouped: Pointer) -> None:
+    """Move the hits of the queries `order[:count]` to where `offsets` has each query's group."""
+    for position in range(count):
+        start, stop = offsets[order[position]], offsets[order[position] + 1]
+        copy(grouped + start, found, stop - start)
+        found += stop - start
+
+
+@kernel
+def _sort_groups(sorter: Sorter, distances: Float64s, ids: Int64s, order: Int64s, count: int, sizes: Int64s) -> None:
+    """Sort consecutive groups, those of the queries `order[:count]`."""
+    for position in range(count):
+        size = sizes[order[position]]
+        sort(sorter, distances, ids, size)
+        distances += size
+        ids += size

@@ -1,0 +1,114 @@
+"""Queries about nearest neighbours: in batches, as a stream, and as a vote."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from kdstore.query import sweep
+from kdstore.query.bins import QueueFullError
+from kdstore.query.nearest import find_nearest
+from kdstore.query.retrieval import records_of
+from kdstore.query.scope import FIRST, Scope, Task, require_room, search_for
+from kdstore.query.shortlist import EXACT, Request
+from kdstore.records import labels
+from kdstore.results import Array, Floats, Neighbors
+from kdstore.storage.layout import LABELS
+from kdstore.tree.outline import Outline, summarise_pages
+
+# In nearest-neighbour queries: what each further neighbour adds, and a guess at what a filter does.
+_EFFORT_A_NEIGHBOR, _EFFORT_OF_A_FILTER = 0.1, 20
+_FIRST_STREAM_K, _GREATEST_STREAM_K = 16, 2**16
+_VOTES_AT_A_TIME = 2**19
+
+
+def nearest(scope: Scope, points: Floats, k: int, max_distance: float = math.inf, max_checks: int = EXACT) -> Neighbors:
+    require_room(16 * k * max(1, len(points)), "ask for fewer queries at a time, or stream with iter_nearest")
+    result = Neighbors(np.empty((len(points), k)), np.empty((len(points), k), np.int64))
+
+    def answer(task: Task) -> None:
+        request = Request(points, result, max_distance=max_distance, max_checks=max_checks)
+        if max_checks == EXACT and not scope.filter.is_active and sweep.is_worth_a_pilot(task.reader, len(task.order)):
+            places = np.linspace(0, len(task.order) - 1, sweep.PILOT_QUERIES).astype(np.int64)
+            search = search_for(task.reader, k)
+            checks_before = search.checks
+            _through_tree(scope, task._replace(order=task.order[places]), request)
+            task = task._replace(order=np.delete(task.order, places))
+            if sweep.is_quicker(task, points, search.checks - checks_before):
+                return sweep.answer(task, request)
+        _through_tree(scope, task, request)
+
+    scope.share_out(points, 1 + k * _EFFORT_A_NEIGHBOR + _EFFORT_OF_A_FILTER * scope.filter.is_active, answer)
+    return result
+
+
+def stream_nearest(scope: Scope, point: Floats) -> Iterator[Iterator[tuple[float, int]]]:
+    """Yield the results of ever larger searches, each for the neighbours that follow the last one given out."""
+    k, after = _FIRST_STREAM_K, dict[str, float]()
+    while True:
+        distances, ids = _one_query(scope, point, k, **after)[0]
+        count = int(np.count_nonzero(ids >= 0))
+        yield zip(distances[0, :count].tolist(), ids[0, :count].tolist(), strict=True)
+        if count < k:
+            return
+        k, after = min(4 * k, _GREATEST_STREAM_K), {"after_distance": distances.item(-1), "after_id": ids.item(-1)}
+
+
+def visited_leaves(scope: Scope, point: Floats, k: int) -> Outline:
+    """Return the leaves that an exact search scans, in that order."""
+    reader, k = scope.tree, max(1, min(k, scope.tree.header.count))
+    leaves = Outline.blank(reader.layout, 1)
+    for _ in ("count", "list"):
+        count = _one_query(scope, point, k, trace=leaves.entries, trace_room=leaves.size)[1].leaves
+        leaves = leaves if count == leaves.size else Outline.blank(reader.layout, count)
+    summarise_pages(reader.space, reader.pager, leaves.entries, leaves.size, leaves.boxes)
+    return leaves
+
+
+def classify(scope: Scope, points: Floats, k: int, by_distance: bool) -> Array:
+    """Return each query's label, or None for one without neighbours."""
+    k, codes = max(1, min(k, scope.tree.header.count)), np.empty(len(points), np.int64)
+    step = max(1, _VOTES_AT_A_TIME // k)
+    for start in range(0, len(points), step):
+        codes[start : start + step] = _vote(scope, nearest(scope, points[start : start + step], k), by_distance)
+    winners, places = np.unique(codes, return_inverse=True)
+    names = labels.decode(scope.reader, winners)
+    return np.array(names, np.int64 if all(type(name) is int for name in names) else object)[places]
+
+
+def _vote(scope: Scope, neighbors: Neighbors, by_distance: bool) -> Array:
+    """Return the winning label codes. Of tied labels, the one with the nearest record wins."""
+    distances, ids = neighbors
+    is_found = ids >= 0
+    codes = np.zeros(ids.shape, np.int64)
+    codes[is_found] = records_of(scope.reader, ids[is_found], with_payloads=False).column(LABELS)
+    weights = is_found.astype(np.float64)
+    if by_distance:
+        # Records at the query itself outweigh all others. Scaling by the nearest keeps the sums finite.
+        least = np.where(is_found[:, :1], distances[:, :1], 0)
+        np.divide(least, distances, out=weights, where=distances > 0)
+    ballots = np.arange(len(ids))[:, None] * (scope.reader.header.labels + 1) + codes
+    _, tallies = np.unique(ballots.ravel(), return_inverse=True)
+    totals = np.bincount(tallies, weights.ravel())[tallies].reshape(ids.shape)
+    return np.take_along_axis(codes, totals.argmax(axis=1)[:, None], axis=1)[:, 0]
+
+
+def _one_query(scope: Scope, point: Floats, k: int, **options: Any) -> tuple[Neighbors, Request]:
+    result = Neighbors(np.empty((1, k)), np.empty((1, k), np.int64))
+    _through_tree(scope, Task(scope.tree, FIRST, None), request := Request(point, result, **options))
+    return result, request
+
+
+def _through_tree(scope: Scope, task: Task, request: Request) -> None:
+    reader, order = task.reader, task.order
+    space, search = reader.layout.space, search_for(reader, request.k)
+
+    def step(position: int) -> int:
+        try:
+            return find_nearest(reader.gil, space, search, scope.filter, request, order, position, len(order))
+        except QueueFullError:
+            search.queue.grow()
+            return position
+
+    task.run(step)

@@ -1,0 +1,182 @@
+"""Regions: balls and boxes. A region says which children of a branch it meets or holds, and which rows of a leaf."""
+
+from kdstore.errors import InvalidInputError
+from kdstore.jit.memory import prefetch
+from kdstore.jit.simd import LANES, append, bits, convert, counting, first_lanes, load, lowest_bit, maximum, splat
+from kdstore.jit.structs import Bytes, Float64s, Lanes, Struct, out_of_line
+from kdstore.pages.page import head_of
+from kdstore.query.search import (
+    Frame,
+    Search,
+    box_of,
+    loosened,
+    measure_children,
+    measure_leaf,
+    points_of,
+    refine,
+    rows_within,
+    set_point,
+    tightened,
+)
+from kdstore.space.base import Box, Space
+
+
+class Region(Struct):
+    """A batch of regions, and which is in hand. A thread needs one of its own."""
+
+    has_distances = False
+
+    def choose(self, space: Space, search: Search, query: int, upcoming: int) -> None:
+        """Take up one region of the batch. That of `upcoming` will be wanted soon."""
+
+    def meets(self, space: Space, search: Search, branch: Bytes) -> int:
+        """Return a bit for each child that may have a point in the region."""
+        raise NotImplementedError
+
+    def holds(self, space: Space, search: Search, branch: Bytes) -> int:
+        """Return a bit for each child that is sure to lie wholly inside."""
+        return 0
+
+    def axes_to_read(self, space: Space, search: Search, frame: Frame, child: int) -> tuple[int, int]:
+        """Return the first of the coordinates that decide about a child's rows, and how many they are."""
+        return 0, space.dim
+
+    def select(self, space: Space, search: Search, leaf: Bytes, first: int, axes: int) -> int:
+        """List the leaf's rows that are inside in `search.rows`, and return how many."""
+        raise NotImplementedError
+
+    def measure(self, space: Space, search: Search, leaf: Bytes, count: int, distances: Float64s) -> None:
+        """Write the distances of the first `count` of `search.rows`, if the region has distances."""
+
+
+class Balls(Region):
+    centres: Float64s
+    radii: Float64s
+    radius: float
+    reach: float  # no greater reduced distance is inside
+    sure_reach: float  # every reduced distance up to this is
+
+    has_distances = True
+
+    def choose(self, space: Space, search: Search, query: int, upcoming: int) -> None:
+        prefetch(self.centres + upcoming * space.dim)
+        set_point(space, search, self.centres + query * space.dim)
+        radius = self.radii[query]
+        if radius != self.radius:
+            self.radius = radius
+            if space.is_approximate_at(radius):
+                self.reach, self.sure_reach = loosened(space.to_reduced(radius)), tightened(space.to_reduced(radius))
+            else:
+                self.reach = self.sure_reach = space.reach_of(radius)
+        search.limit = self.reach
+
+    def meets(self, space: Space, search: Search, branch: Bytes) -> int:
+        return measure_children(space, search, branch, search.gaps, False, self.reach)
+
+    def holds(self, space: Space, search: Search, branch: Bytes) -> int:
+        inside = measure_children(space, search, branch, search.gaps, True, self.reach)
+        unchecked = inside if space.is_approximate_at(self.radius) else 0
+        while unchecked:
+            child = lowest_bit(unchecked)
+            unchecked &= unchecked - 1
+            # A heap of equal points on the ball's edge is still counted whole.
+            box, reduced = box_of(space, search, branch, child), search.gaps[child]
+            if reduced > self.sure_reach and not space.is_heap_within(box, search.point, reduced, self.radius):
+                inside &= ~(1 << child)
+        return inside
+
+    def axes_to_read(self, space: Space, search: Search, frame: Frame, child: int) -> tuple[int, int]:
+        return space.measured_axes()
+
+    def select(self, space: Space, search: Search, leaf: Bytes, first: int, axes: int) -> int:
+        measure_leaf(space, search, leaf)
+        count = rows_within(search, leaf)
+        return self.settle_edge(space, search, leaf, count) if space.is_approximate_at(self.radius) else count
+
+    @out_of_line
+    def settle_edge(self, space: Space, search: Search, leaf: Bytes, count: int) -> int:
+        """Keep those of `search.rows` that are truly within the radius. Only rows at its edge can be in doubt."""
+        rows, is_in_doubt, kept = search.rows, False, 0
+        for i in range(count):
+            is_in_doubt |= search.reduced[rows[i]] > self.sure_reach
+        if not is_in_doubt:
+            return count
+        refine(space, search, leaf, count, search.refined)
+        for i in range(count):
+            rows[kept] = rows[i]
+            kept += search.refined[i] <= self.radius
+        return kept
+
+    def measure(self, space: Space, search: Search, leaf: Bytes, count: int, distances: Float64s) -> None:
+        if space.needs_refining(search.has_lost_sums) or space.is_approximate_at(self.radius):
+            refine(space, search, leaf, count, distances)
+            return
+        rows, reduced = search.rows, search.reduced
+        for i in range(count):
+            distances[i] = space.to_distance(reduced[rows[i]])
+
+
+class Boxes(Region):
+    """Boxes that points are compared with axis by axis, in any space."""
+
+    lowers: Float64s
+    uppers: Float64s
+    lower: Float64s
+    upper: Float64s
+
+    def choose(self, space: Space, search: Search, query: int, upcoming: int) -> None:
+        prefetch(self.lowers + upcoming * space.dim)
+        prefetch(self.uppers + upcoming * space.dim)
+        self.lower, self.upper = self.lowers + query * space.dim, self.uppers + query * space.dim
+        for axis in range(space.dim):
+            if not self.lower[axis] <= self.upper[axis]:
+                raise InvalidInputError("a box is out of order")  # only a single call brings one
+
+    def overlaps(self, boxes: Box, at: int, first: int, axes: int) -> Lanes:
+        """Return a mask of 16 boxes that meet this one; with their corners swapped, of those that lie inside it."""
+        (lows, highs, stride), lower, upper, outside = boxes, self.lower, self.upper, splat(0, self.lower)
+        for axis in range(first, first + axes):
+            above = convert(load(lows + at + axis * stride), lower) - upper[axis]
+            below = lower[axis] - convert(load(highs + at + axis * stride), lower)
+            outside = maximum(outside, maximum(above, below))
+        return outside <= 0
+
+    def children(self, boxes: Box, size: int, dim: int) -> int:
+        found = 0
+        for at in range(0, size, LANES):
+            found |= bits(self.overlaps(boxes, at, 0, dim) & first_lanes(size - at)) << at
+        return found
+
+    def meets(self, space: Space, search: Search, branch: Bytes) -> int:
+        return self.children(box_of(space, search, branch, 0), head_of(branch).size, space.dim)
+
+    def holds(self, space: Space, search: Search, branch: Bytes) -> int:
+        lows, highs, stride = box_of(space, search, branch, 0)
+        return self.children((highs, lows, stride), head_of(branch).size, space.dim)
+
+    def axes_to_read(self, space: Space, search: Search, frame: Frame, child: int) -> tuple[int, int]:
+        """A box that is large enough to hold some children crosses the others on few axes."""
+        if frame.inside == 0:
+            return 0, space.dim
+        (lows, highs, stride), first, last = box_of(space, search, frame.branch, child), space.dim, -1
+        for axis in range(space.dim):
+            if (lows[axis * stride] < self.lower[axis]) | (highs[axis * stride] > self.upper[axis]):
+                first, last = min(first, axis), axis
+        return first, max(0, last + 1 - first)
+
+    def rows_inside(self, space: Space, search: Search, leaf: Bytes, first: int, axes: int) -> int:
+        points, count, rows, found = points_of(space, leaf), head_of(leaf).count, search.rows, 0
+        for at in range(0, count, LANES):
+            found += append(
+                rows + found, counting(at), self.overlaps(points, at, first, axes) & first_lanes(count - at)
+            )
+        return found
+
+    def select(self, space: Space, search: Search, leaf: Bytes, first: int, axes: int) -> int:
+        search.checks += head_of(leaf).count
+        # The usual dimensions get loops of their own, unrolled.
+        if axes == 3:
+            return self.rows_inside(space, search, leaf, first, 3)
+        if axes == 2:
+            return self.rows_inside(space, search, leaf, first, 2)
+        return self.rows_inside(space, search, leaf, first, axes)

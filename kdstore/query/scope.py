@@ -1,0 +1,134 @@
+"""What one call searches: a tree, a filter, and the threads that may share a batch."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Self, TypeVar
+
+import numpy as np
+
+from kdstore import machine
+from kdstore.errors import InvalidInputError
+from kdstore.jit.simd import LANES
+from kdstore.jit.structs import aligned
+from kdstore.pages.draft import Draft
+from kdstore.pages.reader import Reader
+from kdstore.query.bins import BinQueue
+from kdstore.query.filter import EVERYTHING, new_filter
+from kdstore.query.home import NeighborSearch, Step
+from kdstore.query.search import Frame
+from kdstore.query.shortlist import room_for
+from kdstore.records import table
+from kdstore.results import Floats, Ints, Label
+from kdstore.storage.layout import MAX_FANOUT, MAX_HEIGHT
+from kdstore.threads import Stop, in_parallel
+from kdstore.tree import update
+from kdstore.tree.ordering import new_sorter
+from kdstore.tree.routing import route
+
+Result = TypeVar("Result")
+
+USUAL_K = 1024  # every search has room for this many neighbours
+FIRST = np.zeros(1, np.int64)  # the order of a batch of one
+
+_LEAST_TO_SORT = 128
+_MOST_IN_A_TASK = 2**20
+_LARGE_RESULT_BYTES, _SHARE_FOR_A_RESULT = 64 << 20, 0.8
+# Effort is counted in nearest-neighbour queries in three dimensions. Each further one multiplies it, until the search
+# is a scan, which compares about this many coordinates for each unit.
+_GROWTH_A_DIMENSION, _COORDINATES_A_QUERY = 1.8, 2000
+_EFFORT_FOR_A_THREAD = 6000  # a few milliseconds, beside which starting one costs little
+_LEAST_EFFORT_OF_A_SCAN, _LEAVES_A_QUERY = 1024, 4
+
+
+class Task(NamedTuple):
+    """One thread's share of a batch."""
+
+    reader: Reader
+    order: Ints
+    stop: Stop | None
+
+    def run(self, step: Callable[[int], int]) -> None:
+        """Call a kernel, from where it last stopped, until it has done all of `order`."""
+        position = 0
+        while position < len(self.order) and not (self.stop and self.stop.is_set()):
+            position = step(position)
+
+
+class Scope:
+    """Use it in a `with` block, which releases its reader. With `among`, it searches a tree of just those records."""
+
+    def __init__(self, reader: Reader, workers: int = 1) -> None:
+        self.reader = self.tree = reader
+        self.filter, self.workers = EVERYTHING, workers
+
+    def narrow(self, labels: list[Label] | None, among: Ints | None, exclude: Ints | None, labelled_only: bool) -> None:
+        reader = self.reader
+        self.filter = new_filter(reader, labels, exclude, labelled_only)
+        if among is not None:
+            rows, _ = table.look_up(reader, np.unique(among[among >= 0]), payloads=False)
+            draft = Draft.in_memory(reader.environment, reader.snapshot, reader.header, reader.writer)
+            self.tree = reader.another(draft)
+            update.build(self.tree, draft, rows, self.workers)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self.tree is not self.reader:
+            self.tree.release()
+        self.reader.__exit__(kind, error, traceback)
+
+    def share_out(self, points: Floats, effort: float, work: Callable[[Task], Result]) -> list[Result]:
+        """Cut a batch into tasks, each in the order of its queries' home leaves, and do them side by side."""
+        count, reader = len(points), self.tree
+        if count == 1:
+            return [work(Task(reader, FIRST, None))]
+        header, dim = reader.header, reader.layout.dim
+        if dim > 3:
+            effort *= min(_GROWTH_A_DIMENSION ** min(dim - 3, 20), 1 + header.count * dim / _COORDINATES_A_QUERY)
+        threads = max(1, min(machine.threads(self.workers), count, int(count * effort / _EFFORT_FOR_A_THREAD)))
+        tasks = threads * -(-count // (threads * _MOST_IN_A_TASK))
+        stop = Stop() if threads > 1 else None
+
+        def run(task: int) -> Result:
+            start, end = count * task // tasks, count * (task + 1) // tasks
+            with reader.another() as own:
+                if end - start < _LEAST_TO_SORT or header.height == 0:
+                    return work(Task(own, np.arange(start, end), stop))
+                order = route(own, points[start:end])[0].order
+                order += start
+                return work(Task(own, order, stop))
+
+        is_scan = count * effort > max(_LEAST_EFFORT_OF_A_SCAN, header.leaf_pages / _LEAVES_A_QUERY)
+        with reader.snapshot.mapping.reading_ahead(is_scan):
+            return in_parallel(run, range(tasks), threads, stop)
+
+
+def search_for(reader: Reader, k: int = 1) -> NeighborSearch:
+    """Return the reader's search state, turned to its store and with room for k neighbours."""
+    pager, layout = reader.pager, reader.layout
+    search: NeighborSearch | None = reader.search
+    if search is None:
+        rows, levels = layout.leaf_capacity() + 2 * LANES, MAX_HEIGHT + 2
+        reader.search = search = NeighborSearch(
+            pager=pager,
+            point=np.empty(layout.tree_dim),
+            whole=np.empty(layout.tree_dim, np.int32),
+            reduced=aligned(rows),
+            refined=np.empty(rows),
+            rows=np.empty(rows, np.int32),
+            gaps=aligned(levels * MAX_FANOUT),
+            frames=np.empty(levels, Frame.dtype),
+            path=np.empty(levels, Step.dtype),
+            cells=np.empty((levels, layout.dim, 2)),
+            queue=BinQueue(),
+        )
+    k = max(k if k <= USUAL_K else min(k, reader.header.count), USUAL_K)
+    if not k <= search.room <= 4 * k:
+        size = room_for(k, layout.leaf_capacity())
+        search.set(room=k, distances=aligned(size), ids=aligned(size, np.int64), sorter=new_sorter(size))
+    return search
+
+
+def require_room(size: int, advice: str) -> None:
+    if size > _LARGE_RESULT_BYTES and size > _SHARE_FOR_A_RESULT * (limit := machine.memory_bytes()):
+        raise InvalidInputError(f"the result needs {size:,} bytes, of {limit:,} that this process may use: {advice}")

@@ -1,0 +1,90 @@
+"""Sinks: what becomes of the records that a traversal finds in a region."""
+
+from kdstore.jit.memory import copy
+from kdstore.jit.structs import Bytes, Float64s, Int64s, Struct
+from kdstore.pages.leaf import ids_of
+from kdstore.pages.page import Entries, Entry, head_of
+from kdstore.query.regions import Region
+from kdstore.query.search import Search
+from kdstore.space.base import Space
+
+
+class Sink(Struct):
+    size: int  # the records taken
+    depth: int  # of a traversal that waits for the sink to be emptied; else 0
+
+    def only_counts(self) -> bool:
+        """Tell whether a subtree that is wholly inside can be added to `size` without being read."""
+        return False
+
+    def is_full(self) -> bool:
+        return False
+
+    def take_leaf(self, search: Search, entry: Entry, leaf: Bytes) -> None:
+        """Take all of a leaf's rows."""
+
+    def take_rows(self, space: Space, search: Search, region: Region, entry: Entry, leaf: Bytes, count: int) -> None:
+        """Take the first `count` of `search.rows`."""
+
+    def finish(self, query: int, count: int) -> None:
+        """Note that a query is done, with that many records."""
+
+
+class Hits(Sink):
+    """Lists the hits of query after query. Once they outgrow `room`, it only counts them."""
+
+    room: int
+    ids: Int64s
+    distances: Float64s
+    counts: Int64s  # for each query
+
+    def only_counts(self) -> bool:
+        return self.size > self.room
+
+    def take_leaf(self, search: Search, entry: Entry, leaf: Bytes) -> None:
+        count = head_of(leaf).count
+        if self.size + count <= self.room:
+            copy(self.ids + self.size, ids_of(search.pager.layout, leaf), count)
+        self.size += count
+
+    def take_rows(self, space: Space, search: Search, region: Region, entry: Entry, leaf: Bytes, count: int) -> None:
+        if self.size + count <= self.room:
+            ids, leaf_ids, rows = self.ids + self.size, ids_of(search.pager.layout, leaf), search.rows
+            for i in range(count):
+                ids[i] = leaf_ids[rows[i]]
+            region.measure(space, search, leaf, count, self.distances + self.size)
+        self.size += count
+
+    def finish(self, query: int, count: int) -> None:
+        self.counts[query] = count
+
+
+class LeafRows(Sink):
+    """Notes up to `room` leaves, and the place of each hit among all the rows of those leaves."""
+
+    room: int
+    leaves: Entries
+    leaf_count: int
+    row_count: int
+    places: Int64s
+
+    def is_full(self) -> bool:
+        return self.leaf_count == self.room
+
+    def take_leaf(self, search: Search, entry: Entry, leaf: Bytes) -> None:
+        for row in range(entry.count):
+            self.places[self.size + row] = self.row_count + row
+        self.note(entry, entry.count)
+
+    def take_rows(self, space: Space, search: Search, region: Region, entry: Entry, leaf: Bytes, count: int) -> None:
+        for i in range(count):
+            self.places[self.size + i] = self.row_count + search.rows[i]
+        self.note(entry, count)
+
+    def note(self, entry: Entry, count: int) -> None:
+        self.leaves[self.leaf_count] = entry
+        self.size, self.leaf_count, self.row_count = (
+            self.size + count,
+            self.leaf_count + 1,
+            self.row_count + entry.count,
+        )
