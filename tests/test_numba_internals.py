@@ -6,11 +6,14 @@ from pathlib import Path
 
 import pytest
 from llvmlite.binding import ffi
-from numba.core import codegen, compiler, config
+from numba import TypingError, njit
+from numba.core import codegen, compiler, config, event
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
 
 import kdstore
 from kdstore.jit import internals
+from kdstore.jit.compiling import kernel
 
 INTERNALS = Path(internals.__file__)
 PUBLIC = ("numba.extending", "numba.types", "llvmlite.ir")
@@ -77,6 +80,19 @@ def test_every_override_still_overrides_a_method_with_the_same_parameters():
     for kind, name in overrides:
         ours, theirs = (inspect.signature(getattr(owner, name)).parameters for owner in (kind, kind.__base__))
         assert list(ours) == list(theirs), name
+
+
+def test_every_pass_that_is_left_out_is_still_there():
+    with event.install_recorder("numba:run_pass") as recorder:
+        njit(lambda: 1)()
+    assert set(internals.IDLE_PASSES) <= {seen.data["name"].split()[0] for _, seen in recorder.buffer}
+
+
+def test_numba_is_left_as_it_was_even_if_a_kernel_fails_to_compile():
+    typing = cpu_target.typing_context
+    with pytest.raises(TypingError):
+        kernel(lambda number: number[0])(1)
+    assert typing.resolve_function_type.__func__ is type(typing).resolve_function_type
 
 
 def test_every_setting_and_flag_is_still_there():

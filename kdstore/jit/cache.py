@@ -26,7 +26,7 @@ class CacheFile:
     """The place of one kernel, compiled for one signature, in whichever folder holds it."""
 
     def __init__(self, kernel: str, signature: str, digest: str, target: tuple[str, ...]) -> None:
-        """`digest` stands for the source code, and `target` describes the system and the processor."""
+        """Name the file. `digest` stands for the source code, and `target` describes the system and the processor."""
         self._version = _hash(digest, internals.toolchain(), np.__version__, target, mmap.PAGESIZE, debug.IS_ON)
         self._name = f"{kernel}-{self._version}-{_hash(kernel, signature)}.nbc"
 
@@ -38,8 +38,7 @@ class CacheFile:
         return None
 
     def write(self, content: bytes) -> None:
-        folder = next(filter(_is_writable, _folders()), None)
-        if folder is None:
+        if (folder := next(filter(_is_writable, _folders()), None)) is None:
             say_once("every process must compile its own kernels: set NUMBA_CACHE_DIR to a writable folder")
             return
         self._remove_unused(folder)
@@ -91,11 +90,10 @@ def digest_of_sources(module: str) -> str | None:
 
     Ask at each module's first kernel, when Python has read that module and all that it imports.
     """
-    try:
+    with suppress(OSError):
         digest = _digest_of_files()
-    except OSError:
-        return None
-    return digest if sources.are_as_imported() else None
+        return digest if sources.are_as_imported() else None
+    return None
 
 
 @cache
@@ -114,9 +112,8 @@ def _hash(*parts: object) -> str:
 
 def _folders() -> list[Path]:
     chosen, users = internals.cache_folders()
-    folders = [Path(chosen, "kdstore")] if chosen else []
-    folders.append(Path(__file__).parent / "__pycache__")
-    # The last begins with "~" for a user who has no home.
+    folders = [*([Path(chosen, "kdstore")] if chosen else []), Path(__file__).parent / "__pycache__"]
+    # The user's begins with "~" for one who has no home.
     return [*folders, Path(users, "kdstore")] if os.path.isabs(users) else folders
 
 

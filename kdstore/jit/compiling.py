@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Annotated, Any, Generic, TypeVar, cast, get_origin
+from typing import Annotated, Any, Generic, TypeVar, cast, get_args, get_origin
 
 import numpy as np
 from numba import types
@@ -11,14 +11,15 @@ from numba import types
 from kdstore.jit import debug, internals
 from kdstore.jit.cache import CacheFile, digest_of_sources, say_once
 from kdstore.jit.internals import Code, Rule
-from kdstore.jit.memory import StructType, numba_type
+from kdstore.jit.memory import StructType, attribute_type, numba_type
 from kdstore.jit.shield import shielded, stop_if_interrupted
-from kdstore.jit.structs import Function, PointerTo
+from kdstore.jit.structs import Function, PointerTo, member
 
 Result = TypeVar("Result")
 
 _ARRAY = np.ndarray
 _SCALARS = {int: np.int64, bool: np.int64, float: np.float64}
+_target = cache(partial(shielded, internals.target))
 
 
 def compiled(function: Function) -> Function:
@@ -48,14 +49,14 @@ def _define_calls(function: Any, body: Callable[..., Any], inline: bool, *receiv
 
 
 @cache
-def _method(struct: StructType, name: str) -> Any:
-    if not inspect.isfunction(function := getattr(struct.struct, name, None)):
-        return None
+def _member_type(struct: StructType, name: str) -> Any:
+    if not inspect.isfunction(function := member(struct.struct, name)):
+        return attribute_type(struct, name)
     inline = not getattr(function, "is_out_of_line", False)
     return internals.method_type(function, struct, _define_calls(function, function, inline, struct))
 
 
-internals.type_attributes(StructType, _method)
+internals.type_attributes(StructType, _member_type)
 
 
 @cache
@@ -66,20 +67,15 @@ def compile_fragment(function: Callable[..., Any], given: tuple[Any, ...], inlin
 
 
 def _compile(function: Callable[..., Any], given: tuple[Any, ...], **options: bool) -> Any:
+    for name, kind in zip(function.__code__.co_varnames, given, strict=False):
+        hint = function.__annotations__.get(name)
+        if debug.IS_ON and get_origin(hint) is Annotated and (parts := get_args(hint))[0] is Any:
+            debug.check_dtype(f"`{name}` of {function.__qualname__}", parts[1], getattr(kind, "item_dtype", kind))
     try:
-        if debug.IS_ON:
-            _check_dtypes(function, given)
         return internals.compile_function(function, given, **options)
     except Exception as error:
         error.add_note(f"while compiling {function.__module__}.{function.__qualname__}")
         raise
-
-
-def _check_dtypes(function: Callable[..., Any], given: tuple[Any, ...]) -> None:
-    for parameter, kind in zip(inspect.signature(function).parameters.values(), given, strict=False):
-        if get_origin(hint := parameter.annotation) is Annotated and hint.__origin__ is Any:
-            place = f"`{parameter.name}` of {function.__qualname__}"
-            debug.check_dtype(place, hint.__metadata__[0], getattr(kind, "item_dtype", kind))
 
 
 class kernel(Generic[Result]):
@@ -105,8 +101,7 @@ class kernel(Generic[Result]):
 
     def _entry(self, args: tuple[Any, ...]) -> Callable[..., Result]:
         kinds = tuple([arg.dtype if type(arg) is _ARRAY else type(arg) for arg in args])
-        entry = self._entries.get(kinds)
-        if entry is None:
+        if (entry := self._entries.get(kinds)) is None:
             entry = self._entries[kinds] = self._entry_for(args)
         return entry
 
@@ -152,8 +147,3 @@ class kernel(Generic[Result]):
             return None
         self._compiled[signature] = _compile(self._function, signature, is_fragment=False, nogil=not self._keeps_gil)
         return internals.to_bytes(self._compiled[signature])
-
-
-@cache
-def _target() -> tuple[str, ...]:
-    return shielded(internals.target)

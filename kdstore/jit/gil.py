@@ -42,14 +42,10 @@ def let_go(gil: Gil) -> None:
 
 @inlined
 def let_go_if_late(gil: Gil, page_bytes: int) -> None:
-    """Call this before reading a page. Only the clock can tell that pages are coming from the disk."""
+    """Release the GIL if the search has run long. Call this before reading a page, which may be on the disk."""
     gil.bytes_read += page_bytes
-    if gil.bytes_read > _BYTES_PER_CLOCK_READING:
-        _check_deadline(gil)
-
-
-@inlined
-def _check_deadline(gil: Gil) -> None:
+    if gil.bytes_read <= _BYTES_PER_CLOCK_READING:
+        return
     gil.bytes_read = 0
     if gil.thread_state != 0:
         gil.bytes_read = -(2**62)  # nothing is left to let go of

@@ -2,7 +2,9 @@
 
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache, partial
 from typing import Any, cast
 
 import llvmlite
@@ -11,7 +13,7 @@ from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils, config, imputils, serialize
 from numba.core.codegen import JITCodeLibrary
-from numba.core.compiler import CompileResult, Flags, compile_extra
+from numba.core.compiler import Compiler, CompileResult, Flags, compile_extra
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.core.typing import templates
@@ -23,13 +25,15 @@ Rule = Callable[..., Any]
 Emit = Callable[..., Any]
 
 BYTE, INT32, WORD = ir.IntType(8), ir.IntType(32), ir.IntType(64)
-BYTE_POINTER = BYTE.as_pointer()
+BYTE_POINTER, FALSE = BYTE.as_pointer(), ir.IntType(1)(0)
 
 # Numba's settings that change the code. Those that choose the processor are part of `target`.
 SETTINGS = (
     *("BOUNDSCHECK", "DEBUG_JIT", "DEBUGINFO_DEFAULT", "ENABLE_PROFILING", "EXTEND_VARIABLE_LIFETIMES"),
     *("LLVM_REFPRUNE_FLAGS", "LLVM_REFPRUNE_PASS", "LOOP_VECTORIZE", "OPT", "SLP_VECTORIZE", "USING_SVML"),
 )
+# These passes cost about 5% of the time, and serve closures and arrays, which kernels do without.
+IDLE_PASSES = ("inline_closure_likes", "nopython_rewrites")
 _OPTIONS = {"nopython": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 compiler_lock, reload_settings = global_compiler_lock, config.reload_config
@@ -43,15 +47,8 @@ class Code:
 
     def __init__(self, context: Any, builder: Any, given: Any, result: Any) -> None:
         self.context, self.builder, self.given, self.result = context, builder, given, result
-
-    def llvm_type(self, kind: Any) -> Any:
-        return self.context.get_value_type(kind)
-
-    def cast(self, value: Any, given: Any, wanted: Any) -> Any:
-        return self.context.cast(self.builder, value, given, wanted)
-
-    def on_stack(self, llvm_type: Any) -> Any:
-        return cgutils.alloca_once(self.builder, llvm_type)
+        self.llvm_type, self.cast = context.get_value_type, partial(context.cast, builder)
+        self.on_stack = partial(cgutils.alloca_once, builder)
 
     def call(self, name: str, result: Any, *values: Any) -> Any:
         """Call a function of C's, Python's or LLVM's. `result` is an LLVM type."""
@@ -70,9 +67,8 @@ class Code:
 
     def raise_if(self, condition: Any, error: type[Exception], deed: str) -> None:
         """Raise an error that says that the function being compiled did the deed."""
-        function = self.context.fndesc
         with self.builder.if_then(condition, likely=False):
-            self.context.call_conv.return_user_exc(self.builder, error, (f"{function.qualname} {deed}",))
+            self.context.call_conv.return_user_exc(self.builder, error, (f"{self.context.fndesc.qualname} {deed}",))
 
 
 def _template(function: Any, rule: Rule) -> Any:
@@ -106,10 +102,8 @@ def type_attributes(kind: type, rule: Rule) -> None:
 
 def emit_calls(function: Any, emit: Emit, *kinds: Any) -> None:
     """Tell Numba how to compile calls whose first arguments have these kinds of type."""
-
-    @imputils.lower_builtin(function, *kinds, types.VarArg(types.Any))
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return emit(Code(context, builder, signature.args, signature.return_type), *values)
+    register = imputils.lower_builtin(function, *kinds, types.VarArg(types.Any))
+    register(lambda context, builder, call, values: emit(Code(context, builder, call.args, call.return_type), *values))
 
 
 def primitive(rule: Rule) -> Callable[[Emit], Any]:
@@ -133,18 +127,37 @@ class _Fragment(JITCodeLibrary):  # type: ignore[misc]
         self._finalized = True
 
 
+class _Pipeline(Compiler):  # type: ignore[misc]
+    def define_pipelines(self) -> Any:
+        (pipeline,) = super().define_pipelines()
+        pipeline.passes = [step for step in pipeline.passes if step[0].name() not in IDLE_PASSES]
+        return [pipeline]
+
+
+@contextmanager
+def _overrides(typing: Any) -> Iterator[None]:
+    """Change Numba while it compiles one kernel and its fragments. The compiler's lock keeps other users out."""
+    # It would search its overloads anew for every `+`, which costs about 10% of the time.
+    resolve = typing.resolve_function_type
+    once = cache(lambda callee, given: resolve(callee, given, {}))
+    typing.resolve_function_type = lambda f, given, named: resolve(f, given, named) if named else once(f, tuple(given))
+    # Kernels cannot run as Python under NUMBA_DISABLE_JIT, and need Numba to compile its own `min` and such.
+    was_disabled, config.DISABLE_JIT = config.DISABLE_JIT, 0
+    try:
+        yield
+    finally:
+        config.DISABLE_JIT = was_disabled
+        del typing.resolve_function_type
+
+
 def compile_function(function: Callable[..., Any], given: tuple[Any, ...], is_fragment: bool, **options: bool) -> Any:
     """Compile a fragment, for `Code.call_fragment`, or else a function whose `entry_point` Python calls."""
     flags = cpu_target.options.parse_as_flags(Flags(), {**_OPTIONS, **options})
     flags.no_compile = flags.no_cpython_wrapper = is_fragment
-    contexts = cpu_target.typing_context, cpu_target.target_context
-    library = _Fragment(cpu_target.target_context.codegen(), function.__qualname__) if is_fragment else None
-    # NUMBA_DISABLE_JIT is overridden: kernels cannot run as Python, and need Numba to compile its own `min` and such.
-    was_disabled, config.DISABLE_JIT = config.DISABLE_JIT, 0
-    try:
-        return compile_extra(*contexts, function, given, None, flags, {}, library)
-    finally:
-        config.DISABLE_JIT = was_disabled
+    typing, context = cpu_target.typing_context, cpu_target.target_context
+    library = _Fragment(context.codegen(), function.__qualname__) if is_fragment else None
+    with nullcontext() if is_fragment else _overrides(typing):
+        return compile_extra(typing, context, function, given, None, flags, {}, library, _Pipeline)
 
 
 def to_bytes(compiled: Any) -> bytes | None:

@@ -5,7 +5,6 @@ reference-counted, or bounds-checked outside the debug mode, which keeps calls c
 Whatever its stored width, a number is read as int64 or float64, and no access assumes alignment.
 """
 
-import inspect
 import operator
 from typing import Any
 
@@ -15,12 +14,11 @@ from numba import types
 from numba.extending import NativeValue, lower_getattr_generic, lower_setattr_generic, models, register_model, unbox
 
 from kdstore.jit import debug, internals, structs
-from kdstore.jit.internals import BYTE, BYTE_POINTER, INT32, WORD, Code, emit_calls, primitive, type_calls
+from kdstore.jit.internals import BYTE, BYTE_POINTER, FALSE, INT32, WORD, Code, emit_calls, primitive, type_calls
 from kdstore.jit.structs import DATA_AT, Struct
 
 # Six words after its data pointer, an array object has its flags.
 _FLAGS_AT, _C_CONTIGUOUS = DATA_AT + 48, 1
-_NOT_VOLATILE = ir.IntType(1)(0)
 # Kernels find the table by name, since its address would keep them out of the cache.
 _EXTENTS = "kdstore_extents"
 internals.define_symbol(_EXTENTS, structs.address_of(debug.EXTENTS))
@@ -34,20 +32,16 @@ class PointerType(types.Type):  # type: ignore[misc]
 
 
 class StructType(types.Type):  # type: ignore[misc]
-    def __init__(self, struct: "type[Struct]") -> None:
-        self.struct = struct
-        super().__init__(structs.name_of(struct))
+    def __init__(self, name: str) -> None:
+        self.struct = structs.BY_NAME[name]
+        super().__init__(name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _struct_named, (self.name,)
+        return StructType, (self.name,)
 
 
 register_model(PointerType)(models.OpaqueModel)
 register_model(StructType)(models.OpaqueModel)
-
-
-def _struct_named(name: str) -> StructType:
-    return StructType(structs.BY_NAME[name])
 
 
 def numba_type(kind: Any) -> Any:
@@ -56,7 +50,7 @@ def numba_type(kind: Any) -> Any:
         return PointerType(numba_type(kind.item))
     kind = structs.BY_DTYPE.get(kind, kind) if isinstance(kind, np.dtype) else kind
     is_struct = isinstance(kind, type) and issubclass(kind, Struct)
-    return StructType(kind) if is_struct else internals.from_dtype(np.dtype(kind))
+    return StructType(structs.name_of(kind)) if is_struct else internals.from_dtype(np.dtype(kind))
 
 
 def checked(code: Code, address: Any, size: Any) -> Any:
@@ -142,25 +136,19 @@ type_calls(operator.eq, lambda left, right: types.boolean if isinstance(left, Po
 emit_calls(operator.eq, _are_equal, PointerType, PointerType)
 
 
-def _attribute_type(struct: StructType, name: str) -> Any:
+def attribute_type(struct: StructType, name: str) -> Any:
+    """Return the type that a kernel reads from a struct's field or constant."""
     if name in struct.struct.fields:
         return _as_read(numba_type(struct.struct.fields[name][1]))
-    constant = structs.member(struct.struct, name)
-    if inspect.isfunction(constant):
-        return None  # a method, which `compiling` resolves
-    if isinstance(constant, type):
+    if isinstance(constant := getattr(struct.struct, name), type):
         return types.NumberClass(numba_type(constant))
     return types.float64 if isinstance(constant, float) else types.int64
-
-
-internals.type_attributes(StructType, _attribute_type)
 
 
 @lower_getattr_generic(StructType)
 def _get_field(context: Any, builder: Any, struct: StructType, address: Any, name: str) -> Any:
     if name not in struct.struct.fields:
-        constant = getattr(struct.struct, name)
-        if isinstance(constant, type):
+        if isinstance(constant := getattr(struct.struct, name), type):
             return BYTE_POINTER(None)  # its type says it all
         return ir.DoubleType()(constant) if isinstance(constant, float) else WORD(int(constant))
     code, (offset, stored) = Code(context, builder, [struct], None), struct.struct.fields[name]
@@ -189,19 +177,15 @@ def _unbox(kind: Any, value: Any, unboxer: Any) -> Any:
     return NativeValue(address, is_error=has_gaps)
 
 
-def _pointer_like(item: Any) -> Any:
-    return item if isinstance(item, PointerType) else PointerType(item.instance_type)
-
-
-@primitive(lambda pointer, offset, item: _pointer_like(item)(pointer, types.int64, item))
-def view(code: Code, pointer: Any, offset: Any, item: Any) -> Any:
+@primitive(lambda pointer, offset, like: PointerType(like.item if type(like) is PointerType else like.instance_type))
+def view(code: Code, pointer: Any, offset: Any, like: Any) -> Any:
     """Return a pointer, `offset` bytes after `pointer`, to a NumPy scalar type or to what another pointer is to."""
-    return _at(code.builder, pointer, offset)
+    return _at(code.builder, pointer, code.cast(offset, code.given[1], types.int64))
 
 
 def struct_view(struct: type[Struct]) -> Any:
     """Return a function like `view`, which gives a pointer to structs."""
-    define = primitive(lambda pointer, offset: PointerType(StructType(struct))(pointer, types.int64))
+    define = primitive(lambda pointer, offset: numba_type(structs.PointerTo(struct))(pointer, types.int64))
     return define(lambda code, pointer, offset: _at(code.builder, pointer, offset))
 
 
@@ -210,13 +194,13 @@ def copy(code: Code, target: Any, source: Any, count: Any) -> None:
     """Copy `count` items. The two ranges may overlap."""
     size = size_of(code, count)
     target, source = checked(code, target, size), checked(code, source, size)
-    code.call("llvm.memmove.p0.p0.i64", ir.VoidType(), target, source, size, _NOT_VOLATILE)
+    code.call("llvm.memmove.p0.p0.i64", ir.VoidType(), target, source, size, FALSE)  # not volatile
 
 
 @primitive(lambda target, count: types.none(target, types.int64))
 def clear(code: Code, target: Any, count: Any) -> None:
     size = size_of(code, count)
-    code.call("llvm.memset.p0.i64", ir.VoidType(), checked(code, target, size), BYTE(0), size, _NOT_VOLATILE)
+    code.call("llvm.memset.p0.i64", ir.VoidType(), checked(code, target, size), BYTE(0), size, FALSE)  # not volatile
 
 
 @primitive(lambda pointer: types.none)

@@ -22,11 +22,7 @@ class _Abandoned(BaseException):
     """Unwinds the compiler. Numba would take an `Exception` for a fault in the kernel, and remember it."""
 
 
-class _ThreadState(threading.local):
-    stop = Stop()
-
-
-_this_thread = _ThreadState()
+_this_thread = threading.local()  # has the `stop` of the work that it is doing
 
 
 def shielded(work: Callable[[], Result]) -> Result:

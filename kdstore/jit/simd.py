@@ -5,18 +5,18 @@ Arithmetic and comparison operators work lane by lane, and a scalar operand is r
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.extending import models, register_model
 
-from kdstore.jit.internals import INT32, WORD, Code, Emit, emit_calls, primitive, type_calls
+from kdstore.jit.internals import FALSE, INT32, WORD, Code, Emit, emit_calls, primitive, type_calls
 from kdstore.jit.memory import checked, size_of
 
 LANES = 16
 _REGISTER_BITS = 512  # the widest that a processor has
-_FALSE = ir.IntType(1)(0)
 # Emits an operation, given the code, the type of the items, and two vectors.
 Operation = Callable[[Code, Any, Any, Any], Any]
 
@@ -81,31 +81,24 @@ def _define(function: Any, operation: Operation, result: Any = None) -> None:
         emit_calls(function, _lane_by_lane(operation), *operands)
 
 
-def _arithmetic(name: str) -> Operation:
-    return lambda code, item, *operands: getattr(code.builder, "f" * _is_float(item) + name)(*operands)
+def _calculate(name: str, code: Code, item: Any, left: Any, right: Any) -> Any:
+    return getattr(code.builder, "f" * _is_float(item) + name)(left, right)
 
 
-def _comparison(symbol: str) -> Operation:
-    def compare(code: Code, item: Any, left: Any, right: Any) -> Any:
-        if _is_float(item):
-            return code.builder.fcmp_ordered(symbol, left, right)
-        return (code.builder.icmp_signed if item.signed else code.builder.icmp_unsigned)(symbol, left, right)
-
-    return compare
+def _compare(symbol: str, code: Code, item: Any, left: Any, right: Any) -> Any:
+    if _is_float(item):
+        return code.builder.fcmp_ordered(symbol, left, right)
+    return (code.builder.icmp_signed if item.signed else code.builder.icmp_unsigned)(symbol, left, right)
 
 
-def _choice(symbol: str) -> Operation:
-    return lambda code, item, a, b: code.builder.select(_comparison(symbol)(code, item, a, b), a, b)
+def _choose(symbol: str, code: Code, item: Any, left: Any, right: Any) -> Any:
+    return code.builder.select(_compare(symbol, code, item, left, right), left, right)
 
 
 for _name in ("add", "sub", "mul", "and_", "or_", "xor"):
-    _define(getattr(operator, _name), _arithmetic(_name))
+    _define(getattr(operator, _name), partial(_calculate, _name))
 for _function, _name in ((operator.lt, "<"), (operator.le, "<="), (operator.eq, "==")):
-    _define(_function, _comparison(_name), _MASK)
-
-
-def _binary(operation: Operation) -> Any:
-    return primitive(_lanes_among)(_lane_by_lane(operation))
+    _define(_function, partial(_compare, _name), _MASK)
 
 
 def _reduction(symbol: str) -> Any:
@@ -113,18 +106,22 @@ def _reduction(symbol: str) -> Any:
     def reduce(code: Code, lanes: Any) -> Any:
         while (half := lanes.type.count // 2) > 0:
             low, high = (_shuffle(code, lanes, lanes, range(at, at + half)) for at in (0, half))
-            lanes = _choice(symbol)(code, code.result, low, high)
+            lanes = _choose(symbol, code, code.result, low, high)
         return code.builder.extract_element(lanes, INT32(0))
 
     return reduce
 
 
-minimum = _binary(_choice("<"))
-maximum = _binary(_choice(">"))
-# Integer lanes reach `raised` and `root` only in branches that are compiled away.
-raised = _binary(lambda code, item, base, power: _call(code, "pow", base, power) if _is_float(item) else base)
+_on_lanes = primitive(_lanes_among)
+minimum = _on_lanes(_lane_by_lane(partial(_choose, "<")))
+maximum = _on_lanes(_lane_by_lane(partial(_choose, ">")))
 smallest = _reduction("<")
 largest = _reduction(">")
+# Integer lanes reach these two only in branches that are compiled away.
+raised = _on_lanes(_lane_by_lane(lambda code, item, x, p: _call(code, "pow", x, p) if _is_float(item) else x))
+root = _on_lanes(lambda code, lanes: _call(code, "sqrt", lanes) if _is_float(code.result.item) else lanes)
+# `a * b + c` is rounded once or twice, whichever is quicker, so it is only for shortlists.
+multiply_add = _on_lanes(lambda code, a, b, c: _call(code, "fmuladd", a, b, c))
 
 
 def _place(code: Code, pointer: Any, vector: Any, count: Any) -> Any:
@@ -142,7 +139,7 @@ def load(code: Code, pointer: Any) -> Any:
 def load_chosen(code: Code, pointer: Any, mask: Any) -> Any:
     """Read the chosen items. Those after the last of them need not be readable, and other lanes are 0."""
     vector = code.llvm_type(code.result)
-    count = code.builder.sub(WORD(WORD.width), code.builder.ctlz(bits(code, mask), _FALSE))
+    count = code.builder.sub(WORD(WORD.width), code.builder.ctlz(bits(code, mask), FALSE))
     name = f"llvm.masked.load.v{LANES}{vector.element.intrinsic_name}.p0"
     return code.call(name, vector, _place(code, pointer, vector, count), INT32(1), mask, vector(None))
 
@@ -189,23 +186,12 @@ def where(code: Code, mask: Any, chosen: Any, other: Any) -> Any:
     return _lane_by_lane(lambda code, item, *operands: code.builder.select(mask, *operands))(code, chosen, other)
 
 
-@primitive(lambda lanes: lanes)
+@_on_lanes
 def absolute(code: Code, lanes: Any) -> Any:
-    return _call(code, "fabs", lanes) if _is_float(code.result.item) else _call(code, "abs", lanes, _FALSE)
+    return _call(code, "fabs", lanes) if _is_float(code.result.item) else _call(code, "abs", lanes, FALSE)
 
 
-@primitive(lambda lanes: lanes)
-def root(code: Code, lanes: Any) -> Any:
-    return _call(code, "sqrt", lanes) if _is_float(code.result.item) else lanes
-
-
-@primitive(lambda left, right, addend: addend)
-def multiply_add(code: Code, left: Any, right: Any, addend: Any) -> Any:
-    """Return `left * right + addend`, rounded once or twice, whichever is quicker. It is only for shortlists."""
-    return _call(code, "fmuladd", left, right, addend)
-
-
-@primitive(lambda value, lanes: lanes)
+@_on_lanes
 def shift_in(code: Code, value: Any, lanes: Any) -> Any:
     """Move every lane up by one, with `value` in the first."""
     return _shuffle(code, _spread(code, value, *code.given), lanes, range(LANES - 1, 2 * LANES - 1))
@@ -242,5 +228,5 @@ def first_lanes(code: Code, count: Any) -> Any:
 
 _on_a_word = primitive(lambda number: types.int64(types.int64))
 count_bits = _on_a_word(lambda code, number: code.builder.ctpop(number))
-lowest_bit = _on_a_word(lambda code, number: code.builder.cttz(number, _FALSE))
+lowest_bit = _on_a_word(lambda code, number: code.builder.cttz(number, FALSE))
 swap_bytes = _on_a_word(lambda code, number: code.builder.bswap(number))

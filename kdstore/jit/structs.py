@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, TypeVar,
 import numpy as np
 
 from kdstore.jit import debug
-from kdstore.jit.debug import ADDRESS_MASK
 
 if TYPE_CHECKING:
     from _ctypes import _PyCStructType
@@ -146,7 +145,7 @@ def address_of(array: np.ndarray[Any, Any]) -> int:
 
 def bytes_at(address: int, size: int) -> memoryview:
     """Return a view of memory that the caller keeps alive."""
-    start = (address & ADDRESS_MASK) - 8
+    start = (address & debug.ADDRESS_MASK) - 8
     return _bytes[start : start + size]
 
 
