@@ -28,11 +28,11 @@ Given = Mapping[Column, Any]
 class CheckedRows(Rows):
     """A write's rows, with the columns that the caller gave. Those and the payloads are not encoded yet."""
 
+    extras: dict[Column, Any] = field(default_factory=dict)  # what each column's check gave beside its array
     is_single: bool = False
     first_row: int = 0  # in the caller's source, for error messages
-    has_points: bool = True
     has_ids: bool = True
-    extras: dict[Column, Any] = field(default_factory=dict)  # what each column's check gave beside its array
+    has_points: bool = True
     packed: list[bytes] | None = None  # the payloads as msgpack; empty for none
 
     @property
@@ -44,10 +44,11 @@ class CheckedRows(Rows):
 def with_points(layout: Layout, points: Any, ids: Any, given: Given, payloads: Any, first_row: int = 0) -> CheckedRows:
     points, is_single = as_points(points, layout, first_row)
     checked = np.empty(len(points), np.int64) if ids is None else _as_id_column(ids, first_row)[0]
-    if len(checked) != len(points):
+    if ids is not None and len(checked) != len(points):
         raise InvalidInputError(f"there are {len(points)} rows, but {len(checked)} ids")
-    rows = CheckedRows(points, checked, is_single=is_single, first_row=first_row, has_ids=ids is not None)
-    return _complete(rows, given, payloads)
+    return _complete(
+        CheckedRows(points, checked, {}, None, None, {}, is_single, first_row, ids is not None), given, payloads
+    )
 
 
 def without_points(ids: Any, given: Given, payloads: Any) -> CheckedRows:

@@ -12,12 +12,13 @@ from kdstore.inputs.packing import as_items
 from kdstore.results import Array, Label
 
 MAX_LABEL_BYTES = 255
+_FIRST = np.ones(1, np.int32)
 
 
 def check_labels(values: Any, first_row: int) -> tuple[Array, tuple[list[Label], int]]:
     """Return each row's place, from 1, among the distinct labels, or 0. Then those, and the row of the first."""
     if type(values) is list and len(values) == 1 and values[0] is not None:
-        return np.array([1], np.int32), ([as_label(values[0], first_row)], first_row)
+        return _FIRST, ([as_label(values[0], first_row)], first_row)
     labels, places = _distinct_labels(values, first_row)
     return places, (labels, first_row + int((places == 1).argmax()) if labels else 0)
 

@@ -7,7 +7,7 @@ import numpy as np
 from kdstore.jit.compiling import compiled, inlined
 from kdstore.jit.memory import copy, view
 from kdstore.jit.structs import Bytes, Int32s, Int64s, Pointer
-from kdstore.pages.gather import is_zero
+from kdstore.pages.gather import is_zero, values_of
 from kdstore.pages.overlay import first_not_below
 from kdstore.pages.page import (
     RECORD_BLOCK,
@@ -132,7 +132,7 @@ def read_block(layout: LayoutView, page: Bytes, start: int, stop: int, target: R
         size = item_bytes(layout, head.columns & target.columns, place)
         if size > 0:
             values = column_at(layout, block.columns, head.columns, head.count, place)
-            copy(target.arrays[place].values + at * size, values + start * size, count * size)
+            copy(values_of(target, place) + at * size, values + start * size, count * size)
     if target.has_payloads:
         base = target.offsets[at]
         first = end_before(block.payload_ends, start) if head.has_payloads else 0
@@ -155,7 +155,7 @@ def survey(layout: LayoutView, rows: RowsView, start: int, stop: int) -> tuple[i
         runs += rows.ids[row] - 1 != rows.ids[row - 1]
     for place in range(layout.column_count):
         size = item_bytes(layout, rows.columns, place)
-        if size > 0 and not is_zero(rows.arrays[place].values + start * size, (stop - start) * size):
+        if size > 0 and not is_zero(values_of(rows, place) + start * size, (stop - start) * size):
             columns |= 1 << place
     return runs, columns, int(payloads_between(rows, start, stop) > 0)
 
@@ -180,7 +180,7 @@ def write_block(layout: LayoutView, page: Bytes, rows: RowsView, start: int, sto
     for place in range(layout.column_count):
         size = item_bytes(layout, columns, place)
         if size > 0:
-            values = rows.arrays[place].values + start * size
+            values = values_of(rows, place) + start * size
             copy(column_at(layout, block.columns, columns, count, place), values, count * size)
     if has_payloads:
         for row in range(count):

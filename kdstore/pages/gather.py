@@ -1,10 +1,23 @@
-"""Copies chosen values of any size."""
+"""Reads the columns of rows in kernels, and copies chosen values of any size."""
 
 import numpy as np
 
-from kdstore.jit.compiling import compiled, kernel
-from kdstore.jit.memory import copy, view
-from kdstore.jit.structs import Bytes, Int64s, Pointer
+from kdstore.jit.compiling import compiled, inlined, kernel
+from kdstore.jit.memory import copy, struct_view, view
+from kdstore.jit.structs import Bytes, Int64s, Pointer, Struct
+from kdstore.pages.rows import RowsView
+
+
+class _ColumnPointer(Struct):
+    values: Bytes
+
+
+_as_pointers = struct_view(_ColumnPointer)
+
+
+@inlined
+def values_of(rows: RowsView, place: int) -> Bytes:
+    return _as_pointers(rows, 0)[place].values
 
 
 @compiled

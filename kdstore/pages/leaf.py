@@ -9,7 +9,7 @@ from kdstore.jit.compiling import compiled, inlined
 from kdstore.jit.memory import clear, copy, view
 from kdstore.jit.simd import LANES, first_lanes, largest, load, maximum, minimum, smallest, splat, where
 from kdstore.jit.structs import Bytes, Int32s, Int64s, Pointer
-from kdstore.pages.gather import gather, is_zero
+from kdstore.pages.gather import gather, is_zero, values_of
 from kdstore.pages.page import (
     Entry,
     LayoutView,
@@ -124,7 +124,7 @@ def read_leaf(space: Space, layout: LayoutView, leaf: Bytes, target: RowsView) -
     for place in range(layout.column_count):
         size = item_bytes(layout, head.columns & target.columns, place)
         if size > 0:
-            copy(target.arrays[place].values + at * size, column_of(layout, leaf, place), head.count * size)
+            copy(values_of(target, place) + at * size, column_of(layout, leaf, place), head.count * size)
     target.count += head.count
 
 
@@ -137,7 +137,7 @@ def append_to_leaf(space: Space, layout: LayoutView, leaf: Bytes, rows: RowsView
     for place in range(layout.column_count):
         size = item_bytes(layout, rows.columns & ~head.columns, place)
         for i in range(count if size > 0 else 0):
-            if not is_zero(rows.arrays[place].values + chosen[i] * size, size):
+            if not is_zero(values_of(rows, place) + chosen[i] * size, size):
                 return False
     for i in range(count):
         for axis in range(layout.tree_dim):
@@ -154,7 +154,7 @@ def _append_columns(layout: LayoutView, leaf: Bytes, rows: RowsView, chosen: Poi
     for place in range(layout.column_count):
         size = item_bytes(layout, head.columns & rows.columns, place)
         if size > 0:
-            gather(column_of(layout, leaf, place) + head.count * size, rows.arrays[place].values, size, chosen, count)
+            gather(column_of(layout, leaf, place) + head.count * size, values_of(rows, place), size, chosen, count)
     head.count += count
 
 

@@ -2,28 +2,28 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 
 from kdstore import budget, pages
-from kdstore.jit.structs import Bytes, Int64s, Struct, address_of
+from kdstore.jit.structs import Bytes, Int64s, Struct
 from kdstore.results import Array, Ints
-from kdstore.storage.layout import Column
+from kdstore.storage.layout import MAX_COLUMNS, Column
+
+_COLUMN_FIELDS = [f"column_{place}" for place in range(MAX_COLUMNS)]
+_ColumnPointers: Any = type(
+    "ColumnPointers", (Struct,), {"__module__": __name__, "__annotations__": dict.fromkeys(_COLUMN_FIELDS, Bytes)}
+)
 
 
-class ColumnView(Struct):
-    values: Bytes
-
-
-class RowsView(Struct):
-    """`Rows`, for kernels. One that fills them appends at `count`."""
+class RowsView(_ColumnPointers):  # type: ignore[misc]
+    """`Rows`, for kernels. It begins with a pointer for each column: see `values_of`. Kernels append at `count`."""
 
     count: int
     points: Bytes
     ids: Int64s
     columns: int  # a bit for each that is there
-    arrays: Annotated[Any, ColumnView]  # by place
     has_payloads: bool
     offsets: Int64s
     payloads: Bytes
@@ -108,12 +108,9 @@ class Rows:
     def view(self, count: int | None = None, kind: Any = RowsView) -> Any:
         """Return the rows for a kernel, as a `RowsView` or a subclass. It keeps their arrays alive."""
         view = kind(count=len(self.ids) if count is None else count, points=self.points, ids=self.ids)
-        if self.columns:
-            arrays = np.zeros(max(self.columns).place + 1, ColumnView.dtype)
-            for column, values in self.columns.items():
-                arrays[column.place] = (address_of(values),)
-                view.columns |= 1 << column.place
-            view.arrays, vars(view)["owner"] = arrays, self.columns
+        for column, values in self.columns.items():
+            setattr(view, _COLUMN_FIELDS[column.place], values)
+            view.columns |= 1 << column.place
         if self.offsets is not None:
             view.set(has_payloads=True, offsets=self.offsets, payloads=self.payloads)
         return view

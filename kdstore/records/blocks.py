@@ -18,6 +18,7 @@ from kdstore.pages.block import (
     survey,
     write_block,
 )
+from kdstore.pages.gather import values_of
 from kdstore.pages.overlay import first_not_below
 from kdstore.pages.page import LayoutView, head_of, item_bytes, scramble
 from kdstore.pages.pager import Pager, fetch_block
@@ -48,7 +49,7 @@ def _append_rows(layout: LayoutView, source: RowsView, start: int, stop: int, ta
     for place in range(layout.column_count):
         size = item_bytes(layout, source.columns & target.columns, place)
         if size > 0:
-            copy(target.arrays[place].values + at * size, source.arrays[place].values + start * size, count * size)
+            copy(values_of(target, place) + at * size, values_of(source, place) + start * size, count * size)
     if target.has_payloads:
         base, first = target.offsets[at], source.offsets[start] if source.has_payloads else 0
         for i in range(1, count + 1):
@@ -199,7 +200,7 @@ def fingerprint(layout: LayoutView, coordinates: Int64s, width: int, records: Ro
         for place in range(layout.column_count):
             size, word = item_bytes(layout, records.columns, place), 0
             for at in range(row * size, row * size + size):
-                word = word << 8 | records.arrays[place].values[at]
+                word = word << 8 | values_of(records, place)[at]
             mixed += scramble(word, 1 + layout.dim + place)
         total += scramble(scramble(mixed, 1), 2)
     return total

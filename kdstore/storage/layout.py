@@ -22,6 +22,7 @@ ID_BYTES = 8
 ENTRY_BYTES = 56
 MAX_FANOUT = 64
 MAX_HEIGHT = 126
+MAX_COLUMNS = 7  # a page's head has a bit for each
 # A longer payload overflows from its record block to a key of its own.
 INLINE_PAYLOAD_BYTES = 512
 
@@ -55,7 +56,6 @@ def _derived() -> Any:
 
 @dataclass(frozen=True)
 class Layout:
-    # A page's head has bits for 7 columns.
     schema: ClassVar[tuple[Column, ...]] = (LABELS,)
 
     dim: int
