@@ -107,7 +107,8 @@ class Rows:
 
     def view(self, count: int | None = None, kind: Any = RowsView) -> Any:
         """Return the rows for a kernel, as a `RowsView` or a subclass. It keeps their arrays alive."""
-        view = kind(count=len(self.ids) if count is None else count, points=self.points, ids=self.ids)
+        view = kind()
+        view.count, view.points, view.ids = len(self.ids) if count is None else count, self.points, self.ids
         for column, values in self.columns.items():
             setattr(view, _COLUMN_FIELDS[column.place], values)
             view.columns |= 1 << column.place

@@ -57,8 +57,9 @@ class Labels(ColumnKind):
 
 
 def decode(reader: Reader, codes: Array) -> list[Label | None]:
-    greatest = int(codes.max(initial=0))
-    if codes.min(initial=0) < 0 or greatest > reader.header.labels:
+    # For a few codes, `argmax` is many times quicker than `max`.
+    least, greatest = (codes.item(codes.argmin()), codes.item(codes.argmax())) if len(codes) else (0, 0)
+    if least < 0 or greatest > reader.header.labels:
         raise CorruptStoreError("a stored record has a label that is not in the dictionary")
     stored, labels = _load(reader), reader.environment.labels
     if greatest <= stored:

@@ -132,8 +132,7 @@ def encode(reader: Reader, writer: Writer, checked: CheckedRows) -> Rows:
     if not checked.has_ids:
         if header.next_id + count - 1 > MAX_ID:
             raise InvalidInputError(f"no ids are left above {header.next_id - 1}: give these records ids of their own")
-        ids = np.arange(count)
-        ids += min(header.next_id, MAX_ID)
+        ids = np.arange(header.next_id, header.next_id + count, dtype=np.int64)
     rows = Rows(checked.points, ids, {})
     for column, values in checked.columns.items():
         if (encoded := columns.KINDS[column.kind].encode(reader, writer, values, checked.extras[column])) is not None:
@@ -141,7 +140,7 @@ def encode(reader: Reader, writer: Writer, checked: CheckedRows) -> Rows:
     if checked.packed is not None and any(checked.packed):
         payloads.attach(writer, rows, checked.packed)
     if count:
-        header.next_id = max(header.next_id, 1 + int(ids.max() if checked.has_ids else ids[-1]))
+        header.next_id = max(header.next_id, 1 + ids.item(ids.argmax() if checked.has_ids else -1))
     return rows
 
 
