@@ -1,4 +1,4 @@
-"""Queries and loads on Dask collections. Each task opens the store by its path."""
+"""Runs queries and loads on Dask collections. Each task opens the store by its path."""
 
 import pickle
 import re
@@ -26,25 +26,25 @@ __all__ = ["LazyNeighbors", "classify", "count_box", "count_within", "load", "ne
 
 
 class LazyNeighbors(NamedTuple):
-    """Dask arrays of shape `(n, k)`. Compute both in one call, or the search runs twice."""
+    """Holds Dask arrays of shape `(n, k)`. Compute both in one call, or the search runs twice."""
 
     distances: Any
     ids: Any
 
 
 def nearest(db: Store, x: Any, k: int = 1, **options: Any) -> LazyNeighbors:
-    """`db.nearest` on each block of a Dask array of shape `(n, dim)`."""
+    """Run `db.nearest` on each block of a Dask array of shape `(n, dim)`."""
     pairs = _map(db, "nearest", [_as_points(db, x, "x")], {"k": k, **options})
     return LazyNeighbors(pairs["distance"], pairs["id"])
 
 
 def classify(db: Store, x: Any, k: int = 5, **options: Any) -> Any:
-    """`db.classify` on each block."""
+    """Run `db.classify` on each block."""
     return _map(db, "classify", [_as_points(db, x, "x")], {"k": k, **options})
 
 
 def count_within(db: Store, x: Any, radius: Any, **options: Any) -> Any:
-    """`db.count_within` on each block. `radius` is a number, or an array with one for each query."""
+    """Run `db.count_within` on each block. `radius` is a number, or an array with one for each query."""
     x = _as_points(db, x, "x")
     if is_bare(radius):
         return _map(db, "count_within", [x], {"radius": as_distance(radius, "radius"), **options})
@@ -52,7 +52,7 @@ def count_within(db: Store, x: Any, radius: Any, **options: Any) -> Any:
 
 
 def count_box(db: Store, lo: Any, hi: Any, **options: Any) -> Any:
-    """`db.count_box` on each block of two arrays of corners."""
+    """Run `db.count_box` on each block of two arrays of corners."""
     lo = _as_points(db, lo, "lo")
     return _map(db, "count_box", [lo, _aligned(_as_points(db, hi, "hi"), lo, "hi", ndim=2)], options)
 
@@ -169,7 +169,7 @@ def _frame_blocks(db: Store, frame: Any, coords: Any, ids: Any, labels: Any, pay
 
 def _frame_to_batch(coords: list[Any], ids: Any, labels: Any, payloads: list[Any], frame: Any) -> Batch:
     def values(name: Any) -> list[Any]:
-        """With None for each of pandas' kinds of missing value."""
+        """List a column's values, with None for each of pandas' kinds of missing value."""
         return list(frame[name].astype(object).where(frame[name].notna(), None))
 
     rows = zip(*map(values, payloads), strict=True)
@@ -186,7 +186,7 @@ def _as_names(names: Any) -> list[Any]:
 
 
 def _as_points(db: Store, points: Any, what: str) -> Any:
-    """In blocks of whole rows."""
+    """Check a Dask array of points, and return it in blocks of whole rows."""
     _require_store(db)
     if not isinstance(points, da.Array):
         raise InvalidInputError(
@@ -198,7 +198,7 @@ def _as_points(db: Store, points: Any, what: str) -> Any:
 
 
 def _aligned(values: Any, points: Any, what: str, ndim: int = 1) -> Any:
-    """`values`, cut at the same rows as `points`."""
+    """Return `values` as a Dask array, cut at the same rows as `points`."""
     if not isinstance(values, da.Array):
         require_no_unit(values, what)
         # NumPy would turn a list of numbers and text into text, and a list of lists into a matrix.

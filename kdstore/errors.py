@@ -1,8 +1,8 @@
-"""Every exception that kdstore raises."""
+"""Defines every exception that kdstore raises."""
 
 
 class Error(Exception):
-    """The base of all kdstore errors."""
+    """This is the base of all kdstore errors."""
 
 
 class InvalidInputError(Error, ValueError):

@@ -1,4 +1,4 @@
-"""Importing the libraries that only an extra installs."""
+"""Imports the libraries that only an extra installs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,7 +24,7 @@ class MissingExtraError(Error, ImportError):
 
 @contextmanager
 def needing(extra: str) -> Iterator[None]:
-    """If an import in the block fails, say how to install `extra`."""
+    """Say how to install `extra` if an import in the block fails."""
     try:
         yield
     except ImportError as error:

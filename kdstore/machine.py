@@ -1,4 +1,4 @@
-"""The cores and memory that this process may use."""
+"""Finds the cores and memory that this process may use."""
 
 import os
 import re

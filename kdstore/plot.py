@@ -1,9 +1,7 @@
-"""Pictures of a store: its points, the tree's cells, and the work of one search. Needs the `plot` extra."""
-
-from __future__ import annotations
+"""Draws a store's points, the tree's cells, and the work of one search. It needs the `plot` extra."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,9 +11,8 @@ from kdstore.extras import require
 from kdstore.formats.streams import FilePath, new_file, suffix
 from kdstore.inputs.arguments import as_queries
 from kdstore.results import Array, Cells
-
-if TYPE_CHECKING:
-    from kdstore import Snapshot, Store
+from kdstore.store.store import Store
+from kdstore.store.views import Snapshot
 
 _PICTURE_TYPES = ("png", "svg", "pdf", "jpg")
 _POINT, _CELL, _VISITED, _QUERY = "#6b7785", "#0b57d0", "#f5a623", "#d7263d"
@@ -38,7 +35,7 @@ def figure(
     cells: int = 512,
     points: int = 200_000,
 ) -> Any:
-    """A Matplotlib figure of about `points` points and at most `cells` cells.
+    """Draw a Matplotlib figure of about `points` points and at most `cells` cells.
 
     `axes` are the two to draw, by name or by number from 1. With `query`, a second panel shows its `k`
     neighbours and the leaves that the search had to scan.
@@ -63,10 +60,10 @@ def figure(
         picture.set_size_inches(height * sum(widths) + 0.5, height + 0.6)
         panels = picture.subplots(1, len(widths), width_ratios=widths, squeeze=False)[0]
 
-        cut = view.cells(cells) if cells else None
         _draw_points(panels[0], _project(sample, plane))
         title = f"{len(view):,} points" + f" ({len(sample):,} drawn)" * (len(sample) < len(view))
-        if cut is not None:
+        if cells:
+            cut = view.cells(cells)
             _draw_cells(panels[0], cut, plane, facecolor="none", edgecolor=_CELL, linewidth=0.35, alpha=0.8, zorder=3)
             title += f" in {len(cut.counts):,} cells"
         panels[0].set_title(title, fontsize="medium")
@@ -96,7 +93,7 @@ def _plane(names: list[str], axes: Sequence[str | int] | None) -> list[int]:
 
 
 def _project(points: Array, plane: list[int], height: float = 0.0) -> Array:
-    """Points as (across, up). Those of one dimension lie at `height`."""
+    """Return points as (across, up). Those of one dimension lie at `height`."""
     flat = points[:, plane].astype(np.float64)
     return flat if len(plane) == 2 else np.column_stack([flat, np.full(len(flat), height)])
 
@@ -127,18 +124,14 @@ def _draw_search(panel: Any, view: Snapshot, query: Array, k: int, plane: list[i
     panel.set_xlim(lo[plane[0]], hi[plane[0]])
     panel.set_ylim((lo[plane[1]], hi[plane[1]]) if len(plane) == 2 else (-1.2, 1.2))
 
-    _draw_points(panel, _project(_points_in(view, lo, hi, most_points), plane))
+    if view.count_box(lo, hi) <= most_points:
+        around = view.get(view.box(lo, hi), payloads=False).points
+    else:
+        around = view.sample(max(most_points, 1))
+    _draw_points(panel, _project(around, plane))
     shade = max(0.02, min(0.3, 3 / max(len(leaves.counts), 1)))
     _draw_cells(panel, leaves, plane, facecolor=(_VISITED, shade), edgecolor=_VISITED, label="leaves scanned")
     panel.plot(*_project(neighbours, plane).T, "o", markersize=5, color=_QUERY, label="neighbours", zorder=4)
     _draw_query(panel, query, plane)
     panel.set_title(f"{len(neighbours)} nearest, found by scanning {leaves.counts.sum():,} points", fontsize="medium")
     panel.legend(loc="upper right", fontsize="small")
-
-
-def _points_in(view: Snapshot, lo: Array, hi: Array, most: int) -> Array:
-    if view.count_box(lo, hi) <= most:
-        points: Array = view.get(view.box(lo, hi), payloads=False).points
-    else:
-        points = view.sample(max(most, 1))
-    return points

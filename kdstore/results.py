@@ -1,4 +1,4 @@
-"""The plain values that go into and come out of a store."""
+"""Defines the plain values that go into and come out of a store."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ Label = int | str
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """Records as columns. When read, `labels` and `payloads` are lists with None where absent."""
+    """Holds records as columns. When read, `labels` and `payloads` are lists with None where absent."""
 
     points: Any
     ids: Any = None
@@ -27,7 +27,7 @@ class Batch:
 
 
 class Neighbors(NamedTuple):
-    """Distances and the ids that they belong to."""
+    """Holds distances and the ids that they belong to."""
 
     distances: Floats
     ids: Ints
@@ -35,7 +35,7 @@ class Neighbors(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Groups(Sequence[Any]):
-    """The answers to many queries: query i owns `ids[offsets[i]:offsets[i + 1]]`."""
+    """Holds the answers to many queries: query i owns `ids[offsets[i]:offsets[i + 1]]`."""
 
     ids: Ints
     offsets: Ints
@@ -59,7 +59,7 @@ class Groups(Sequence[Any]):
 
 
 class Progress(NamedTuple):
-    """How far a long call has come. `done` and `total` count records within the stage."""
+    """Tells how far a long call has come. `done` and `total` count records within the stage."""
 
     stage: str
     done: int
@@ -74,7 +74,7 @@ def ignore_progress(progress: Progress) -> None:
 
 
 class Fault(NamedTuple):
-    """Something that `check` found wrong. `page` is a tree page's number, where one is to blame."""
+    """Describes something that `check` found wrong. `page` is a tree page's number, where one is to blame."""
 
     page: int | None
     problem: str
@@ -84,7 +84,7 @@ class Fault(NamedTuple):
 
 
 class Cells(NamedTuple):
-    """Subtrees as tight boxes: `lo` and `hi` are `(n, dim)`, `counts` the records in each."""
+    """Describes subtrees as tight boxes: `lo` and `hi` are `(n, dim)`, `counts` the records in each."""
 
     lo: Floats
     hi: Floats

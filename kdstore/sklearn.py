@@ -1,4 +1,4 @@
-"""scikit-learn estimators that keep their samples in a store."""
+"""These scikit-learn estimators keep their samples in a store."""
 
 from typing import Any, Self
 
@@ -29,7 +29,7 @@ _METRIC_ALIASES = {"l1": "manhattan", "cityblock": "manhattan", "l2": "euclidean
 
 
 class _Neighbors(BaseEstimator):  # type: ignore[misc]
-    """`fit` always makes a temporary store of its own, so clones never meet and no user's store is replaced."""
+    """Finds neighbours. `fit` makes a temporary store, so clones never meet and no user's store is replaced."""
 
     n_neighbors: int
     metric: str | float
@@ -47,14 +47,14 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
         return len(self.store_)
 
     def kneighbors(self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True) -> Any:
-        """Distances and ids, which after `fit` are row numbers. Without X, each sample's neighbours but itself."""
+        """Return distances and ids, which after `fit` are row numbers. Without X, find each sample's nearest others."""
         check_is_fitted(self)
         with self.store_.snapshot() as view:
             found = self._search(view, X, self.n_neighbors if n_neighbors is None else n_neighbors)
         return found if return_distance else found.ids
 
     def kneighbors_graph(self, X: Any = None, n_neighbors: int | None = None, mode: str = "connectivity") -> Any:
-        """A sparse matrix with a row for each query and a column for each id."""
+        """Return a sparse matrix with a row for each query and a column for each id."""
         as_choice(mode, "mode", *_MODES)
         distances, ids = self.kneighbors(X, n_neighbors)
         values = distances.ravel() if mode == "distance" else np.ones(ids.size)
@@ -67,7 +67,7 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
         return hasattr(self, "store_")
 
     def __getstate__(self) -> dict[str, Any]:
-        """A temporary store will be gone by the time that the pickle is read, so its records go along."""
+        """Pack a temporary store's records too, since it will be gone by the time that the pickle is read."""
         state = dict(super().__getstate__())
         if "store_" in state and is_temporary(self.store_):
             store = state.pop("store_")
@@ -158,7 +158,7 @@ class KNeighborsClassifier(ClassifierMixin, _Neighbors):  # type: ignore[misc]
 
     @classmethod
     def from_store(cls, store: Store, **params: Any) -> Self:
-        """A fitted classifier on a store's labelled records. `partial_fit` adds to that store; `fit` lets go of it."""
+        """Make a classifier of a store's labelled records. `partial_fit` adds to that store; `fit` lets go of it."""
         if not isinstance(store, Store):
             raise InvalidInputError(f"from_store takes what kdstore.open returns, not {show(store)}")
         if fixed := sorted(params.keys() & {"metric", "p", "dtype"}):
@@ -199,7 +199,7 @@ class KNeighborsClassifier(ClassifierMixin, _Neighbors):  # type: ignore[misc]
         return self
 
     def predict(self, X: Any) -> Array:
-        """Of tied classes the first in `classes_` wins, as in scikit-learn, and unlike in `Store.classify`."""
+        """Return each query's class. A tie goes to the first in `classes_`, as in scikit-learn but not `classify`."""
         places, weights = self._ballots(X)
         winners = np.empty(len(places), np.int64)
         step = max(1, 2**22 // len(self.classes_))  # a whole table of queries by classes may not fit
@@ -209,19 +209,19 @@ class KNeighborsClassifier(ClassifierMixin, _Neighbors):  # type: ignore[misc]
         return self.classes_[winners]
 
     def predict_proba(self, X: Any) -> Floats:
-        """Each class's share of the vote, in the order of `classes_`."""
+        """Return each class's share of the vote, in the order of `classes_`."""
         votes = self._tally(*self._ballots(X))
         votes /= votes.sum(axis=1, keepdims=True)
         return votes
 
     def _eligible_labels(self) -> list[Any] | None:
-        """A user's store may have unlabelled records, and gain labels that have no column in `predict_proba`."""
+        """List the labels that may vote. A user's store may have unlabelled records, or labels not in `classes_`."""
         if not self._is_borrowed:
             return None
         return [label if isinstance(label, str) else int(label) for label in self.classes_.tolist()]
 
     def _ballots(self, X: Any) -> tuple[Ints, Floats]:
-        """For each neighbour, its class's place in `classes_` and the weight of its vote."""
+        """Return, for each neighbour, its class's place in `classes_` and the weight of its vote."""
         check_is_fitted(self)
         with self.store_.snapshot() as view:
             distances, ids = self._search(view, X, self.n_neighbors)
@@ -232,8 +232,8 @@ class KNeighborsClassifier(ClassifierMixin, _Neighbors):  # type: ignore[misc]
 
     def _tally(self, places: Ints, weights: Floats) -> Floats:
         queries, classes = len(places), len(self.classes_)
-        cells = places + classes * np.arange(queries)[:, None]
-        votes = np.bincount(cells.ravel(), weights.ravel(), queries * classes)
+        bins = places + classes * np.arange(queries)[:, None]
+        votes = np.bincount(bins.ravel(), weights.ravel(), queries * classes)
         return votes.astype(np.float64, copy=False).reshape(queries, classes)
 
 
@@ -270,13 +270,12 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _
 
     def transform(self, X: Any) -> Any:
         # A fitted sample is its own nearest, at 0, so by scikit-learn's convention distances come with one more.
-        return self.kneighbors_graph(
-            X, as_count(self.n_neighbors, "n_neighbors") + (self.mode == "distance"), self.mode
-        )
+        k = as_count(self.n_neighbors, "n_neighbors") + (self.mode == "distance")
+        return self.kneighbors_graph(X, k, self.mode)
 
 
 def _samples(view: Reads, labels: list[Any] | None) -> tuple[Array, Ints]:
-    """The points and their ids, in order of id."""
+    """Return the points and their ids, in order of id."""
     ids = np.sort(view.box(np.full(view.dim, -np.inf), np.full(view.dim, np.inf), labels=labels))
     return view.get(ids, payloads=False).points, ids
 

@@ -1,4 +1,4 @@
-"""Stores that last only as long as their handle."""
+"""Makes stores that last only as long as their handle."""
 
 import os
 import shutil
@@ -18,7 +18,7 @@ _MARK = "delete-when-unlocked"
 
 
 def temporary_store(directory: Any, **settings: Any) -> kdstore.Store:
-    """A new store in a folder of its own, under `directory` or else the system's temporary folder."""
+    """Create a store in a folder of its own, under `directory` or else the system's temporary folder."""
     parent = tempfile.gettempdir() if directory is None else as_path(directory)
     with translated(parent):
         os.makedirs(parent, exist_ok=True)
@@ -47,7 +47,7 @@ def _remove(folder: Path, claim: Descriptor) -> None:
 
 
 def _remove_abandoned(parent: str) -> None:
-    """A killed process leaves its folders behind, but not its locks on them."""
+    """Remove the folders of killed processes, which leave them behind but no longer lock them."""
     for folder in Path(parent).glob(f"{_PREFIX}*"):
         with suppress(OSError):
             if (folder / _MARK).exists() and (claim := Descriptor().open(str(folder))).lock(deadline=0):

@@ -1,4 +1,4 @@
-"""Threads that last for one call, so that a fork or an exit finds no pool.
+"""Runs work on threads that last for one call, so that a fork or an exit finds no pool.
 
 Ctrl-C can interrupt the Python code in `threading` and `queue` while it holds a lock. These use bare locks alone.
 """
@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 
 
 class Stop:
-    """A flag that asks threads to give up their work."""
+    """Asks threads to give up their work."""
 
     def __init__(self) -> None:
         self._is_set = False
@@ -26,7 +26,7 @@ class Stop:
 
 
 class Job:
-    """Work that is done at most once: on a thread of its own if that gets to it first, or else by `finish`."""
+    """Does some work at most once: on a thread of its own if that gets to it first, or else by `finish`."""
 
     def __init__(self, work: Callable[[], object]) -> None:
         self._work: Callable[[], object] | None = work
@@ -51,7 +51,7 @@ class Job:
 
 
 def cancel_all(jobs: Sequence[Job]) -> None:
-    """Return only when no job is running, since the caller is about to free what they use. Ctrl-C is raised after."""
+    """Cancel the jobs, and wait even through Ctrl-C until none runs: the caller is about to free what they use."""
     try:
         for job in reversed(jobs):
             job.cancel()

@@ -1,4 +1,4 @@
-"""The `kdstore` command. Heavy libraries are imported where they are used, to keep `info` quick."""
+"""Defines the `kdstore` command. Heavy libraries are imported where they are used, to keep `info` quick."""
 
 import logging
 import os
@@ -16,12 +16,7 @@ from kdstore.errors import CorruptStoreError, Error
 from kdstore.formats.text import printable
 
 
-class _Failure(click.ClickException):
-    def __init__(self, error: BaseException) -> None:
-        super().__init__(printable(str(error) or type(error).__name__))
-
-
-class _Damage(_Failure):
+class _Damage(click.ClickException):
     exit_code = DAMAGED
 
 
@@ -44,10 +39,9 @@ class _Main(click.Group):
             # The reader has all it wants. Python would complain again when it flushes on exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             ctx.exit(0)
-        except CorruptStoreError as error:
-            raise _Damage(error) from error
         except (Error, OSError, MemoryError) as error:
-            raise _Failure(error) from error
+            failure = _Damage if isinstance(error, CorruptStoreError) else click.ClickException
+            raise failure(printable(str(error) or type(error).__name__)) from error
         finally:
             for number in endings:
                 signal.signal(number, signal.SIG_DFL)

@@ -1,4 +1,4 @@
-"""Commands that look after a store. All are safe while applications have it open."""
+"""These commands look after a store. All are safe while applications have it open."""
 
 from typing import Any
 

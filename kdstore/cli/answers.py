@@ -1,6 +1,4 @@
-"""What the query commands share: their questions, one snapshot to ask, and the rows of the answer."""
-
-from __future__ import annotations
+"""Reads a query command's questions, puts them to one snapshot, and turns the answers into rows."""
 
 import re
 import sys
@@ -42,7 +40,7 @@ from_file = arguments.together(
 
 @dataclass
 class Session:
-    """A snapshot, and what a command's shared options say about asking it and about printing."""
+    """Asks a snapshot and prints the answers, as a command's shared options direct."""
 
     store: str
     view: kdstore.Snapshot
@@ -90,7 +88,7 @@ class Session:
             self.write(chunks())
 
     def rows(self, hits: Groups, first_query: int | None) -> Iterator[Columns]:
-        """A row for each hit. With numbered queries, one that has no hits gets a row without an id."""
+        """Yield a row for each hit. With numbered queries, one that has no hits gets a row without an id."""
         ids, distances, counts = hits.ids, hits.distances, np.diff(hits.offsets)
         queries = None
         if first_query is not None:
@@ -157,7 +155,7 @@ def _labels(view: kdstore.Snapshot, text: str, label_type: str | None) -> list[L
 
 
 def numbered(columns: Columns, first_query: int | None) -> Columns:
-    """Columns with one row a query, led by the queries' numbers if they have any."""
+    """Put the queries' numbers, if they have any, before columns that have a row for each query."""
     if first_query is None:
         return columns
     count = len(next(iter(columns.values())))
@@ -165,7 +163,7 @@ def numbered(columns: Columns, first_query: int | None) -> Columns:
 
 
 def portions(points: Array, hits: int | Ints, first_query: int | None) -> Iterator[tuple[Array, int | None]]:
-    """Cut queries with so many hits each into runs whose answers fit in memory. There is always one."""
+    """Cut queries with so many hits each into one or more runs whose answers fit in memory."""
     hits = np.broadcast_to(hits, len(points))
     cuts = np.flatnonzero(np.diff((np.cumsum(hits) - hits) // HITS_AT_ONCE)) + 1
     for start, stop in pairwise([0, *cuts.tolist(), len(points)]):

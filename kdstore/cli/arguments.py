@@ -1,4 +1,4 @@
-"""The kinds of argument, and the options that several commands share."""
+"""Parses each kind of argument, and declares the options that several commands share."""
 
 import codecs
 import re
@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
-from kdstore.formats.reader import READ_TYPES
+from kdstore.formats.point_file import READ_TYPES
 from kdstore.formats.writers import WRITERS
 from kdstore.space import NAMED
 
@@ -125,7 +125,7 @@ def _encoding(text: str) -> str:
 
 
 def typed_label(text: str, label_type: str | None) -> int | str:
-    """A label from the command line, as the kind that the store holds."""
+    """Convert a label from the command line to the kind that the store holds."""
     if label_type != "int":
         return text
     try:
@@ -147,17 +147,10 @@ timeout = click.option(
     help="How long to wait for another writer; by default, until it is done.",
 )
 label_type = click.option(
-    "--label-type",
-    type=click.Choice(["int", "str"]),
-    help="By default, int if the labels are plain integers.",
+    "--label-type", type=click.Choice(["int", "str"]), help="By default, int if the labels are plain integers."
 )
 settings = together(
-    click.option(
-        "--metric",
-        type=_metric,
-        metavar="M",
-        help=f"For a new store: {', '.join(NAMED)}, or a Minkowski p.",
-    ),
+    click.option("--metric", type=_metric, metavar="M", help=f"For a new store: {', '.join(NAMED)}, or a Minkowski p."),
     click.option("--dtype", type=click.Choice(["float64", "float32", "uint8"]), help="For a new store."),
 )
 # These are fields of ReadOptions.

@@ -1,9 +1,9 @@
-"""What commands say: results on standard output, notes and progress on standard error."""
+"""Prints what commands say: results on standard output, notes and progress on standard error."""
 
 import logging
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import Any
 
@@ -15,7 +15,7 @@ from kdstore.formats.streams import new_file, suffix
 from kdstore.formats.text import inert, printable, to_json
 from kdstore.formats.writers import WRITERS
 from kdstore.lazy import import_module
-from kdstore.results import OnProgress, Progress
+from kdstore.results import OnProgress, Progress, ignore_progress
 
 DAMAGED = 3
 """The exit status for a damaged store."""
@@ -37,28 +37,24 @@ class NoteHandler(logging.Handler):
 
 @contextmanager
 def progress_bar(shown: bool = True) -> Iterator[OnProgress]:
-    """A callback that draws a bar for each stage, with a rate and the time left, on a terminal only."""
+    """Yield a callback that draws a bar for each stage, with a rate and the time left, on a terminal only."""
     if not (shown and sys.stderr.isatty()):
-        yield lambda progress: None
+        yield ignore_progress
         return
     tqdm = import_module("tqdm").tqdm
-
     bar: Any = None
 
     def draw(progress: Progress) -> None:
         nonlocal bar
         if bar is None or bar.desc != progress.stage:
-            if bar is not None:
-                bar.close()
+            on_screen.close()
             bar = tqdm(desc=progress.stage, initial=progress.done, unit="", unit_scale=True, leave=False)
+            on_screen.push(bar)
         bar.total = progress.total and max(progress.total, progress.done)
         bar.update(progress.done - bar.n)
 
-    try:
+    with ExitStack() as on_screen:
         yield draw
-    finally:
-        if bar is not None:
-            bar.close()
 
 
 def write_rows(
@@ -81,7 +77,7 @@ def write_rows(
 
 
 def write_facts(facts: Mapping[str, Any], format_: str | None) -> None:
-    """One object: a line a field, as a table."""
+    """Print one object. As a table, it has a line for each key."""
     if format_ in (None, "table"):
         width = max(map(len, facts), default=0)
         click.echo("\n".join(f"{key:<{width}}  {_readable(key, value)}" for key, value in facts.items()))
@@ -92,19 +88,19 @@ def write_facts(facts: Mapping[str, Any], format_: str | None) -> None:
 
 
 def write_list(entries: Sequence[Mapping[str, Any]], keys: Sequence[str], format_: str | None) -> None:
-    """Flat objects: a row each."""
+    """Print a row for each object."""
     if format_ == "json":
         click.echo(to_json(entries))
         return
 
-    def cell(value: Any) -> Any:
+    def field(value: Any) -> Any:
         if isinstance(value, list | dict):
             return to_json(value)
         if format_ == "csv":
             return inert(printable(value)) if isinstance(value, str) else value
         return _readable("", value)
 
-    write_rows([{key: np.array([cell(entry.get(key)) for entry in entries], object) for key in keys}], None, format_)
+    write_rows([{key: np.array([field(entry.get(key)) for entry in entries], object) for key in keys}], None, format_)
 
 
 def _readable(key: str, value: Any) -> str:

@@ -1,6 +1,4 @@
-"""Opening a store that a command may have to create."""
-
-from __future__ import annotations
+"""Opens a store that a command may have to create."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,7 +11,7 @@ from kdstore.store.settings import as_path
 
 
 def is_vacant(path: str) -> bool:
-    """Whether opening `path` with settings would create a store."""
+    """Tell whether opening `path` with settings would create a store."""
     return Directory(as_path(path)).is_vacant()
 
 

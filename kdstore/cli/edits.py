@@ -1,4 +1,4 @@
-"""Commands that change single records."""
+"""These commands change single records."""
 
 import json
 from itertools import chain
@@ -12,7 +12,7 @@ from kdstore.cli import arguments
 from kdstore.cli.arguments import Point, command
 from kdstore.cli.console import counted, note, write_facts, write_rows
 from kdstore.cli.creating import describe, is_vacant, new_store
-from kdstore.formats import cells
+from kdstore.formats import fields
 
 
 def _json(text: str) -> list[Any]:
@@ -55,7 +55,7 @@ def insert(
         arguments.require_dim(db.dim, *points)
         columns: dict[str, Any] = {"payloads": None if payload is None else payload * len(points)}
         if label is not None:
-            label_type = label_type or db.info()["label_type"] or cells.label_type([label], text=True)
+            label_type = label_type or db.info()["label_type"] or fields.label_type([label], text=True)
             columns["labels"] = arguments.typed_label(label, label_type)
         if upsert:
             db.upsert(list(points), ids, **columns)
@@ -73,11 +73,7 @@ def insert(
 @arguments.memory
 @arguments.timeout
 def delete(
-    store: str,
-    ids: tuple[list[int], ...],
-    box: tuple[Point, Point] | None,
-    format_: str | None,
-    **options: Any,
+    store: str, ids: tuple[list[int], ...], box: tuple[Point, Point] | None, format_: str | None, **options: Any
 ) -> None:
     """Delete records by id or by box, and print how many there were."""
     if bool(ids) == bool(box):

@@ -1,6 +1,4 @@
-"""Commands that read and write files: import, export and plot."""
-
-from __future__ import annotations
+"""These commands read and write files: import, export and plot."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -19,7 +17,7 @@ from kdstore.cli.console import counted, note, progress_bar
 from kdstore.cli.creating import describe, is_vacant, new_store
 from kdstore.errors import InvalidInputError
 from kdstore.formats.exporter import EXPORT_TYPES
-from kdstore.formats.reader import refuse_unused
+from kdstore.formats.point_file import refuse_unused
 from kdstore.formats.text import printable
 from kdstore.plot import save
 from kdstore.results import Batch, OnProgress, Progress
@@ -49,17 +47,16 @@ def import_(store: str, files: tuple[str, ...], memory: str, timeout: float | No
     """
     options = formats.ReadOptions(**reading)
     refuse_unused(options, files)
+    limits: dict[str, Any] = {"memory": memory, "timeout": timeout}
     with ExitStack() as stack:
         if created := is_vacant(store):
-            first = stack.enter_context(formats.Reader(files[0], options))
-            settings: dict[str, Any] = {"dim": first.dim, "dtype": first.dtype, "metric": first.metric}
-            db = stack.enter_context(new_store(store, **settings, memory=memory, timeout=timeout))
+            first = stack.enter_context(formats.PointFile(files[0], options))
+            db = stack.enter_context(new_store(store, dim=first.dim, dtype=first.dtype, metric=first.metric, **limits))
         else:
-            db = kdstore.open(store, dtype=options.dtype, metric=options.metric, memory=memory, timeout=timeout)
-            stack.enter_context(db)
+            db = stack.enter_context(kdstore.open(store, dtype=options.dtype, metric=options.metric, **limits))
             label_type = options.label_type or db.info()["label_type"]
             options = replace(options, dim=db.dim, dtype=db.dtype.name, metric=db.metric, label_type=label_type)
-            first = stack.enter_context(formats.Reader(files[0], options))
+            first = stack.enter_context(formats.PointFile(files[0], options))
         if first.label is None:
             arguments.refuse_without("--label", "label_type")
         with progress_bar() as draw:
@@ -70,9 +67,9 @@ def import_(store: str, files: tuple[str, ...], memory: str, timeout: float | No
 
 
 def _batches(
-    first: formats.Reader, others: tuple[str, ...], options: formats.ReadOptions, draw: OnProgress
+    first: formats.PointFile, others: tuple[str, ...], options: formats.ReadOptions, draw: OnProgress
 ) -> Iterator[Batch]:
-    def announced(reader: formats.Reader) -> Iterator[Batch]:
+    def announced(reader: formats.PointFile) -> Iterator[Batch]:
         for message in reader.notes:
             note(f"{reader.name}: {message}")
         stage = f"reading {printable(Path(reader.name).name)}"
@@ -87,14 +84,14 @@ def _batches(
     yield from announced(first)
     label_type = first.label_type
     for path in others:
-        with formats.Reader(path, options) as reader:
+        with formats.PointFile(path, options) as reader:
             reader.label_type = label_type
             _require_alike(first, reader, options)
             yield from announced(reader)
             label_type = reader.label_type
 
 
-def _require_alike(first: formats.Reader, other: formats.Reader, options: formats.ReadOptions) -> None:
+def _require_alike(first: formats.PointFile, other: formats.PointFile, options: formats.ReadOptions) -> None:
     if other.metric != first.metric or first.dtype not in (other.dtype, "float64"):
         raise InvalidInputError(
             f"{first.name} is {first.metric} {first.dtype}, but {other.name} is {other.metric} "
@@ -118,12 +115,7 @@ def _require_alike(first: formats.Reader, other: formats.Reader, options: format
 @arguments.no_payload
 @arguments.force
 def export(
-    store: str,
-    file: str,
-    box: tuple[Point, Point] | None,
-    file_type: str | None,
-    no_payload: bool,
-    force: bool,
+    store: str, file: str, box: tuple[Point, Point] | None, file_type: str | None, no_payload: bool, force: bool
 ) -> None:
     """Write a store's records to a file.
 
@@ -147,11 +139,7 @@ def export(
 @click.option("-k", type=click.IntRange(min=1), default=10, show_default=True, help="Neighbours of the query.")
 @click.option("--cells", type=click.IntRange(min=0), default=512, show_default=True, help="Most cells drawn.")
 @click.option(
-    "--points",
-    type=click.IntRange(min=0),
-    default=200_000,
-    show_default=True,
-    help="Size of the sample drawn.",
+    "--points", type=click.IntRange(min=0), default=200_000, show_default=True, help="Size of the sample drawn."
 )
 @arguments.force
 def plot(store: str, out: str, axes: str | None, force: bool, **options: Any) -> None:

@@ -1,4 +1,4 @@
-"""Commands that ask a store something."""
+"""These commands ask a store something."""
 
 from collections.abc import Iterator
 from itertools import chain
@@ -71,8 +71,7 @@ def within(store: str, where: tuple[str, ...], count: bool, **given: Any) -> Non
                 yield numbered({"count": counts}, first)
                 return
             for part, start in portions(points, counts, first):
-                hits = s.view.within(part, radius, sort=True, **s.filters)
-                yield from s.rows(hits, start)
+                yield from s.rows(s.view.within(part, radius, sort=True, **s.filters), start)
 
         if count and point and not given["queries"]:
             s.write_count(s.view.count_within(point, radius, **s.filters))
@@ -93,9 +92,10 @@ def box(store: str, lo: Point, hi: Point, count: bool, **given: Any) -> None:
     LO and HI are its corners, and may hold -inf and inf.
     """
     with session(store, given, lo, hi) as s:
+        total = s.view.count_box(lo, hi, **s.filters)
         if count:
-            s.write_count(s.view.count_box(lo, hi, **s.filters))
-        elif s.view.count_box(lo, hi, **s.filters) <= answers.HITS_AT_ONCE:
+            s.write_count(total)
+        elif total <= answers.HITS_AT_ONCE:
             s.write_records(np.sort(s.view.box(lo, hi, **s.filters)))
         else:
             batches = s.view.iter_box(lo, hi, payloads=s.shape.payloads, **s.filters)
@@ -129,10 +129,7 @@ def get(store: str, ids: tuple[list[int], ...], **given: Any) -> None:
 @click.argument("point", type=arguments.point, required=False)
 @click.option("-k", type=click.IntRange(min=1), default=5, show_default=True, help="How many neighbours vote.")
 @click.option(
-    "--weights",
-    type=click.Choice(["uniform", "distance"]),
-    default="uniform",
-    help="Let the nearer count more.",
+    "--weights", type=click.Choice(["uniform", "distance"]), default="uniform", help="Let the nearer count more."
 )
 @answers.options
 @answers.from_file

@@ -1,4 +1,4 @@
-"""Who may read a file that is made from a store: nobody who cannot read the store."""
+"""Keeps a file that is made from a store from anyone who cannot read the store."""
 
 import os
 import stat
@@ -44,6 +44,6 @@ def _admits_group(status: os.stat_result, bit: int, group: int | None) -> bool:
 
 
 def _group_of_new_files(folder: Path) -> int | None:
-    """Return None where it depends on the system: Linux gives the process's group, and macOS the folder's."""
+    """Return the group of new files, or None if Linux (the process's) and macOS (the folder's) would differ."""
     status = folder.stat()
     return status.st_gid if status.st_mode & stat.S_ISGID or status.st_gid == os.getegid() else None

@@ -1,8 +1,9 @@
-"""Reading the formats that map straight to NumPy arrays: .npy, .fvecs and .bvecs."""
+"""Reads the formats that map straight to NumPy arrays: .npy, .fvecs and .bvecs."""
 
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 
@@ -13,22 +14,16 @@ from kdstore.results import Array
 
 def open_npy(path: str, options: ReadOptions, stack: ExitStack) -> Table:
     array = np.lib.format.open_memmap(path, mode="r")
-    if array.dtype.names and array.ndim == 1:
-        return _table(array, list(array.dtype.names))
-    if array.ndim != 2 or array.dtype.kind not in "fiu":
+    if array.ndim == 1 and array.dtype.names:
+        names = list(array.dtype.names)
+    elif array.ndim == 2 and array.dtype.kind in "fiu":
+        names = numbered(array.shape[1])
+    else:
         raise InvalidInputError(f"expected numbers of shape (n, dim), found {array.dtype} of {array.shape}")
-    return _table(array, numbered(array.shape[1]))
+    return Table(names, array_chunks(array, len(names)), total=len(array), named=array.ndim == 1, keeps_dtype=True)
 
 
-def open_fvecs(path: str, options: ReadOptions, stack: ExitStack) -> Table:
-    return _open_vectors(path, np.dtype("<f4"))
-
-
-def open_bvecs(path: str, options: ReadOptions, stack: ExitStack) -> Table:
-    return _open_vectors(path, np.dtype("u1"))
-
-
-def _open_vectors(path: str, dtype: np.dtype[np.generic]) -> Table:
+def _open_vectors(dtype: np.dtype[np.generic], path: str, options: ReadOptions, stack: ExitStack) -> Table:
     size = os.path.getsize(path)
     dim = int(np.fromfile(path, "<i4", 1)[0]) if size >= 4 else 0
     if dim < 1 or size % (4 + dim * dtype.itemsize):
@@ -47,8 +42,8 @@ def _open_vectors(path: str, dtype: np.dtype[np.generic]) -> Table:
     return Table(numbered(dim), checked(), total=len(records), named=False, keeps_dtype=True)
 
 
-def _table(array: Array, names: list[str]) -> Table:
-    return Table(names, array_chunks(array, len(names)), total=len(array), named=array.ndim == 1, keeps_dtype=True)
+open_fvecs = partial(_open_vectors, np.dtype("<f4"))
+open_bvecs = partial(_open_vectors, np.dtype("u1"))
 
 
 def array_chunks(array: Array, width: int) -> Iterator[Chunk]:

@@ -1,4 +1,4 @@
-"""Choosing which columns are the coordinates, the id, the label and the payload."""
+"""Chooses which columns are the coordinates, the id, the label and the payload."""
 
 import re
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _NUMBERED_AXIS = re.compile(r"x\d+")
 
 
 class Roles(NamedTuple):
-    """Column positions, counted from 0, and the metric that they suggest."""
+    """Holds each role's column positions, counted from 0, and the metric that they suggest."""
 
     coords: list[int]
     metric: str | float
@@ -35,7 +35,7 @@ def mentions_globe(text: str) -> bool:
 
 
 def choose_roles(table: Table, options: ReadOptions) -> Roles:
-    """Apply the user's choices, then the format's, then the usual names."""
+    """Give the columns their roles by the user's choices, then the format's, then the usual names."""
     names, defaults = table.names, table.defaults
     id_column = _optional(names, defaults.id if options.id is None else options.id)
     label = _optional(names, defaults.label if options.label is None else options.label)

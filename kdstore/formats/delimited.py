@@ -1,4 +1,4 @@
-"""Reading text separated by commas, tabs, semicolons, bars or spaces."""
+"""Reads text separated by commas, tabs, semicolons, bars or spaces."""
 
 import csv
 from collections.abc import Iterable, Iterator
@@ -6,51 +6,51 @@ from contextlib import ExitStack
 from itertools import chain, islice
 
 from kdstore.errors import InvalidInputError
-from kdstore.formats.cells import looks_numeric, show
 from kdstore.formats.columns import mentions_globe
-from kdstore.formats.dialect import Dialect, choose_dialect, find_layout, is_blank
+from kdstore.formats.dialect import Dialect, choose_dialect, find_preamble, is_blank
+from kdstore.formats.fields import looks_numeric, show
 from kdstore.formats.streams import Share, open_text_input, suffix
-from kdstore.formats.table import Chunk, Fault, ReadOptions, Table, chunk_rows
+from kdstore.formats.table import Chunk, ReadOptions, RowFault, Table, chunk_rows
 
 _SAMPLE_LINES = 1000
-_LONGEST_CELL = 16 << 20
+_LONGEST_FIELD = 16 << 20
 # In these files, what follows x, y and z is intensity, colours or normals.
 _POINT_CLOUDS = ("xyz", "xyzi", "xyzn", "xyzrgb", "pts")
 
 
 def open_text(path: str, options: ReadOptions, stack: ExitStack) -> Table:
     lines, share = open_text_input(path, options.encoding, stack)
-    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_FIELD))
 
     sample = list(islice(lines, options.skip_lines, options.skip_lines + _SAMPLE_LINES))
     if sample and "\0" in sample[0]:
         raise UnicodeError("its first line holds a NUL")
     dialect = choose_dialect(sample, options)
-    layout = find_layout(sample, dialect, options.header)
-    width = len(layout.names)
-    rest = chain(sample[layout.lines_before_data :], lines)
+    preamble = find_preamble(sample, dialect, options.header)
+    width = len(preamble.names)
+    rest = chain(sample[preamble.lines_before_data :], lines)
     notes = []
-    if layout.title_lines:
+    if preamble.title_lines:
         title = next(line.strip() for line in sample if line.strip())
-        notes.append(f"passed over {layout.title_lines} line(s) above the table: {title[:60]!r}")
-        if not layout.named and options.coords is None and mentions_globe("".join(sample[: layout.title_lines])):
+        notes.append(f"passed over {preamble.title_lines} line(s) above the table: {title[:60]!r}")
+        if not preamble.named and options.coords is None and mentions_globe("".join(sample[: preamble.title_lines])):
             raise InvalidInputError(
                 "latitude and longitude are named above the table, but not in a header that fits it; "
                 "give their columns by number with --coords, latitude first, and pass --metric geo"
             )
-    first_line = options.skip_lines + layout.lines_before_data + 1
-    if not layout.named and options.header is None:
-        first_row = next(dialect.split(sample[layout.lines_before_data :], strict=False))
+    first_line = options.skip_lines + preamble.lines_before_data + 1
+    if not preamble.named and options.header is None:
+        first_row = next(dialect.split(sample[preamble.lines_before_data :], strict=False))
         if _may_number_columns(first_row):
             raise InvalidInputError(
                 f"line {first_line}, {show(dialect.delimiter.join(first_row))}, may be a point or the columns' "
                 f"numbers, as pandas writes them; pass --no-header to keep it, or --skip-lines {first_line}"
             )
     return Table(
-        layout.names,
+        preamble.names,
         _chunks(rest, dialect, width, first_line, share),
         unit="line",
-        named=layout.named,
+        named=preamble.named,
         text=True,
         defaults=ReadOptions(dim=3 if suffix(path) in _POINT_CLOUDS else None),
         notes=notes,
@@ -59,31 +59,31 @@ def open_text(path: str, options: ReadOptions, stack: ExitStack) -> Table:
 
 def _may_number_columns(row: list[str]) -> bool:
     """Tell whether the row's numbers run 0, 1, 2, ... Beside them may be named columns, and a blank over the index."""
-    numbers = [cell.strip() for cell in row if looks_numeric(cell)]
+    numbers = [field.strip() for field in row if looks_numeric(field)]
     return bool(numbers) and numbers == [str(column) for column in range(len(numbers))]
 
 
 def _chunks(lines: Iterable[str], dialect: Dialect, width: int, first: int, share: Share) -> Iterator[Chunk]:
     reader, line = dialect.split(lines), first
     while True:
-        # One flat list of cells: a list for each row would keep the garbage collector busy.
-        cells: list[str] = []
+        # One flat list of fields: a list for each row would keep the garbage collector busy.
+        fields: list[str] = []
         rows: list[int] = []
-        faults: list[Fault] = []
+        faults: list[RowFault] = []
         start = line
         try:
             for row in islice(reader, chunk_rows(width)):
                 if len(row) == width and row[0].strip():
-                    cells += row
+                    fields += row
                     rows.append(line)
                 elif is_blank(row):
                     pass
                 elif len(row) >= width and is_blank(row[width:]):
-                    cells += row[:width]
+                    fields += row[:width]
                     rows.append(line)
                 else:
                     problem = f"expected {width} cells separated by {dialect.delimiter!r}, found {len(row)}"
-                    faults.append(Fault(line, problem))
+                    faults.append(RowFault(line, problem))
                 line = first + reader.line_num
         except csv.Error as error:
             # Never skipped as a bad row: an open quote may have swallowed any number of good ones.
@@ -92,8 +92,8 @@ def _chunks(lines: Iterable[str], dialect: Dialect, width: int, first: int, shar
             ) from error
         if line == start:
             return
-        yield _chunk(cells, width, rows, faults, share())
+        yield _chunk(fields, width, rows, faults, share())
 
 
-def _chunk(cells: list[str], width: int, rows: list[int], faults: list[Fault], share: float | None) -> Chunk:
-    return Chunk(rows, lambda column: cells[column::width], faults=faults, share=share)
+def _chunk(fields: list[str], width: int, rows: list[int], faults: list[RowFault], share: float | None) -> Chunk:
+    return Chunk(rows, lambda column: fields[column::width], faults=faults, share=share)

@@ -1,4 +1,4 @@
-"""Choosing how the csv module should split a file, and finding its header, from the first lines."""
+"""Chooses how the csv module should split a file, and finds its header, from the first lines."""
 
 import csv
 from collections import Counter
@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from kdstore.errors import InvalidInputError
-from kdstore.formats.cells import looks_numeric
 from kdstore.formats.columns import is_coordinate_name
-from kdstore.formats.table import ReadOptions, numbered
+from kdstore.formats.fields import looks_numeric
+from kdstore.formats.table import ReadOptions
 
-# Of equally good delimiters the first wins: commas and spaces also occur inside cells.
+# Of equally good delimiters the first wins: commas and spaces also occur inside fields.
 _DELIMITERS = "\t;|, "
 _TITLE_ROWS = 50
 _NO_VALUE = {"na", "n/a", "#n/a", "null", "none", "\\n", "-", "?"}
@@ -22,7 +22,7 @@ class Dialect(NamedTuple):
     padded: bool = False  # a space follows each delimiter
 
     def split(self, lines: Iterable[str], strict: bool = True) -> Any:
-        """A `csv.reader` of `lines`."""
+        """Return a `csv.reader` of `lines`."""
         spaces = self.delimiter == " "
         return csv.reader(
             (line.strip().expandtabs(1) + "\n" for line in lines) if spaces else lines,
@@ -33,7 +33,7 @@ class Dialect(NamedTuple):
         )
 
 
-class Layout(NamedTuple):
+class Preamble(NamedTuple):
     names: list[str]
     named: bool
     title_lines: int
@@ -41,13 +41,13 @@ class Layout(NamedTuple):
 
 
 class _Row(NamedTuple):
-    cells: list[str]
+    fields: list[str]
     lines_before: int
     lines_through: int
 
 
-def is_blank(cells: list[str]) -> bool:
-    return not "".join(cells).strip()
+def is_blank(fields: list[str]) -> bool:
+    return not "".join(fields).strip()
 
 
 def choose_dialect(sample: list[str], options: ReadOptions) -> Dialect:
@@ -57,38 +57,38 @@ def choose_dialect(sample: list[str], options: ReadOptions) -> Dialect:
         delimiter = max(scores, key=scores.__getitem__)
     elif len(delimiter) != 1 or delimiter in '"\r\n':
         raise InvalidInputError(f"{delimiter!r} cannot be the delimiter; give one character")
-    rows = [row.cells for row in _rows(sample, Dialect(delimiter, quotes=False))]
+    rows = [row.fields for row in _rows(sample, Dialect(delimiter, quotes=False))]
     quotes = options.quotes
     if quotes is None:
-        # Tab-separated files mostly have no quoting, so there a quote is text unless some enclose a cell.
-        opened = [cell for cells in rows for cell in cells if cell.startswith('"')]
-        quotes = delimiter != "\t" or any(len(cell) > 1 and cell.endswith('"') for cell in opened)
-    later_cells = [cell for cells in rows[len(rows) // 2 :] for cell in cells[1:]]
-    padded = bool(later_cells) and all(cell[:1] in ("", " ") for cell in later_cells)
+        # Tab-separated files mostly have no quoting, so there a quote is text unless some enclose a field.
+        opened = [field for fields in rows for field in fields if field.startswith('"')]
+        quotes = delimiter != "\t" or any(len(field) > 1 and field.endswith('"') for field in opened)
+    later_fields = [field for fields in rows[len(rows) // 2 :] for field in fields[1:]]
+    padded = bool(later_fields) and all(field[:1] in ("", " ") for field in later_fields)
     return Dialect(delimiter, quotes, padded)
 
 
 def _rows(sample: list[str], dialect: Dialect) -> list[_Row]:
     reader, rows, before = dialect.split(sample, strict=False), [], 0
-    for cells in reader:
-        if not is_blank(cells):
-            rows.append(_Row(cells, before, reader.line_num))
+    for fields in reader:
+        if not is_blank(fields):
+            rows.append(_Row(fields, before, reader.line_num))
         before = reader.line_num
     return rows
 
 
 def _usual_width(rows: list[_Row]) -> int:
-    widths = Counter(len(row.cells) for row in rows if any(map(looks_numeric, row.cells)))
-    widths = widths or Counter(len(row.cells) for row in rows)
+    widths = Counter(len(row.fields) for row in rows if any(map(looks_numeric, row.fields)))
+    widths = widths or Counter(len(row.fields) for row in rows)
     return max(widths, key=lambda width: (widths[width], width), default=0)
 
 
 def _score(sample: list[str], dialect: Dialect) -> tuple[bool, int, int]:
-    """A good delimiter lays bare a header's names, and gives rows of one width with numbers in them."""
+    """Rate a delimiter. A good one lays bare a header's names, and gives rows of one width with numbers in them."""
     rows = _rows(sample, dialect)
     width = _usual_width(rows)
-    numbers = [sum(map(looks_numeric, row.cells)) for row in rows if len(row.cells) == width]
-    named = any(sum(map(is_coordinate_name, row.cells)) > 1 for row in rows[:_TITLE_ROWS])
+    numbers = [sum(map(looks_numeric, row.fields)) for row in rows if len(row.fields) == width]
+    named = any(sum(map(is_coordinate_name, row.fields)) > 1 for row in rows[:_TITLE_ROWS])
     if width < 2:
         return False, 0, 0
     if not (any(numbers) or named):
@@ -97,78 +97,76 @@ def _score(sample: list[str], dialect: Dialect) -> tuple[bool, int, int]:
     return named and dialect.delimiter != " ", len(numbers), sum(numbers)
 
 
-def find_layout(sample: list[str], dialect: Dialect, header: bool | None) -> Layout:
+def find_preamble(sample: list[str], dialect: Dialect, header: bool | None) -> Preamble:
     """Tell the title, the header and the data apart."""
     rows = _rows(sample, dialect)
     if not rows:
         raise InvalidInputError("the file is empty")
     width = _usual_width(rows)
     found = rows[0] if header else None if header is False else _find_header(rows, width, dialect)
-    if found is None:
-        first = rows[0]
-        if header is None:
-            first = next((row for row in rows if _is_data(row.cells)), first)
-        title_lines = first.lines_before if first is not rows[0] else 0
-        names = _without_empty_tail([""] * width, rows[rows.index(first) :])
-        return Layout(numbered(len(names)), False, title_lines, first.lines_before)
-    names = _without_empty_tail(_header_names(found.cells, dialect), rows[rows.index(found) + 1 :])
+    if found:
+        top, data_starts = found, found.lines_through
+        names = _without_empty_tail(_header_names(top.fields, dialect), rows[rows.index(top) + 1 :])
+    else:
+        top = next((row for row in rows if header is None and _is_data(row.fields)), rows[0])
+        names, data_starts = _without_empty_tail([""] * width, rows[rows.index(top) :]), top.lines_before
     names = [name or str(number) for number, name in enumerate(names, 1)]
-    return Layout(names, True, found.lines_before if found is not rows[0] else 0, found.lines_through)
+    return Preamble(names, found is not None, 0 if top is rows[0] else top.lines_before, data_starts)
 
 
 def _find_header(rows: list[_Row], width: int, dialect: Dialect) -> _Row | None:
     spaces, below_data = dialect.delimiter == " ", False
     for row in rows[:_TITLE_ROWS]:
-        names = _header_names(row.cells, dialect)
+        names = _header_names(row.fields, dialect)
         numbers, usual = sum(map(looks_numeric, names)), sum(map(is_coordinate_name, names))
         # Any sentence splits at spaces, so there the width must fit too. R writes no name over its row numbers.
-        fits = not spaces or len(names) == width or (len(names) == width - 1 and not _is_comment(row.cells))
+        fits = not spaces or len(names) == width or (len(names) == width - 1 and not _is_comment(row.fields))
         if usual >= min(2, width) and fits and not (numbers and below_data):
             return row
-        below_data |= len(names) == width and _is_data(row.cells)
+        below_data |= len(names) == width and _is_data(row.fields)
         # A line such as "Year,2024" may still be part of a title; two numbers make a row of data.
-        if numbers >= min(2, width) and not _is_comment(row.cells):
+        if numbers >= min(2, width) and not _is_comment(row.fields):
             break
     # Without the usual names, the header is the fullest row of words above the data.
     candidates = []
     for row in rows[:_TITLE_ROWS]:
-        names = _header_names(row.cells, dialect)
+        names = _header_names(row.fields, dialect)
         fits, filled = len(names) == width, sum(map(bool, names))
         if _holds_values(names):
-            if fits and not _is_comment(row.cells):
+            if fits and not _is_comment(row.fields):
                 break
         # Names of another width are still a header: the rows under it must not pass for wider points.
-        elif filled >= min(2, width) and (fits or not (spaces or _is_comment(row.cells))):
+        elif filled >= min(2, width) and (fits or not (spaces or _is_comment(row.fields))):
             candidates.append(((fits, filled), row))
     return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
 
 
-def _header_names(cells: list[str], dialect: Dialect) -> list[str]:
-    names = [cell.strip() for cell in cells]
-    if _is_comment(cells) and (names[0].lstrip("#/") or dialect.delimiter == " "):
+def _header_names(fields: list[str], dialect: Dialect) -> list[str]:
+    names = [field.strip() for field in fields]
+    if _is_comment(fields) and (names[0].lstrip("#/") or dialect.delimiter == " "):
         names[0] = names[0].lstrip("#/ ")
         return names if names[0] else names[1:]
     return names
 
 
-def _is_comment(cells: list[str]) -> bool:
+def _is_comment(fields: list[str]) -> bool:
     # A row of data may start with #N/A.
-    marked = cells[0].startswith(("#", "//"))
-    return marked and (not cells[0].strip("#/") or not _holds_values(cells))
+    marked = fields[0].startswith(("#", "//"))
+    return marked and (not fields[0].strip("#/") or not _holds_values(fields))
 
 
-def _is_data(cells: list[str]) -> bool:
-    return _holds_values(cells) and not _is_comment(cells)
+def _is_data(fields: list[str]) -> bool:
+    return _holds_values(fields) and not _is_comment(fields)
 
 
-def _holds_values(cells: list[str]) -> bool:
+def _holds_values(fields: list[str]) -> bool:
     # One NA may name a column. Two are a row whose coordinates are missing.
-    return any(map(looks_numeric, cells)) or sum(cell.strip().casefold() in _NO_VALUE for cell in cells) > 1
+    return any(map(looks_numeric, fields)) or sum(field.strip().casefold() in _NO_VALUE for field in fields) > 1
 
 
 def _without_empty_tail(names: list[str], rows: list[_Row]) -> list[str]:
-    """Spreadsheets leave delimiters after the last column."""
+    """Drop the empty columns at the end, since spreadsheets leave delimiters after the last one."""
     width = len(names)
-    while width > 1 and not names[width - 1] and all(is_blank(row.cells[width - 1 :]) for row in rows):
+    while width > 1 and not names[width - 1] and all(is_blank(row.fields[width - 1 :]) for row in rows):
         width -= 1
     return names[:width]

@@ -1,10 +1,8 @@
-"""Writing a store's records to a file, in bounded memory."""
-
-from __future__ import annotations
+"""Writes a store's records to a file, in bounded memory."""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -16,9 +14,7 @@ from kdstore.formats.table import chunk_rows
 from kdstore.formats.writers import WRITERS
 from kdstore.lazy import import_module
 from kdstore.results import Batch, OnProgress, Progress
-
-if TYPE_CHECKING:
-    from kdstore import Store
+from kdstore.store.store import Store
 
 EXPORT_TYPES = ("csv", "json", "parquet", "npy", "geojson")
 
@@ -65,11 +61,7 @@ def _counted(batches: Iterable[Batch], total: int, progress: OnProgress | None) 
 
 def _write(out: IO[bytes], kind: str, batches: Iterable[Batch], shape: Shape, total: int) -> None:
     if kind == "npy":
-        header = {
-            "descr": np.dtype(shape.dtype).str,
-            "fortran_order": False,
-            "shape": (total, len(shape.axes)),
-        }
+        header = {"descr": np.dtype(shape.dtype).str, "fortran_order": False, "shape": (total, len(shape.axes))}
         np.lib.format.write_array_header_1_0(out, header)
         for batch in batches:
             out.write(batch.points.astype(shape.dtype, copy=False).tobytes())

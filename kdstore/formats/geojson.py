@@ -1,4 +1,4 @@
-"""Reading and writing GeoJSON points."""
+"""Reads and writes GeoJSON points."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -11,7 +11,7 @@ import orjson
 from kdstore.errors import InvalidInputError
 from kdstore.extras import require
 from kdstore.formats.streams import Share, open_text_input
-from kdstore.formats.table import Chunk, Fault, ReadOptions, Table
+from kdstore.formats.table import Chunk, ReadOptions, RowFault, Table
 from kdstore.formats.text import to_json
 from kdstore.results import Batch
 
@@ -38,7 +38,7 @@ def open_geojson(path: str, options: ReadOptions, stack: ExitStack) -> Table:
 
 
 def _features(blocks: Iterator[bytes]) -> Iterator[Any]:
-    """The features of a collection, or of a file that has one on each line, in one pass."""
+    """Yield the features of a collection, or of a file that has one on each line, in one pass."""
     ijson = require("ijson", "geojson")
     seen: list[bytes] = []
 
@@ -72,7 +72,7 @@ def _as_features(value: Any) -> list[Any]:
 
 
 def _point(feature: Any) -> _Point | str:
-    """What is kept of a feature, or why it cannot be used."""
+    """Return what is kept of a feature, or why it cannot be used."""
     if problem := _problem(feature):
         return problem
     # ijson gives Decimals. It can give floats, but then refuses integers from 2^63 up, such as S2 cell ids.
@@ -86,12 +86,12 @@ def _point(feature: Any) -> _Point | str:
 def _chunks(points: Iterator[_Point | str], names: list[str], share: Share) -> Iterator[Chunk]:
     numbered = enumerate(points, 1)
     while group := dict(islice(numbered, _CHUNK_FEATURES)):
-        faults = [Fault(row, problem) for row, problem in group.items() if isinstance(problem, str)]
+        faults = [RowFault(row, problem) for row, problem in group.items() if isinstance(problem, str)]
         good = {row: point for row, point in group.items() if isinstance(point, _Point)}
         yield _chunk(good, names, faults, share())
 
 
-def _chunk(points: dict[int, _Point], names: list[str], faults: list[Fault], share: float | None) -> Chunk:
+def _chunk(points: dict[int, _Point], names: list[str], faults: list[RowFault], share: float | None) -> Chunk:
     payloads = [point.payload for point in points.values()]
 
     def column(index: int) -> list[Any]:
@@ -116,7 +116,7 @@ def _problem(feature: Any) -> str | None:
 
 
 def _payload(feature: dict[str, Any]) -> dict[str, Any] | None:
-    """The properties, joined by the feature's id and by what follows longitude and latitude."""
+    """Return the properties, joined by the feature's id and by what follows longitude and latitude."""
     payload: dict[str, Any] = feature.get("properties") or {}
     further = feature["geometry"]["coordinates"][2:]
     if not further and "id" not in feature:

@@ -1,7 +1,7 @@
-"""Reading LAS and LAZ point clouds."""
+"""Reads LAS and LAZ point clouds."""
 
-from collections.abc import Iterator
 from contextlib import ExitStack
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -22,22 +22,15 @@ def open_las(path: str, options: ReadOptions, stack: ExitStack) -> Table:
     attributes = [name for name in file.header.point_format.dimension_names if name not in ("X", "Y", "Z")]
     names = ["x", "y", "z", *attributes]
     notes = [f"attributes are left out unless --payload names them, or is 'all': {', '.join(attributes)}"]
+
+    def chunk(start: int, points: Any) -> Chunk:
+        return Chunk(range(start, start + len(points)), lambda column: np.asarray(points[names[column]]))
+
     return Table(
         names,
-        _chunks(file, names),
+        map(chunk, count(1, _CHUNK_POINTS), file.chunk_iterator(_CHUNK_POINTS)),
         unit="point",
         total=file.header.point_count,
         defaults=ReadOptions(payload="none"),
         notes=notes if options.payload is None else (),
     )
-
-
-def _chunks(file: Any, names: list[str]) -> Iterator[Chunk]:
-    start = 1
-    for points in file.chunk_iterator(_CHUNK_POINTS):
-        yield _chunk(points, names, start)
-        start += len(points)
-
-
-def _chunk(points: Any, names: list[str], start: int) -> Chunk:
-    return Chunk(range(start, start + len(points)), lambda column: np.asarray(points[names[column]]))

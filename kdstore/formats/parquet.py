@@ -1,4 +1,4 @@
-"""Reading and writing Parquet. A file that kdstore wrote carries its settings and exact payloads."""
+"""Reads and writes Parquet. A file that kdstore wrote carries its settings and exact payloads."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -79,21 +79,21 @@ def _column(array: Any) -> Column:
             return np.asarray(items).reshape(len(array), len(items) // len(array))
     if pa.types.is_temporal(array.type):
         array = array.cast(pa.string())  # Python's own types would lose the nanoseconds
-    cells: list[Any] = array.to_pylist()
-    return cells if pa.types.is_string(array.type) else [_storable(cell) for cell in cells]
+    fields: list[Any] = array.to_pylist()
+    return fields if pa.types.is_string(array.type) else [_storable(field) for field in fields]
 
 
 def _is_numbers(array: Any) -> bool:
     return not array.null_count and (pa.types.is_integer(array.type) or pa.types.is_floating(array.type))
 
 
-def _storable(cell: object) -> object:
-    """Msgpack has no dates, decimals or UUIDs, so they are kept as text."""
-    if cell is None or isinstance(cell, str | int | float | bytes):
-        return cell
-    if isinstance(cell, dict):
-        return {key: _storable(value) for key, value in cell.items()}
-    return [_storable(item) for item in cell] if isinstance(cell, list | tuple) else str(cell)
+def _storable(field: object) -> object:
+    """Turn dates, decimals and UUIDs into text, since msgpack has no such types."""
+    if field is None or isinstance(field, str | int | float | bytes):
+        return field
+    if isinstance(field, dict):
+        return {key: _storable(value) for key, value in field.items()}
+    return [_storable(item) for item in field] if isinstance(field, list | tuple) else str(field)
 
 
 def write_parquet(out: IO[bytes], batches: Iterable[Batch], shape: Shape) -> None:

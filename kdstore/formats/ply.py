@@ -1,4 +1,4 @@
-"""Reading the vertices of a PLY file."""
+"""Reads the vertices of a PLY file."""
 
 import io
 from collections.abc import Iterable, Iterator
@@ -12,8 +12,8 @@ import numpy as np
 from kdstore.errors import InvalidInputError
 from kdstore.extras import require
 from kdstore.formats.arrays import array_chunk, array_chunks
-from kdstore.formats.cells import show
-from kdstore.formats.table import Chunk, Fault, ReadOptions, Table, chunk_rows
+from kdstore.formats.fields import show
+from kdstore.formats.table import Chunk, ReadOptions, RowFault, Table, chunk_rows
 from kdstore.results import Array
 
 
@@ -49,8 +49,8 @@ def _mapped(file: io.BufferedReader, dtype: np.dtype[Any], count: int) -> Array:
 
 def _with_lists(chunk: Chunk) -> Chunk:
     def column(index: int) -> Any:
-        cells = np.asarray(chunk.column(index))
-        return [cell.tolist() for cell in cells] if cells.dtype == object else cells
+        fields = np.asarray(chunk.column(index))
+        return [field.tolist() for field in fields] if fields.dtype == object else fields
 
     return replace(chunk, column=column)
 
@@ -62,7 +62,7 @@ def _text_chunks(lines: Iterator[str], dtype: np.dtype[Any]) -> Iterator[Chunk]:
         if (block := _parsed(group.values(), dtype)) is None:
             problem = f"does not match the header's {width} properties"
             bad = [row for row, line in group.items() if _parsed([line], dtype) is None]
-            faults = [Fault(row, f"{show(group.pop(row).strip())} {problem}") for row in bad]
+            faults = [RowFault(row, f"{show(group.pop(row).strip())} {problem}") for row in bad]
             block = _parsed(group.values(), dtype) if group else np.empty(0, dtype)
         assert block is not None
         yield replace(array_chunk(block, list(group)), faults=faults)

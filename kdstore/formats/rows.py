@@ -1,4 +1,4 @@
-"""Records and answers as columns of output."""
+"""Arranges records and answers as columns of output."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
@@ -14,7 +14,7 @@ Columns = dict[str, Array]
 
 
 class Shape(NamedTuple):
-    """Which columns a store's records need. A stream must know that before its first row."""
+    """Says which columns a store's records need. A stream must know that before its first row."""
 
     axes: list[str]
     dtype: str
@@ -23,7 +23,7 @@ class Shape(NamedTuple):
     payloads: bool
 
     @classmethod
-    def of(cls, info: Mapping[str, Any], payloads: bool = True) -> Self:
+    def of(cls, info: Mapping[str, Any], payloads: bool) -> Self:
         axes = axis_names(info["dim"], info["metric"])
         return cls(axes, info["dtype"], info["metric"], info["label_type"], payloads and info["has_payloads"])
 

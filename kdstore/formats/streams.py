@@ -1,9 +1,8 @@
-"""Opening input, and creating output so that it appears whole or not at all."""
+"""Opens input, and creates output so that it appears whole or not at all."""
 
 import gzip
 import io
 import os
-import stat
 import sys
 import uuid
 from collections.abc import Callable, Iterator
@@ -21,26 +20,18 @@ _NEW_FILE_MODE = 0o666
 
 
 def suffix(path: FilePath) -> str:
-    """The extension that names a file's format: `csv` for `Points.CSV.gz`."""
+    """Return the extension that names a file's format: `csv` for `Points.CSV.gz`."""
     return Path(os.fspath(path).lower().removesuffix(".gz")).suffix[1:]
 
 
 def open_text_input(path: str, encoding: str, stack: ExitStack) -> tuple[TextIO, Share]:
-    """The text of a file or of `-`, unzipped, and a gauge of how much has been read."""
-    stream, share = _open_bytes(path, stack)
-    text = io.TextIOWrapper(stream, encoding, newline="")
-    stack.callback(text.detach)  # or it would close standard input
-    return text, share
-
-
-def _open_bytes(path: str, stack: ExitStack) -> tuple[BinaryIO, Share]:
-    if path == "-":
-        return sys.stdin.buffer, lambda: None
-    raw = stack.enter_context(open(path, "rb"))  # noqa: SIM115 - the stack closes it
-    status = os.fstat(raw.fileno())
-    size = status.st_size if stat.S_ISREG(status.st_mode) else 0
+    """Open a file or `-` as text, unzipped. Also return a gauge of how much has been read."""
+    raw = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))  # noqa: SIM115 - the stack closes it
+    size = os.path.getsize(path) if path != "-" and os.path.isfile(path) else 0
     stream = stack.enter_context(gzip.GzipFile(fileobj=raw)) if path.lower().endswith(".gz") else raw
-    return cast(BinaryIO, stream), lambda: raw.tell() / size if size else None
+    text = io.TextIOWrapper(cast(BinaryIO, stream), encoding, newline="")
+    stack.callback(text.detach)  # or it would close standard input
+    return text, lambda: raw.tell() / size if size else None
 
 
 @contextmanager

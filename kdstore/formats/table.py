@@ -1,7 +1,7 @@
-"""What every file format is first turned into: named columns, a chunk of rows at a time."""
+"""Defines what every file format is first turned into: named columns, a chunk of rows at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kdstore.results import Array
@@ -13,7 +13,7 @@ ColumnName = str | int
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """How to read a file. None means that the file decides."""
+    """Says how to read a file. None means that the file decides."""
 
     coords: str | Sequence[ColumnName] | None = None
     id: ColumnName | None = None
@@ -33,8 +33,8 @@ class ReadOptions:
     skip_bad_rows: bool = False
 
 
-class Fault(NamedTuple):
-    """Why a row cannot be used. `row` is its number in the file."""
+class RowFault(NamedTuple):
+    """Says why a row cannot be used. `row` is its number in the file."""
 
     row: int
     problem: str
@@ -43,29 +43,29 @@ class Fault(NamedTuple):
 
 @dataclass(frozen=True)
 class Chunk:
-    """Some rows of a table. Columns are fetched on demand, as decoding one may be dear."""
+    """Holds some rows of a table. Columns are fetched on demand, as decoding one may be dear."""
 
     rows: Sequence[int]
     column: Callable[[int], Column]
     matrix: Array | None = None  # every column at once, where that is how the file holds them
     payloads: list[Any] | None = None  # whole payloads, where the file has them and they are wanted
-    faults: Sequence[Fault] = ()  # rows that could not be split into columns
+    faults: Sequence[RowFault] = ()  # rows that could not be split into columns
     share: float | None = None  # how much of the file has been read
 
 
 @dataclass(frozen=True)
 class Table:
-    """An open file. `defaults` holds the options that the format itself settles."""
+    """Presents an open file as columns. `defaults` holds the options that the format itself settles."""
 
     names: list[str]
     chunks: Iterator[Chunk]
     unit: str = "row"
     total: int | None = None
     named: bool = True
-    text: bool = False  # every cell is a str
+    text: bool = False  # every field is a str
     keeps_dtype: bool = False
     has_positions: bool = False  # its longitude and latitude are x and y where the store is not geo
-    defaults: ReadOptions = field(default_factory=ReadOptions)
+    defaults: ReadOptions = ReadOptions()
     notes: Sequence[str] = ()
 
 
@@ -73,10 +73,10 @@ TEXT_OPTIONS = ("delimiter", "decimal", "header", "quotes", "skip_lines", "encod
 
 
 def numbered(width: int) -> list[str]:
-    """Names for columns that have none."""
+    """Make names for columns that have none."""
     return [str(number) for number in range(1, width + 1)]
 
 
 def chunk_rows(width: int) -> int:
-    """Rows in a chunk: enough to hide the cost of a call, few enough to keep memory small."""
+    """Choose how many rows a chunk has: enough to hide the cost of a call, few enough to keep memory small."""
     return max(1, min(1 << 16, (1 << 19) // max(width, 1)))

@@ -1,4 +1,4 @@
-"""Users' values as text that a terminal or a spreadsheet will not act on."""
+"""Turns users' values into text that a terminal or a spreadsheet will not act on."""
 
 import base64
 import re
@@ -17,12 +17,12 @@ _NOTHING = object()
 
 
 def printable(text: str) -> str:
-    """`text` with its control codes spelled out, the way JSON spells them."""
+    """Spell out the control codes in `text`, the way JSON spells them."""
     return text if text.isprintable() else _ACTIVE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
 def inert(text: str) -> str:
-    """`text` with an apostrophe in front if a spreadsheet would take it for a formula."""
+    """Put an apostrophe before `text` if a spreadsheet would take it for a formula."""
     return "'" + text if _FORMULA.match(text) else text
 
 

@@ -1,4 +1,4 @@
-"""Writing a stream of columns as CSV, JSON or a table. The first chunk, even if empty, names the columns."""
+"""Writes a stream of columns as CSV, JSON or a table. The first chunk, even if empty, names the columns."""
 
 from collections.abc import Iterable
 from typing import IO, Any
@@ -16,7 +16,7 @@ _TEXT_COLUMNS = ("label", "payload")
 
 
 def to_arrow(columns: Columns, shape: Shape | None) -> Any:
-    """An Arrow table with a column for each axis."""
+    """Make an Arrow table with a column for each axis."""
     pa = import_module("pyarrow")
     types = {"payload": pa.large_string()}
     if shape:

@@ -1,19 +1,19 @@
-"""A file of any format as a stream of `Batch`es."""
+"""Reads a file of any format as a stream of `Batch`es."""
 
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import chain, compress
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from kdstore.errors import Error, InvalidInputError, StorageError
-from kdstore.formats import cells
+from kdstore.formats import fields
 from kdstore.formats.columns import ask_for_coords, choose_roles
 from kdstore.formats.streams import FilePath, suffix
-from kdstore.formats.table import TEXT_OPTIONS, Chunk, Fault, ReadOptions, Table
+from kdstore.formats.table import TEXT_OPTIONS, Chunk, ReadOptions, RowFault, Table
 from kdstore.lazy import import_module
 from kdstore.results import Array, Batch
 
@@ -29,16 +29,17 @@ READ_TYPES = {
     "bvecs": "arrays",
 }
 _OTHER_SUFFIXES = {"pq": "parquet", "json": "geojson", "geojsonl": "geojson", "laz": "las"}
+_TYPE_OF_SUFFIX = {kind: kind for kind in READ_TYPES} | _OTHER_SUFFIXES
 _FAULTS_KEPT = 5
 _TOTAL = re.compile(r"total|\bsum|gesamt", re.IGNORECASE)
 _ROUNDING_OF_TOTALS = 1e-3
 
 
-def read(path: FilePath, **options: Any) -> "Reader":
+def read(path: FilePath, **options: Any) -> "PointFile":
     """Open a file of points, or `-` for standard input. The keywords are those of `ReadOptions`."""
     chosen = ReadOptions(**options)
     refuse_unused(chosen, [path])
-    return Reader(path, chosen)
+    return PointFile(path, chosen)
 
 
 def refuse_unused(options: ReadOptions, paths: Sequence[FilePath]) -> None:
@@ -50,8 +51,8 @@ def refuse_unused(options: ReadOptions, paths: Sequence[FilePath]) -> None:
             raise InvalidInputError(f"--{name.replace('_', '-')} is for text, not for {' or '.join(sorted(kinds))}")
 
 
-class Reader:
-    """An open file. Iterate over it once, or give it to `Store.load`.
+class PointFile(AbstractContextManager["PointFile"]):
+    """Yields the points of an open file. Iterate over it once, or give it to `Store.load`.
 
     `dim`, `dtype` and `metric` are the settings for a store to hold it, and `notes` say what was chosen.
     `rows` counts the rows read so far and `skipped` the bad ones, the first of which are in `faults`.
@@ -73,9 +74,6 @@ class Reader:
             self._chunks = chain([first], self._table.chunks)
             self._stack = stack.pop_all()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *exception: object) -> None:
         self.close()
 
@@ -84,7 +82,7 @@ class Reader:
 
     @property
     def total(self) -> int | None:
-        """The rows in the file: exact where it says so, else an estimate, or None for a pipe."""
+        """Return the number of rows: exact where the file states it, else an estimate, or None for a pipe."""
         if self._table.total is None and self._share:
             return round(self.rows / self._share)
         return self._table.total
@@ -118,8 +116,8 @@ class Reader:
             raise ask_for_coords(table.names, f"it gives {self.dim} coordinates where {wanted} are needed")
         if table.text and not table.named and options.coords is None:
             for column, texts in zip(roles.coords, columns, strict=True):
-                if len(texts) and not any(map(cells.looks_numeric, texts)):
-                    reason = f"there is no header, and column {column + 1} holds {cells.show(texts[0])}"
+                if len(texts) and not any(map(fields.looks_numeric, texts)):
+                    reason = f"there is no header, and column {column + 1} holds {fields.show(texts[0])}"
                     raise ask_for_coords(table.names, reason)
 
         own = np.result_type(*arrays).name if table.keeps_dtype and arrays else table.defaults.dtype
@@ -129,7 +127,7 @@ class Reader:
         self._range_hint = " (for projected coordinates, pass --metric euclidean)" * may_be_projected
         self._decimal = None
         if table.text:
-            self._decimal = options.decimal or cells.decimal_mark(columns, self.metric == "geo")
+            self._decimal = options.decimal or fields.decimal_mark(columns, self.metric == "geo")
         self.notes = [*table.notes, self._choices()]
 
     def _choices(self) -> str:
@@ -141,22 +139,21 @@ class Reader:
             parts = [f"coordinates from {prefix}{_brief(self.coords)}"]
         if self._decimal == ",":
             parts.append("decimal commas")
-        parts += [
-            f"{role} from {names[column]!r}"
-            for role, column in [("ids", roles.id), ("labels", roles.label)]
-            if column is not None
-        ]
+        if roles.id is not None:
+            parts.append(f"ids from {names[roles.id]!r}")
+        if self.label is not None:
+            parts.append(f"labels from {self.label!r}")
         if roles.payload:
             parts.append(f"payloads from {prefix}{_brief([names[column] for column in roles.payload])}")
         return "; ".join(parts)
 
     def _batch(self, chunk: Chunk) -> Batch:
         roles, text = self._roles, self._table.text
-        bad: dict[int, Fault] = {}
+        bad: dict[int, RowFault] = {}
 
-        def complain(column: int, stops: bool = False) -> cells.Complain:
+        def complain(column: int, stops: bool = False) -> fields.Complain:
             def note(position: int, problem: str) -> None:
-                fault = Fault(chunk.rows[position], problem, self._table.names[column])
+                fault = RowFault(chunk.rows[position], problem, self._table.names[column])
                 if stops and position not in bad:
                     raise InvalidInputError(self._describe(fault))
                 bad.setdefault(position, fault)
@@ -169,24 +166,24 @@ class Reader:
             whole = roles.coords == list(range(chunk.matrix.shape[1]))
             points = chunk.matrix if whole else chunk.matrix[:, roles.coords]
         else:
-            axes = [cells.to_numbers(chunk.column(at), self._decimal, complain(at)) for at in roles.coords]
+            axes = [fields.to_numbers(chunk.column(at), self._decimal, complain(at)) for at in roles.coords]
             points = np.column_stack(axes)
         if points.shape[1] != self.dim:
             raise InvalidInputError(f"the vectors from row {chunk.rows[0]} on are not all {self.dim} numbers")
         column_of_axis = np.repeat(roles.coords, self._widths)
-        for position, axis, problem in cells.unfit(points, self.dtype, self.metric == "geo"):
+        for position, axis, problem in fields.unfit(points, self.dtype, self.metric == "geo"):
             complain(column_of_axis[axis])(position, problem + self._range_hint)
         if text and len(points) and self._ends_in_total(chunk, points):
             complain(roles.coords[0])(len(points) - 1, "it is the total of the rows above, not a point")
         ids = labels = None
         if roles.id is not None:
-            ids = cells.to_ids(chunk.column(roles.id), complain(roles.id))
+            ids = fields.to_ids(chunk.column(roles.id), complain(roles.id))
         if roles.label is not None:
             column = chunk.column(roles.label)
-            self.label_type = self.label_type or cells.label_type(column, text)
+            self.label_type = self.label_type or fields.label_type(column, text)
             # A label that disproves a guess at the type is no bad row, and must not be skipped as one.
             is_guess = self.label_type == "int" and self._options.label_type is None
-            labels = cells.to_labels(column, self.label_type, text, complain(roles.label, stops=is_guess))
+            labels = fields.to_labels(column, self.label_type, text, complain(roles.label, stops=is_guess))
         self._report(sorted([*chunk.faults, *bad.values()]))
 
         batch = Batch(points, ids, labels, self._payloads(chunk))
@@ -212,14 +209,14 @@ class Reader:
             while name in keys:  # two columns of one name must not overwrite each other
                 name += f"_{column + 1}"
             keys.append(name)
-        columns = [cells.values(chunk.column(column)) for column in self._roles.payload]
+        columns = [fields.values(chunk.column(column)) for column in self._roles.payload]
         return [dict(zip(keys, row)) for row in zip(*columns, strict=True)]  # noqa: B905 - strict is slow here
 
-    def _describe(self, fault: Fault) -> str:
+    def _describe(self, fault: RowFault) -> str:
         column = "" if fault.column is None else f", column {fault.column!r}"
         return f"{self._table.unit} {fault.row}{column}: {fault.problem}"
 
-    def _report(self, faults: list[Fault]) -> None:
+    def _report(self, faults: list[RowFault]) -> None:
         self.faults += map(self._describe, faults[: _FAULTS_KEPT - len(self.faults)])
         if faults and not self._options.skip_bad_rows:
             raise InvalidInputError(self.faults[0])
@@ -247,9 +244,7 @@ class Reader:
 
 
 def _file_type(path: FilePath, options: ReadOptions) -> str:
-    kind = options.file_type
-    if kind is None:
-        kind = suffix(path) if suffix(path) in READ_TYPES else _OTHER_SUFFIXES.get(suffix(path), "text")
+    kind = _TYPE_OF_SUFFIX.get(suffix(path), "text") if options.file_type is None else options.file_type
     if kind not in READ_TYPES:
         raise InvalidInputError(f"the file type {kind!r} is not one of {', '.join(READ_TYPES)}")
     return kind

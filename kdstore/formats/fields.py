@@ -1,4 +1,4 @@
-"""Turning columns into coordinates, ids and labels, and saying what is wrong with a cell."""
+"""Turns columns into coordinates, ids and labels, and says what is wrong with a field."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,27 +10,27 @@ import numpy as np
 from kdstore.axes import GLOBE
 from kdstore.errors import InvalidInputError
 from kdstore.formats.table import Column
+from kdstore.inputs.labels import MAX_LABEL_BYTES
 from kdstore.results import Array, Floats, Ints, Label
 from kdstore.space.base import GREATEST_COORDINATE
 from kdstore.space.geo import Geo
+from kdstore.storage.keys import MAX_ID
 
 Complain = Callable[[int, str], None]
-"""Told a cell's position in its column and what is wrong with it."""
+"""Is called with a field's position in its column and what is wrong with it."""
 
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _WHOLE_NUMBER = re.compile(r"\s*([0-9]{1,30})([.,]0*)?\s*")
 _GROUPED_THOUSANDS = re.compile(r"\s*[+-]?[1-9][0-9]{0,2},[0-9]{3}\s*")
-_LARGEST_ID = 2**63 - 1
-_LONGEST_LABEL = 255
 
 
 def values(column: Column) -> list[Any]:
-    """A column as Python's own values."""
+    """Return a column as Python's own values."""
     return column if isinstance(column, list) else list(column.tolist())
 
 
-def show(cell: object) -> str:
-    text = repr(cell.item() if isinstance(cell, np.generic) else cell)
+def show(field: object) -> str:
+    text = repr(field.item() if isinstance(field, np.generic) else field)
     return text if len(text) <= 60 else text[:57] + "..."
 
 
@@ -49,7 +49,7 @@ def looks_numeric(text: str) -> bool:
 
 
 def decimal_mark(columns: Iterable[Column], geo: bool) -> str:
-    """The decimal mark of text columns, where their cells leave no doubt."""
+    """Find the decimal mark of text columns, where their fields leave no doubt."""
     texts = [text for column in columns for text in column[:1000]]
     commas = [text for text in texts if "," in text and looks_numeric(text)]
     if len(commas) <= sum("." in text for text in texts):
@@ -63,33 +63,33 @@ def decimal_mark(columns: Iterable[Column], geo: bool) -> str:
 
 
 def to_numbers(column: Column, decimal: str | None, complain: Complain) -> Array:
-    """A column as numbers. `decimal` is None unless every cell is text."""
+    """Convert a column to numbers. `decimal` is None unless every field is text."""
     if isinstance(column, np.ndarray) and column.dtype.kind in "fiu":
         return column
-    cells = values(column)
-    if decimal is not None and not any(mark in "".join(cells) for mark in ("_" if decimal == "." else "_.")):
+    fields = values(column)
+    if decimal is not None and not any(mark in "".join(fields) for mark in ("_" if decimal == "." else "_.")):
         with suppress(ValueError):
-            return np.array(cells if decimal == "." else [c.replace(",", ".") for c in cells], np.float64)
-    numbers: Floats = np.zeros(len(cells))
-    for position, cell in enumerate(cells):
-        number = parse_number(cell, decimal or ".") if isinstance(cell, str) else cell
+            return np.array(fields if decimal == "." else [c.replace(",", ".") for c in fields], np.float64)
+    numbers: Floats = np.zeros(len(fields))
+    for position, field in enumerate(fields):
+        number = parse_number(field, decimal or ".") if isinstance(field, str) else field
         if type(number) in (int, float):
             numbers[position] = number
         else:
-            complain(position, _not_a_number(cell, decimal))
+            complain(position, _not_a_number(field, decimal))
     return numbers
 
 
-def _not_a_number(cell: object, decimal: str | None) -> str:
-    if cell is None or (isinstance(cell, str) and not cell.strip()):
+def _not_a_number(field: object, decimal: str | None) -> str:
+    if field is None or (isinstance(field, str) and not field.strip()):
         return "the coordinate is missing"
-    if decimal and isinstance(cell, str) and looks_numeric(cell):
-        return f"{show(cell)} is not a number with the decimal mark {decimal!r} (see --decimal)"
-    return f"{show(cell)} is not a number"
+    if decimal and isinstance(field, str) and looks_numeric(field):
+        return f"{show(field)} is not a number with the decimal mark {decimal!r} (see --decimal)"
+    return f"{show(field)} is not a number"
 
 
 def unfit(points: Array, dtype: str, geo: bool) -> Iterator[tuple[int, int, str]]:
-    """The row, axis and fault of each coordinate that a store would refuse, or would alter unasked."""
+    """Yield the row, axis and fault of each coordinate that a store would refuse, or would alter unasked."""
     tests: list[tuple[Array, str]] = []
     if points.dtype.kind == "f":
         tests.append((np.isfinite(points), "is not finite"))
@@ -117,51 +117,51 @@ def to_ids(column: Column, complain: Complain) -> Ints:
     if isinstance(column, np.ndarray) and column.dtype.kind == "i" and (column >= 0).all():
         return column.astype(np.int64)
     ids = []
-    for position, cell in enumerate(values(column)):
-        number = _whole(cell)
-        if number is None or not 0 <= number <= _LARGEST_ID:
-            complain(position, f"{show(cell)} is not an id, a whole number from 0 to 2^63 - 1")
+    for position, field in enumerate(values(column)):
+        number = _whole(field)
+        if number is None or not 0 <= number <= MAX_ID:
+            complain(position, f"{show(field)} is not an id, a whole number from 0 to 2^63 - 1")
             number = 0
         ids.append(number)
     return np.array(ids, np.int64)
 
 
-def _whole(cell: object) -> int | None:
-    if isinstance(cell, str):
-        match = _WHOLE_NUMBER.fullmatch(cell)
+def _whole(field: object) -> int | None:
+    if isinstance(field, str):
+        match = _WHOLE_NUMBER.fullmatch(field)
         # 1.000 may be a thousand.
         return int(match[1]) if match and len(match[2] or "") != 4 else None
-    if isinstance(cell, float) and cell.is_integer() and abs(cell) <= 2**53:
-        return int(cell)
-    return cell if type(cell) is int else None
+    if isinstance(field, float) and field.is_integer() and abs(field) <= 2**53:
+        return int(field)
+    return field if type(field) is int else None
 
 
 def label_type(column: Column, text: bool) -> str | None:
-    """Text makes int labels only if that loses nothing, so 00501 stays text."""
-    present = [cell for cell in values(column) if cell not in (None, "")]
+    """Choose the type of a column's labels. Text makes int labels only if that loses nothing, so 00501 stays text."""
+    present = [field for field in values(column) if field not in (None, "")]
     if not present:
         return None
     if text:
-        return "int" if all(_PLAIN_INTEGER.fullmatch(cell) for cell in present) else "str"
+        return "int" if all(_PLAIN_INTEGER.fullmatch(field) for field in present) else "str"
     return "str" if isinstance(present[0], str) else "int"
 
 
 def to_labels(column: Column, kind: str | None, text: bool, complain: Complain) -> Sequence[Label | None]:
     labels: list[Label | None] = []
-    for position, cell in enumerate(values(column)):
+    for position, field in enumerate(values(column)):
         label: Label | None = None
-        if cell is None or (text and not cell):
+        if field is None or (text and not field):
             pass
         elif kind == "int":
-            if not isinstance(cell, str):
-                label = _whole(cell)
-            elif _PLAIN_INTEGER.fullmatch(cell):
-                label = int(cell)
+            if not isinstance(field, str):
+                label = _whole(field)
+            elif _PLAIN_INTEGER.fullmatch(field):
+                label = int(field)
             if label is None:
-                complain(position, f"{show(cell)} is not an integer label (see --label-type)")
-        elif not isinstance(cell, str | int | float):
-            complain(position, f"{show(cell)} is not a label")
-        elif len((label := str(cell)).encode()) > _LONGEST_LABEL:
-            complain(position, f"the label {show(cell)} is longer than {_LONGEST_LABEL} bytes")
+                complain(position, f"{show(field)} is not an integer label (see --label-type)")
+        elif not isinstance(field, str | int | float):
+            complain(position, f"{show(field)} is not a label")
+        elif len((label := str(field)).encode()) > MAX_LABEL_BYTES:
+            complain(position, f"the label {show(field)} is longer than {MAX_LABEL_BYTES} bytes")
         labels.append(label)
     return labels
