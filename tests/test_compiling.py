@@ -206,6 +206,10 @@ def probe(number):
     def test_keeps_the_kernels_of_the_debug_mode_apart(self, site):
         assert [self.run(site, KDSTORE_DEBUG=mode)[1] for mode in "1010"] == [True, True, False, False]
 
+    def test_does_not_keep_the_kernels_of_a_script(self, site):
+        script = "from kdstore.jit.compiling import kernel; print(kernel(lambda: {})())"
+        assert [self.run(site, script.format(answer)) for answer in (1, 2)] == [(1, True), (2, True)]
+
     def test_without_sources_works_with_the_jit_disabled_and_can_be_moved(self, site):
         compileall.compile_dir(site, quiet=1, legacy=True)
         for source in site.rglob("*.py"):

@@ -112,7 +112,7 @@ class kernel(Generic[Result]):
         )
         signature = (types.Tuple(signature),) if self._keeps_gil else signature
         internals.reload_settings()  # or Numba would do it while compiling, after the settings have been looked at
-        file = self._cache_file(signature)
+        file = None if self._function.__module__ == "__main__" else self._cache_file(signature)  # scripts get edited
         if file is None or not self._load(signature, file):
             say_once("compiling kernels for this machine: this takes some seconds, and they are kept for next time")
             content = shielded(partial(self._build, signature))
