@@ -30,7 +30,7 @@ def with_cleanup(work: Callable[[], Result], cleanup: Callable[[], object]) -> R
 class _Exit:
     """An `__exit__` that is backed up by a finaliser, which runs when the `with` statement lets go of it."""
 
-    def __get__(self, block: "Block[Any] | None", owner: "type[Block[Any]]") -> Callable[..., None]:
+    def __get__(self, block: "GuardedBlock[Any] | None", owner: "type[GuardedBlock[Any]]") -> Callable[..., None]:
         if block is None:
             return owner._exit
         call = partial(block._exit)
@@ -39,7 +39,7 @@ class _Exit:
         return call
 
 
-class Block(ABC, Generic[Result]):
+class GuardedBlock(ABC, Generic[Result]):
     """A context manager for callers' own `with` blocks, where `with_cleanup` cannot be used."""
 
     __exit__ = _Exit()

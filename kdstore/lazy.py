@@ -17,7 +17,7 @@ def import_module(name: str) -> ModuleType:
 
 
 def submodules_on_demand(package: str) -> Callable[[str], ModuleType]:
-    """A module-level `__getattr__` by which `package.name` imports that submodule."""
+    """Return a module-level `__getattr__` by which `package.name` imports that submodule."""
 
     def load(name: str) -> ModuleType:
         try:

@@ -58,7 +58,7 @@ show = _Brief().repr
 
 
 def is_bare(value: Any) -> bool:
-    """Whether it is one value, and not a column."""
+    """Tell whether it is one value, and not a column."""
     if isinstance(value, (str, bytes, bytearray, Mapping, Set)):
         return True
     return not hasattr(value, "__len__") or getattr(value, "ndim", 1) == 0
@@ -73,7 +73,7 @@ def is_integer(value: Any) -> bool:
 
 
 def as_real(value: Any) -> float:
-    """NaN for anything but one real number that a float can hold."""
+    """Return one real number as a float, and NaN for anything else or for one that a float cannot hold."""
     if type(value) is float:
         return value
     if type(value) is not int and arrays.unit_of(value):
@@ -223,7 +223,7 @@ def as_workers(value: Any) -> int:
 
 
 def as_ids(values: Any, first_row: int = 0, *, least: int = 0) -> tuple[Ints, tuple[int, ...]]:
-    """Flat ids, and the shape that they had."""
+    """Return the ids, flat, and the shape that they had."""
     if type(values) is int and least <= values <= MAX_ID:
         return np.array([values]), ()
     array = as_array(values if type(values) in arrays.PLAIN_TYPES else _as_id_container(values), "ids", "iu")
@@ -299,7 +299,7 @@ def _order_in_each(rows: Any, layout: Layout) -> Ints:
 
 
 def _as_numbers(array: Array, what: str, first_row: int = 0) -> Array:
-    """An array of a real dtype that is no wider than float64."""
+    """Return an array of a real dtype that is no wider than float64."""
     if array.dtype.kind in "fiub":
         if array.itemsize <= 8:
             return array

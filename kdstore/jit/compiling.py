@@ -33,7 +33,7 @@ def inlined(function: Function) -> Function:
 
 
 def compile_calls(function: Function, body: Callable[..., Any], inline: bool) -> Function:
-    """Where a kernel calls `function`, run `body`."""
+    """Make kernels run `body` where they call `function`."""
     internals.type_calls(function, _define_calls(function, body, inline))
     return function
 

@@ -137,7 +137,7 @@ def _meets(keys: Int64s, count: int, least: int, greatest: int) -> bool:
 
 @compiled
 def _bound(audit: Audit, level: Level, index: int, is_free_list: bool) -> int:
-    """The least key that may lie under a branch's child; past the last child, the greatest under the branch."""
+    """Return the least key that may lie under a child; past the last child, the greatest under the branch."""
     if 0 < index < level.nodes:
         return _key_of(audit, btree.find_node(audit.file, audit.page_size, level.page, index), is_free_list)
     return level.least if index <= 0 else level.greatest
@@ -145,7 +145,7 @@ def _bound(audit: Audit, level: Level, index: int, is_free_list: bool) -> int:
 
 @inlined
 def _is_reached(audit: Audit, level: Level, index: int) -> bool:
-    """Whether the commit may make LMDB read this child of a branch of the index."""
+    """Tell whether the commit may make LMDB read this child of a branch of the index."""
     least, greatest = _bound(audit, level, index, False), _bound(audit, level, index + 1, False)
     if _meets(audit.changed, audit.changed_count, least, greatest):
         return True
@@ -183,7 +183,7 @@ def _visit_value(audit: Audit, key: int, at: int, length: int, is_inline: bool) 
 
 @compiled
 def _visit_free_pages(audit: Audit, txn_id: int, at: int, length: int, is_inline: bool) -> None:
-    """One value of the free list: a count, and that many pages from the last to the first."""
+    """Test one value of the free list: a count, and that many pages from the last to the first."""
     listed, page = view(audit.file, at, np.int64), at // audit.page_size
     has_room = length >= 8 and 0 <= listed[0] < length // 8
     if has_room and not is_inline:

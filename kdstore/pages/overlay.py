@@ -38,7 +38,7 @@ def contains(values: Pointer, count: int, value: int) -> bool:
 
 @compiled
 def index_of(overlay: Overlay, key: int) -> int:
-    """-1 if the overlay lacks the key."""
+    """Return the key's place in the overlay, or -1 if it is not there."""
     at = first_not_below(overlay.keys, overlay.size, key)
     return at if at < overlay.size and overlay.keys[at] == key else -1
 

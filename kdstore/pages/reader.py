@@ -51,7 +51,7 @@ class Reader:
         return self
 
     def another(self, writer: Writer | None = None) -> "Reader":
-        """A reader of the same state, or of a writer's."""
+        """Return a reader of the same state, or of a writer's."""
         reader = take_reader(self.layout, self.pool)
         if writer is not None:
             return reader.attach(writer.environment, writer.snapshot, writer)
@@ -93,7 +93,7 @@ class Reader:
 
     @property
     def root(self) -> Array:
-        """The root's entry, alone in an array; an empty array if the tree is empty."""
+        """Return the root's entry, alone in an array; an empty array if the tree is empty."""
         return self.pager.root[: min(1, self.header.count)].copy()  # type: ignore[no-any-return]
 
     def documents(self, wanted: list[int]) -> list[bytes]:

@@ -155,7 +155,7 @@ class Boxes(Region):
         return self.children((highs, lows, stride), head_of(branch).size, space.dim)
 
     def axes_to_read(self, space: Space, search: Search, frame: Frame, child: int) -> tuple[int, int]:
-        """A box that is large enough to hold some children crosses the others on few axes."""
+        """Leave out the axes on which the child lies inside. A box that holds some children crosses others on few."""
         if frame.inside == 0:
             return 0, space.dim
         (lows, highs, stride), first, last = box_of(space, search, frame.branch, child), space.dim, -1

@@ -102,7 +102,7 @@ def may_tie(search: Shortlist, gap: float) -> bool:
 
 @inlined
 def loses_to_worst(search: Shortlist, entry: Entry, least_distance: float) -> bool:
-    """Ids settle ties, so heaps of equal points are not searched to the end."""
+    """Tell whether a subtree has nothing better. Ids settle ties, so a heap of equal points is not searched whole."""
     return bool(precedes(search.worst, search.worst_id, least_distance, entry.least_id))
 
 
@@ -152,7 +152,7 @@ def _strike_out(space: Space, search: Shortlist, leaf: Bytes) -> None:
 
 @inlined
 def _tighten(search: Shortlist, least: Lanes) -> None:
-    """Each lane holds a different point, so the k-th least bounds the k-th distance before any is inserted."""
+    """Lower the limit to the k-th least of the lanes. Each holds another point, so k points are at least that near."""
     search.limit = min(search.limit, loosened(_kth_smallest(least, search.k, search.distances + LANES, math.inf)))
 
 
@@ -191,7 +191,7 @@ def _insert(space: Space, search: Shortlist, leaf_ids: Int64s, count: int, is_re
 
 @compiled
 def _thin_out_ties(space: Space, search: Shortlist, leaf_ids: Int64s, count: int) -> None:
-    """Of the rows that tie for the farthest within the limit, only the k with the least ids can matter."""
+    """Strike out rows that tie for the farthest within the limit, but for the k with the least ids."""
     reduced, farthest, least_ids = search.reduced, splat(0.0, search.reduced), splat(MAX_ID, leaf_ids)
     for at in range(0, count, LANES):
         farthest = where(load(reduced + at) <= search.limit, maximum(load(reduced + at), farthest), farthest)

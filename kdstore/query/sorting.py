@@ -39,7 +39,7 @@ def _sort_lanes(lanes: Lanes) -> Lanes:
 
 @compiled
 def _sort_keys(keys: Int64s, count: int) -> None:
-    """`count` is a multiple of 16. Keys past it count as infinite, so their comparisons are left out."""
+    """Sort a multiple of 16 keys. Those past `count` count as infinite, so their comparisons are left out."""
     for at in range(0, count, LANES):
         store(keys + at, _sort_lanes(load(keys + at)))
     run = LANES

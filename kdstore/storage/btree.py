@@ -35,7 +35,7 @@ def read_key(data: Any, at: int) -> int:
 
 
 def count_nodes(data: Any, size: int, page_size: int, page: int) -> int:
-    """How many nodes the branch or leaf page has; 0 if it is not a sound one."""
+    """Return how many nodes the branch or leaf page has; 0 if it is not a sound one."""
     if page < 2 or page >= size // page_size:
         return 0
     at = page * page_size
@@ -50,7 +50,7 @@ def is_leaf(data: Any, page_size: int, page: int) -> bool:
 
 
 def find_node(data: Any, page_size: int, page: int, index: int) -> int:
-    """Where the node is. A damaged offset is held inside the page, and then reads as a wrong key or link."""
+    """Return where the node is. A damaged offset is held inside the page, and then reads as a wrong key or link."""
     at = page * page_size
     # The first node of a branch has no key, so it may end the page.
     room = NODE_HEADER if index == 0 and not is_leaf(data, page_size, page) else NODE_BYTES
@@ -62,7 +62,7 @@ def child_of(data: Any, node: int) -> int:
 
 
 def value_of(data: Any, size: int, page_size: int, node: int) -> tuple[int, int]:
-    """The offset and length of a leaf node's value."""
+    """Return the offset and length of a leaf node's value."""
     at, length = node + NODE_BYTES, read_i64(data, node) & 0xFFFFFFFF
     if read_u16(data, node + NODE_FLAGS_AT) == _ON_OVERFLOW_PAGES:
         page = read_i64(data, at) if at + 8 <= size else 0
@@ -73,7 +73,7 @@ def value_of(data: Any, size: int, page_size: int, node: int) -> tuple[int, int]
 
 
 def overflow_pages(data: Any, page_size: int, page: int) -> int:
-    """How many pages the large value that starts on this page takes; 0 if none starts there."""
+    """Return how many pages the large value that starts on this page takes; 0 if none starts there."""
     at = page * page_size
     if read_i64(data, at) != page or read_u16(data, at + FLAGS_AT) != OVERFLOW:
         return 0
@@ -81,7 +81,7 @@ def overflow_pages(data: Any, page_size: int, page: int) -> int:
 
 
 def seek(data: Any, size: int, page_size: int, root: int, key: int) -> tuple[int, int, int]:
-    """The first key at or after `key`, with its value's offset and length. The offset may be ABSENT or DAMAGED."""
+    """Find the first key at or after `key`, with its value's offset and length. The offset may be ABSENT or DAMAGED."""
     page, next_key = root, key
     for _ in range(0 if root == NO_ROOT else 2 * MAX_DEPTH):
         nodes = count_nodes(data, size, page_size, page)

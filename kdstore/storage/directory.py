@@ -48,7 +48,7 @@ class Directory:
         return os.path.exists(os.path.join(self.path, POINTER_FILE))
 
     def is_vacant(self) -> bool:
-        """Whether a store may be created here: there is nothing, or only what a creation leaves behind."""
+        """Tell whether a store may be created here: there is nothing, or only what a creation leaves behind."""
         # In this order, since another process may make the directory between the two questions.
         if not os.path.lexists(self.path):
             return True
@@ -132,7 +132,7 @@ class Directory:
         return os.path.join(self.path, name)
 
     def surviving_generation(self) -> str | None:
-        """The current generation. If the pointer is lost, the oldest with data: a newer one may be unfinished."""
+        """Return the current generation or, if the pointer is lost, the oldest with data: a newer may be unfinished."""
         with suppress(CorruptStoreError):
             if os.path.exists(os.path.join(path := self.current_path(), DATA_FILE)):
                 return path
@@ -146,7 +146,7 @@ class Directory:
         return WriteLock(self.path, timeout)
 
     def environment_for_writer(self) -> Environment:
-        """The current generation, with whatever a killed writer left behind cleared away."""
+        """Return the current generation, with whatever a killed writer left behind cleared away."""
         environment = self._environment
         with translated(self.path):
             has_debris = len(os.listdir(self.path)) > _USUAL_ENTRIES
@@ -170,7 +170,7 @@ class Directory:
         return environment
 
     def require_current(self, environment: Environment) -> None:
-        """After a commit: prove that it went to the store that is at the path now."""
+        """Prove that the commit just made went to the store that is at the path now."""
         with translated(self.path):
             if not (self._holds(environment) and self._pointer_content() == environment.name):
                 raise replaced(self.path)
@@ -273,7 +273,7 @@ class Directory:
         return handle.is_open and handle.data.is_at(f"{self.path}/{environment.name}/{DATA_FILE}")
 
     def _points_at(self, path: str) -> bool:
-        """By name alone, since one store can be reached by many paths."""
+        """Tell whether the pointer names the generation. Only names count, since a store can have many paths."""
         try:
             return os.path.basename(self.current_path()) == os.path.basename(path)
         except (CorruptStoreError, StoreNotFoundError):

@@ -73,7 +73,7 @@ class Environment:
         return snapshot
 
     def latest(self) -> Snapshot:
-        """The newest commit, for the holder of the write lock, who needs no pin."""
+        """Return the newest commit, for the holder of the write lock, who needs no pin."""
         self.require_unforked()
         pin = Pin()
         snapshot = self.pin(pin)
@@ -138,7 +138,7 @@ class Environment:
         return max(self._words[first], self._words[second])
 
     def _try_to_pin(self, pin: Pin) -> Snapshot | None:
-        """None means that a commit came between, and that the caller should try again."""
+        """Pin the newest commit. Return None if another came between, and the caller should try again."""
         pin.clear()
         data, page_size, view = self.handle.data, self.handle.page_size, self._metas.view
         if not 0 <= (shown := self._newest_id()) < survey.MOST_COMMITS:
@@ -159,7 +159,7 @@ class Environment:
         return snapshot
 
     def _passes_for_newest(self, snapshot: Snapshot) -> bool:
-        """One wrong bit in a transaction id can make the older of the two commits look like the newer."""
+        """Tell whether this is truly the newer commit. One wrong bit in a transaction id can make the older look so."""
         if self.handle.is_removed():
             return True  # its pages may be cut off at any moment, and the caller will not use them
         view, page_size, successor = self._metas.view, self.handle.page_size, snapshot.txn_id + 1

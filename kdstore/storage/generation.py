@@ -32,7 +32,7 @@ class Model(NamedTuple):
     is_foreign: bool
 
     def apply(self, path: str, name: str) -> None:
-        """`name` is that of the matching file, or empty for the folder."""
+        """Set the access of a new file like that of the file called `name`, or like the folder's if that is empty."""
         store = os.path.dirname(self.path)
         models = [os.path.join(folder, name) for folder in (self.path, store)]
         spares = os.path.join(self.path, DATA_FILE), os.path.join(store, WRITE_LOCK_FILE)

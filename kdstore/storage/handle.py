@@ -75,7 +75,7 @@ class Handle:
                 os.ftruncate(self.data.fd, 2 * self.page_size)
 
     def _require_one_table(self, path: str) -> None:
-        """A writer with another table than a reader's would reuse that reader's pages."""
+        """Refuse to go on unless all users share one reader table, or a writer would reuse a reader's pages."""
         ours = _TABLE_LOCKS_AT + self.readers.file.identity[1] % _TABLE_LOCKS
         self.data.lock_byte(ours, fcntl.F_RDLCK)
         if any(at != ours for at in self.data.locked_bytes(_TABLE_LOCKS_AT, _TABLE_LOCKS_AT + _TABLE_LOCKS)):

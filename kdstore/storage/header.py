@@ -32,7 +32,7 @@ class Header:
 
     @property
     def columns(self) -> tuple[Column, ...]:
-        """The columns that new pages have room for. Labels, the first, take none until one is stored."""
+        """Return the columns that new pages have room for. Labels, the first, take none until one is stored."""
         return self.layout.schema if self.labels else self.layout.schema[1:]
 
     def copy(self) -> "Header":

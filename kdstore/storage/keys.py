@@ -32,7 +32,7 @@ def encode_all(keys: Ints) -> list[bytes]:
 
 
 def describe(key: int) -> str:
-    """What the key holds, in words for an error message."""
+    """Return what the key holds, in words for an error message."""
     if key < HEADER:
         return f"the record block at id {key - RECORDS}"
     if key == HEADER:

@@ -101,5 +101,5 @@ class Layout:
 
     @property
     def _overhead(self) -> int:
-        """A leaf's head, and the headers of its ids, columns and filler."""
+        """Return a leaf's head, and the headers of its ids, columns and filler."""
         return BODY_AT + (2 + len(self.schema)) * BIN_HEADER

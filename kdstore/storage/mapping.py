@@ -64,7 +64,7 @@ class Mapping:
 
     @contextmanager
     def reading_ahead(self, wanted: bool = True) -> Iterator[None]:
-        """For scans. At other times a fault reads one page, which suits point queries."""
+        """Turn readahead on, for a scan. At other times a fault reads one page, which suits point queries."""
         if not wanted:
             yield
             return

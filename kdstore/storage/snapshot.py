@@ -16,7 +16,7 @@ _serials = itertools.count(1)
 
 
 def new_serial() -> int:
-    """A number that no other state in this process has. Page caches are keyed by it."""
+    """Return a number that no other state in this process has. Page caches are keyed by it."""
     return next(_serials)
 
 
@@ -28,7 +28,7 @@ class Snapshot:
         self.seal = seal
         self.txn_id = meta.txn_id
         self.serial = new_serial()
-        self.free_list: Any = None  # what `paging.audit` has read of it
+        self.free_list: Any = None  # what `pages.audit` has read of it
         self.is_ours = False  # a transaction of this process committed it, so no pages are staged in it
 
     @computed_once
@@ -55,13 +55,13 @@ class Snapshot:
         return self.unseal(key, *self.seek(key))
 
     def unseal(self, key: int, found: int, at: int, length: int) -> bytes:
-        """The content of the document that a seek for `key` found."""
+        """Return the content of the document that a seek for `key` found."""
         if found != key or at < 0:
             raise CorruptStoreError(f"{keys.describe(key)} is damaged: it is missing")
         return documents.unseal(key, self.data[at : at + length])
 
     def staged_pages(self) -> Iterator[int]:
-        """Tree pages that a writer stored ahead of a commit that never came."""
+        """Yield the tree pages that a writer stored ahead of a commit that never came."""
         if self.is_ours:
             return
         key, at, _ = self.seek(self.header.next_page)

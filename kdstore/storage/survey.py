@@ -75,7 +75,7 @@ def read_page_size(data: Any) -> int | None:
 
 
 def is_sound_meta(data: Any, page_size: int, turn: int) -> bool:
-    """Whether those fields are right that LMDB would trust, and map or order keys by."""
+    """Tell whether those fields are right that LMDB would trust, and map or order keys by."""
     page, meta = data[turn * page_size :], read_meta(data, page_size, turn)
     return (
         btree.read_i64(page, _MAGIC_AT) == _MAGIC_AND_VERSION
@@ -88,7 +88,7 @@ def is_sound_meta(data: Any, page_size: int, turn: int) -> bool:
 
 
 def pages(data: Any, page_size: int, root: int, on_damage: OnDamage) -> Iterator[tuple[int, list[int]]]:
-    """Each branch and leaf that can be reached, from left to right, with the offsets of its nodes."""
+    """Yield each branch and leaf that can be reached, from left to right, with the offsets of its nodes."""
     size, seen = len(data), set()
     pending = [] if root == NO_ROOT else [root]
     while pending:
@@ -107,7 +107,7 @@ def pages(data: Any, page_size: int, root: int, on_damage: OnDamage) -> Iterator
 def values_in(
     data: Any, page_size: int, page: int, nodes: list[int], on_damage: OnDamage
 ) -> Iterator[tuple[int, int, int]]:
-    """A leaf's keys, each with its value's offset and length. A branch has none."""
+    """Return a leaf's keys, each with its value's offset and length. A branch has none."""
     for node in nodes if btree.is_leaf(data, page_size, page) else ():
         at, length = btree.value_of(data, len(data), page_size, node)
         if at == btree.DAMAGED:
@@ -117,7 +117,7 @@ def values_in(
 
 
 def values(data: Any, page_size: int, root: int, on_damage: OnDamage) -> Iterator[tuple[int, int, int]]:
-    """Every key that can be reached, in stored order, with its value's offset and length."""
+    """Yield every key that can be reached, in stored order, with its value's offset and length."""
     for page, nodes in pages(data, page_size, root, on_damage):
         yield from values_in(data, page_size, page, nodes, on_damage)
 
@@ -128,7 +128,7 @@ def free_pages(data: Any, meta: Meta, on_damage: OnDamage) -> Iterator[int]:
 
 
 def follows(data: Any, newer: Meta, older: Meta) -> bool:
-    """Whether `newer` is the commit that freed the root of `older`. This does not rely on transaction ids."""
+    """Tell whether `newer` is the commit that freed the root of `older`. This does not rely on transaction ids."""
     page, page_size = newer.free_root, newer.page_size
     for _ in range(btree.MAX_DEPTH):
         if not (count := btree.count_nodes(data, len(data), page_size, page)):
@@ -147,7 +147,7 @@ def is_free(data: Any, meta: Meta, page: int) -> bool:
 
 
 def require_whole_file(data: Any, meta: Meta) -> None:
-    """A sound file may end before its last page, but only if all that is missing is free."""
+    """Refuse a file that is cut short. A sound one may end early, but only if all that is missing is free."""
     present = len(data) // meta.page_size
     missing = meta.last_page + 1 - present
     if missing > 0 and missing != sum(page >= present for page in free_pages(data, meta, ignore_damage)):
@@ -156,7 +156,7 @@ def require_whole_file(data: Any, meta: Meta) -> None:
 
 
 def _listed(data: Any, at: int, length: int, on_damage: OnDamage) -> Ints:
-    """The pages in one value of the free list, which begins with their number."""
+    """Return the pages in one value of the free list, which begins with their number."""
     words = np.frombuffer(data[at : at + length // 8 * 8], np.int64)
     if len(words) > 0 and 0 <= words[0] < len(words):
         return words[1 : 1 + words[0]]

@@ -34,13 +34,13 @@ class Reads(ABC):
 
     @abstractmethod
     def _read(self) -> "Reader":
-        """A reader for one call."""
+        """Return a reader for one call."""
 
     @abstractmethod
     def _header(self) -> "Header": ...
 
     def _read_for_long(self) -> "Reader":
-        """A reader whose state outlasts this handle's."""
+        """Return a reader whose state outlasts this handle's."""
         return self._read()
 
     @property
@@ -67,7 +67,7 @@ class Reads(ABC):
             return shape == () and bool(records.table.contains(reader, ids)[0])
 
     def get(self, ids: Any, *, payloads: bool = True, missing: Literal["raise", "skip"] = "raise") -> Batch:
-        """The records with these ids, flat and in the order asked."""
+        """Return the records with these ids, flat and in the order asked."""
         as_choice(missing, "missing", "raise", "skip")
         wanted, payloads = as_ids(ids, least=-1)[0], as_flag(payloads, "payloads")
         with self._read() as reader:
@@ -85,7 +85,7 @@ class Reads(ABC):
         exclude: Any = None,
         workers: int = -1,
     ) -> Neighbors:
-        """The k nearest records, by distance and then by id. A batch is padded with `inf` and -1.
+        """Return the k nearest records, by distance and then by id. A batch is padded with `inf` and -1.
 
         With `max_checks`, the search is Best-Bin-First, and stops after comparing about that many points.
         """
@@ -122,7 +122,7 @@ class Reads(ABC):
         exclude: Any = None,
         workers: int = -1,
     ) -> Any:
-        """The records at most `radius` away: `Neighbors` for one query, `Groups` for many."""
+        """Return the records at most `radius` away: `Neighbors` for one query, `Groups` for many."""
         return self._in_balls(
             x, radius, labels, among, exclude, workers, True, sort is not False and as_flag(sort, "sort")
         )
@@ -130,23 +130,23 @@ class Reads(ABC):
     def count_within(
         self, x: Any, radius: Any, *, labels: Any = None, among: Any = None, exclude: Any = None, workers: int = -1
     ) -> Any:
-        """How many records `within` would give: an int for one query, an array for many."""
+        """Return how many records `within` would give: an int for one query, an array for many."""
         return self._in_balls(x, radius, labels, among, exclude, workers, False)
 
     def box(
         self, lo: Any, hi: Any, *, labels: Any = None, among: Any = None, exclude: Any = None, workers: int = -1
     ) -> Any:
-        """The ids in a box, edges included, in any order; `Groups` for many boxes."""
+        """Return the ids in a box, edges included, in any order; `Groups` for many boxes."""
         return self._in_boxes(lo, hi, labels, among, exclude, workers, True)
 
     def count_box(
         self, lo: Any, hi: Any, *, labels: Any = None, among: Any = None, exclude: Any = None, workers: int = -1
     ) -> Any:
-        """How many records `box` would give: an int for one box, an array for many."""
+        """Return how many records `box` would give: an int for one box, an array for many."""
         return self._in_boxes(lo, hi, labels, among, exclude, workers, False)
 
     def find(self, point: Any, *, labels: Any = None, among: Any = None, exclude: Any = None, workers: int = -1) -> Any:
-        """The ids of the records exactly at a point; `Groups` for many points."""
+        """Return the ids of the records exactly at a point; `Groups` for many points."""
         points, is_single = as_queries(point, self._layout, "point")
         if self.dtype == np.float32:
             with np.errstate(over="ignore"):
@@ -165,7 +165,7 @@ class Reads(ABC):
         exclude: Any = None,
         workers: int = -1,
     ) -> Any:
-        """The label that wins the vote of the k nearest labelled records; None if there are none.
+        """Return the label that wins the vote of the k nearest labelled records; None if there are none.
 
         Of tied labels, the one with the nearest record wins. By distance, a vote weighs 1 / distance,
         and records at the query itself outweigh all others.
@@ -180,7 +180,7 @@ class Reads(ABC):
     def iter_nearest(
         self, x: Any, *, labels: Any = None, among: Any = None, exclude: Any = None
     ) -> Iterator[tuple[float, int]]:
-        """`(distance, id)` of every record, nearest first, from the state at the time of this call."""
+        """Yield `(distance, id)` of every record, nearest first, from the state at the time of this call."""
         point = self._one_query(x)
         scope = self._scope(self._read_for_long(), labels, among, exclude)
         return _holding(scope, query.neighbors.stream_nearest(scope, point))
@@ -195,7 +195,7 @@ class Reads(ABC):
         among: Any = None,
         exclude: Any = None,
     ) -> Iterator[Batch]:
-        """Chunks of nearby records in a box, or of all, from the state at the time of this call."""
+        """Yield chunks of nearby records in a box, or of all, from the state at the time of this call."""
         endless = np.full(self.dim, math.inf)
         corners = -endless if lo is None else lo, endless if hi is None else hi
         lower, upper, _, is_single = arguments.as_boxes(*corners, self._layout)
@@ -207,18 +207,18 @@ class Reads(ABC):
         return _holding(scope, zip(query.retrieval.as_batches(scope.reader, chunks, payloads)))
 
     def cells(self, limit: int = 4096) -> Cells:
-        """The deepest cut through the tree that has at most `limit` cells."""
+        """Return the deepest cut through the tree that has at most `limit` cells."""
         with self._read() as reader:
             return tree.walk.as_cells(reader, tree.walk.deepest_cut(reader, as_count(limit, "limit")))
 
     def visited(self, x: Any, k: int = 1) -> Cells:
-        """The leaves that an exact search for the k nearest scans, in that order."""
+        """Return the leaves that an exact search for the k nearest scans, in that order."""
         point = self._one_query(x)
         with self._scope(self._read()) as scope:
             return tree.walk.as_cells(scope.tree, query.neighbors.visited_leaves(scope, point, as_count(k, "k")))
 
     def sample(self, count: int) -> np.ndarray[Any, Any]:
-        """That many points, or all, spread evenly over the store. The same state gives the same sample."""
+        """Return that many points, or all, spread evenly over the store. The same state gives the same sample."""
         with self._read() as reader:
             return tree.walk.sample(reader, as_count(count, "count"))
 

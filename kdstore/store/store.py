@@ -9,7 +9,7 @@ from kdstore import admin, pages, query, write
 from kdstore.admin.info import describe
 from kdstore.errors import CorruptStoreError, InvalidInputError, ReadOnlyError
 from kdstore.inputs.arguments import as_count, as_progress
-from kdstore.interrupts import Block, Result
+from kdstore.interrupts import GuardedBlock, Result
 from kdstore.pages.pool import Pool
 from kdstore.results import Fault, Floats, OnProgress
 from kdstore.storage.directory import Directory
@@ -56,10 +56,10 @@ class Store(Writes):
         self._pool.close()
 
     def snapshot(self) -> Snapshot:
-        """The same reads, all on the state that is committed now. Use it in a `with` block."""
+        """Return a handle with the same reads, all on the state that is committed now. Use it in a `with` block."""
         return Snapshot(self._open_directory(), self._layout, self._pool)
 
-    def transaction(self) -> Block[Transaction]:
+    def transaction(self) -> GuardedBlock[Transaction]:
         """Reads and writes that commit together, or not at all if the block raises. Its changes must fit in RAM."""
         return TransactionBlock(self._new_turn())
 
@@ -73,7 +73,7 @@ class Store(Writes):
         return describe(self._open_directory())
 
     def inspect(self, page: int | None = None) -> Any:
-        """A list with a summary of each level of the tree, or one page decoded."""
+        """Return a list with a summary of each level of the tree, or one page decoded."""
         with self._read() as reader:
             if page is None:
                 return admin.inspection.levels(reader)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Self
 
 from kdstore import pages
 from kdstore.errors import CorruptStoreError, DuplicateIdError, InvalidInputError, MissingIdError
-from kdstore.interrupts import Block, Result
+from kdstore.interrupts import GuardedBlock, Result
 from kdstore.pages.pool import Pool
 from kdstore.storage.directory import Directory
 from kdstore.storage.environment import Environment
@@ -145,7 +145,7 @@ class Transaction(Writes):
         return self._editor
 
 
-class TransactionBlock(Block[Transaction]):
+class TransactionBlock(GuardedBlock[Transaction]):
     """The `with` block of one transaction."""
 
     def __init__(self, turn: Turn) -> None:

@@ -98,7 +98,10 @@ def make_root(reader: Reader, writer: Writer, outline: Outline) -> None:
 def _graft(
     entries: Entries, count: int, chosen: Int64s, sizes: Int64s, subtrees: Entries, result: Entries, origins: Int64s
 ) -> None:
-    """`chosen` is sorted, and ends with `count`. An origin is an index in the entries followed by the subtrees."""
+    """Replace chosen entries by subtrees. `chosen` is sorted and ends with `count`.
+
+    An origin is an index in the entries followed by the subtrees.
+    """
     made = taken = turn = 0
     for i in range(count):
         if i != chosen[turn]:
