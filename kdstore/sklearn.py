@@ -12,7 +12,7 @@ from kdstore.inputs.arrays import column_names
 from kdstore.results import Array, Batch, Floats, Ints, Neighbors
 from kdstore.store.reads import Reads
 from kdstore.store.store import Store
-from kdstore.temporary import is_temporary, temporary_store
+from kdstore.store.temporary import is_temporary, temporary_store
 
 with needing("sklearn"):
     from joblib import effective_n_jobs

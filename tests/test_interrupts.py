@@ -14,7 +14,7 @@ import kdstore
 folder = harness.folder
 # The code that takes and releases things. Elsewhere an interrupt is an ordinary exception.
 PLUMBING = ("/storage/", "/store/store", "/store/turn", "/store/views", "/threads", "/interrupts", "/contextlib")
-PLUMBING += ("/paging/writer", "/admin/copies", "/admin/rewrite", "/forking")
+PLUMBING += ("/pages/writer", "/pages/draft", "/pages/stream", "/admin/copies", "/write/rewrite", "/forking")
 
 
 def transact(db):

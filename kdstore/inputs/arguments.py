@@ -22,7 +22,7 @@ from kdstore.storage.keys import MAX_ID
 from kdstore.storage.layout import Layout
 
 FLOAT64 = np.dtype(np.float64)
-_FEW_NUMBERS = 32
+_FEW_NUMBERS = 64
 _BOOLS = bool, np.bool_
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -140,14 +140,16 @@ def as_points(values: Any, layout: Layout, first_row: int = 0) -> tuple[Array, b
 
 def _require_in_range(array: Array, layout: Layout, what: str, first_row: int, greatest: float) -> None:
     lows, highs = layout.space.limits(greatest)
-    if array.size <= _FEW_NUMBERS:
-        # In Python this takes less time than one call of NumPy's.
-        values = array.ravel().tolist()
-        is_in_range = all(map(operator.le, cycle(lows), values)) and all(map(operator.le, values, cycle(highs)))
-    else:
+    if array.size > _FEW_NUMBERS:
         parts = zip(lows, array.T if len(lows) > 1 else [array], highs, strict=True)
-        is_in_range = all(low <= float(part.min()) and float(part.max()) <= high for low, part, high in parts)
-    if not is_in_range:
+        is_clear = all(low <= float(part.min()) and float(part.max()) <= high for low, part, high in parts)
+    elif highs == [greatest]:
+        # For so few, Python takes less time than one call of NumPy's.
+        is_clear = math.hypot(*array.ravel().tolist()) <= greatest
+    else:
+        values = array.ravel().tolist()
+        is_clear = all(map(operator.le, cycle(lows), values)) and all(map(operator.le, values, cycle(highs)))
+    if not is_clear:
         refuse_unless(np.isfinite(array), array, what, "coordinates must be finite", first_row)
         rule = layout.space.rule_on_limits.format(greatest=greatest)
         refuse_unless((np.array(lows) <= array) & (array <= np.array(highs)), array, what, rule, first_row)
@@ -159,13 +161,13 @@ def as_boxes(lo: Any, hi: Any, layout: Layout) -> Corners:
         if not (one_lower or one_upper):
             raise InvalidInputError(f"lo has {len(lower)} rows, but hi has {len(upper)}")
         lower, upper = (corner.copy() for corner in np.broadcast_arrays(lower, upper))
-    if layout.space.is_plain_box(lower.T, upper.T).all():
-        return Corners(lower, upper, None, one_lower and one_upper)
-    for corner, what in ((lower, "lo"), (upper, "hi")):
-        refuse_unless(~np.isnan(corner), corner, what, "a box edge cannot be NaN")
-    for verdict in layout.space.judge_boxes(lower, upper):
-        refuse_unless(*verdict)
-    return Corners(*layout.space.split_boxes(lower, upper), one_lower and one_upper)
+    if (pieces := layout.space.split_boxes(lower, upper)) is None:
+        for corner, what in ((lower, "lo"), (upper, "hi")):
+            refuse_unless(~np.isnan(corner), corner, what, "a box edge cannot be NaN")
+        for verdict in layout.space.judge_boxes(lower, upper):
+            refuse_unless(*verdict)
+    assert pieces is not None
+    return Corners(*pieces, one_lower and one_upper)
 
 
 def as_radii(radius: Any, count: int) -> Floats:

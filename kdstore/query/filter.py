@@ -23,20 +23,19 @@ class Filter(Struct):
         """Tell whether a subtree can hold a record that passes."""
         return entry.code_bits & self.code_bits != 0
 
-    def passes(self, layout: LayoutView, leaf: Bytes, row: int) -> bool:
-        if self.wanted_count > 0:
-            code = codes_of(layout, leaf)[row] if has_codes(layout, leaf) else 0
-            if not (0 <= code < self.wanted_count and self.wanted[code] != 0):
-                return False
-        return self.excluded_count == 0 or not contains(self.excluded, self.excluded_count, ids_of(layout, leaf)[row])
-
     @out_of_line
     def keep(self, layout: LayoutView, leaf: Bytes, rows: Int32s, count: int) -> int:
         """Keep those of the listed rows that pass, and return how many."""
-        kept = 0
+        ids, codes, is_coded, kept = ids_of(layout, leaf), codes_of(layout, leaf), has_codes(layout, leaf), 0
         for i in range(count):
-            rows[kept] = rows[i]
-            kept += self.passes(layout, leaf, rows[i])
+            row, passes = rows[i], True
+            if self.wanted_count > 0:
+                code = codes[row] if is_coded else 0
+                passes = 0 <= code < self.wanted_count and self.wanted[code] != 0
+            if self.excluded_count > 0 and passes:
+                passes = not contains(self.excluded, self.excluded_count, ids[row])
+            rows[kept] = row
+            kept += passes
         return kept
 
 

@@ -26,9 +26,9 @@ _VOTES_AT_A_TIME = 2**19
 def nearest(scope: Scope, points: Floats, k: int, max_distance: float = math.inf, max_checks: int = EXACT) -> Neighbors:
     require_room(16 * k * max(1, len(points)), "ask for fewer queries at a time, or stream with iter_nearest")
     result = Neighbors(np.empty((len(points), k)), np.empty((len(points), k), np.int64))
+    request = Request(points, *result, k, max_distance, max_checks)
 
     def answer(task: Task) -> None:
-        request = Request(points, result, max_distance=max_distance, max_checks=max_checks)
         if max_checks == EXACT and not scope.filter.is_active and sweep.is_worth_a_pilot(task.reader, len(task.order)):
             places = np.linspace(0, len(task.order) - 1, sweep.PILOT_QUERIES).astype(np.int64)
             search = search_for(task.reader, k)
@@ -47,12 +47,14 @@ def stream_nearest(scope: Scope, point: Floats) -> Iterator[Iterator[tuple[float
     """Yield the results of ever larger searches, each for the neighbours that follow the last one given out."""
     k, after = _FIRST_STREAM_K, dict[str, float]()
     while True:
-        distances, ids = _one_query(scope, point, k, **after)[0]
+        request = _one_query(scope, point, k, **after)
+        distances, ids = request.distances, request.ids
         count = int(np.count_nonzero(ids >= 0))
-        yield zip(distances[0, :count].tolist(), ids[0, :count].tolist(), strict=True)
+        yield zip(distances[:count].tolist(), ids[:count].tolist(), strict=True)
         if count < k:
             return
-        k, after = min(4 * k, _GREATEST_STREAM_K), {"after_distance": distances.item(-1), "after_id": ids.item(-1)}
+        k = min(4 * k, _GREATEST_STREAM_K)
+        after = {"is_resumed": True, "after_distance": distances.item(-1), "after_id": ids.item(-1)}
 
 
 def visited_leaves(scope: Scope, point: Floats, k: int) -> Outline:
@@ -60,7 +62,7 @@ def visited_leaves(scope: Scope, point: Floats, k: int) -> Outline:
     reader, k = scope.tree, max(1, min(k, scope.tree.header.count))
     leaves = Outline.blank(reader.layout, 1)
     for _ in ("count", "list"):
-        count = _one_query(scope, point, k, trace=leaves.entries, trace_room=leaves.size)[1].leaves
+        count = _one_query(scope, point, k, trace=leaves.entries, trace_room=leaves.size).leaves
         leaves = leaves if count == leaves.size else Outline.blank(reader.layout, count)
     summarise_pages(reader.space, reader.pager, leaves.entries, leaves.size, leaves.boxes)
     return leaves
@@ -94,10 +96,10 @@ def _vote(scope: Scope, neighbors: Neighbors, by_distance: bool) -> Array:
     return np.take_along_axis(codes, totals.argmax(axis=1)[:, None], axis=1)[:, 0]
 
 
-def _one_query(scope: Scope, point: Floats, k: int, **options: Any) -> tuple[Neighbors, Request]:
-    result = Neighbors(np.empty((1, k)), np.empty((1, k), np.int64))
-    _through_tree(scope, Task(scope.tree, FIRST, None), request := Request(point, result, **options))
-    return result, request
+def _one_query(scope: Scope, point: Floats, k: int, **options: Any) -> Request:
+    request = Request(point, np.empty(k), np.empty(k, np.int64), k, math.inf, **options)
+    _through_tree(scope, Task(scope.tree, FIRST, None), request)
+    return request
 
 
 def _through_tree(scope: Scope, task: Task, request: Request) -> None:

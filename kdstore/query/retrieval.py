@@ -17,7 +17,7 @@ _BATCH_ROWS_WITH_PAYLOADS = 2**14
 
 
 def get(reader: Reader, ids: Ints, with_payloads: bool, skip_missing: bool) -> Batch:
-    if len(ids) and ids.min() < 0:
+    if len(ids) and ids.item(ids.argmin()) < 0:
         table.require_found(ids, None if skip_missing else ids >= 0)
         ids = ids[ids >= 0]
     rows, found = table.look_up(reader, ids, payloads=with_payloads)

@@ -85,6 +85,8 @@ class Scope:
         header, dim = reader.header, reader.layout.dim
         if dim > 3:
             effort *= min(_GROWTH_A_DIMENSION ** min(dim - 3, 20), 1 + header.count * dim / _COORDINATES_A_QUERY)
+        if count < _LEAST_TO_SORT and count * effort <= _LEAST_EFFORT_OF_A_SCAN:
+            return [work(Task(reader, np.arange(count), None))]
         threads = max(1, min(machine.threads(self.workers), count, int(count * effort / _EFFORT_FOR_A_THREAD)))
         tasks = threads * -(-count // (threads * _MOST_IN_A_TASK))
         stop = Stop() if threads > 1 else None

@@ -31,7 +31,6 @@ from kdstore.pages.leaf import extent, ids_of
 from kdstore.pages.page import Entries, Entry, head_of
 from kdstore.query.search import Search, loosened, measure_leaf, refine, rows_within, set_point
 from kdstore.query.sorting import sort
-from kdstore.results import Floats, Neighbors
 from kdstore.space.base import UNBOUNDED, Space
 from kdstore.storage.keys import MAX_ID
 from kdstore.tree.ordering import Sorter, precedes
@@ -43,22 +42,19 @@ class Request(Struct):
     """A batch of queries for neighbours, and the arrays that their answers go to."""
 
     points: Float64s
+    distances: Float64s
+    ids: Int64s
     k: int
     max_distance: float
     max_checks: int
-    # Only neighbours that follow this one count, which lets a stream go on where it stopped.
+    # In a stream, only the neighbours that follow the last one given out count.
+    is_resumed: bool
     after_distance: float
     after_id: int
-    distances: Float64s
-    ids: Int64s
     # With room for a trace, the leaves that are scanned are counted, and noted as far as they fit.
     trace: Entries
     trace_room: int
     leaves: int
-
-    def __init__(self, points: Floats, result: Neighbors, **options: Any) -> None:
-        self.set(points=points, k=result.ids.shape[-1], distances=result.distances, ids=result.ids)
-        self.set(**{"max_distance": math.inf, "after_distance": -1.0, **options})
 
 
 class Shortlist(Search):
@@ -110,7 +106,7 @@ def loses_to_worst(search: Shortlist, entry: Entry, least_distance: float) -> bo
 def scan(space: Space, search: Shortlist, leaf: Bytes) -> None:
     """Put the leaf's records on the list, where they are good enough."""
     least = measure_leaf(space, search, leaf)
-    if search.filter.is_active or search.request.after_distance >= 0 or search.has_lost_sums:
+    if search.filter.is_active or search.request.is_resumed or search.has_lost_sums:
         _strike_out(space, search, leaf)
         least = splat(math.inf, search.reduced)
         for at in range(0, head_of(leaf).count, LANES):
@@ -137,17 +133,22 @@ def scan(space: Space, search: Shortlist, leaf: Bytes) -> None:
 @compiled
 def _strike_out(space: Space, search: Shortlist, leaf: Bytes) -> None:
     """Give an infinite reduced distance to the rows that the filter rejects, or that a stream has passed."""
-    request, layout, reduced, count = search.request, search.pager.layout, search.reduced, rows_within(search, leaf)
-    is_refined = space.needs_refining(search.has_lost_sums) and request.after_distance >= 0
+    request, layout = search.request, search.pager.layout
+    rows, reduced, kept = search.rows, search.reduced, search.refined
+    count = search.filter.keep(layout, leaf, rows, rows_within(search, leaf))
+    is_refined = request.is_resumed and space.needs_refining(search.has_lost_sums)
     if is_refined:
-        refine(space, search, leaf, count, search.refined)
+        refine(space, search, leaf, count, kept)
     for i in range(count):
-        row = search.rows[i]
-        passes = search.filter.passes(layout, leaf, row)
-        if passes and request.after_distance >= 0:
-            distance = search.refined[i] if is_refined else space.to_distance(reduced[row])
-            passes = precedes(request.after_distance, request.after_id, distance, ids_of(layout, leaf)[row])
-        reduced[row] = reduced[row] if passes else math.inf
+        passes = not request.is_resumed
+        if request.is_resumed:
+            distance = kept[i] if is_refined else space.to_distance(reduced[rows[i]])
+            passes = precedes(request.after_distance, request.after_id, distance, ids_of(layout, leaf)[rows[i]])
+        kept[i] = reduced[rows[i]] if passes else math.inf
+    for at in range(0, head_of(leaf).count, LANES):
+        store(reduced + at, splat(math.inf, reduced))
+    for i in range(count):
+        reduced[rows[i]] = kept[i]
 
 
 @inlined

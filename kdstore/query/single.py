@@ -39,7 +39,7 @@ class _Buffers:
         self.lower, self.upper, self.radius = np.empty(dim), np.empty(dim), np.empty(1)
         self.ids, self.distances = np.empty(_MOST_HITS + LANES, np.int64), np.empty(_MOST_HITS + LANES)
         self.nearest_distances, self.nearest_ids, self.count = self.distances, self.ids, np.empty(1, np.int64)
-        self.request = Request(self.lower, Neighbors(self.distances, self.ids))
+        self.request = Request(self.lower, self.distances, self.ids, 0, math.inf)
         self.regions: dict[tuple[bool, bool], Callable[[], int]] = {}
         self.nearest: Callable[[], int]
         self.k = self.serial = 0
@@ -110,8 +110,8 @@ def _new_buffers(reader: Reader) -> _Buffers:
 def _bind_nearest(reader: Reader, buffers: _Buffers, k: int) -> None:
     search = search_for(reader, k)
     if buffers.k != k:
-        buffers.nearest_distances, buffers.nearest_ids = result = Neighbors(buffers.distances[:k], buffers.ids[:k])
-        request = Request(buffers.lower, result)
+        buffers.nearest_distances, buffers.nearest_ids = buffers.distances[:k], buffers.ids[:k]
+        request = Request(buffers.lower, buffers.distances, buffers.ids, k, math.inf)
         buffers.nearest = find_nearest.bound(reader.gil, buffers.space, search, EVERYTHING, request, FIRST, 0, 1)
     buffers.k, buffers.serial = k, reader.serial
 

@@ -64,19 +64,20 @@ class Space(Struct):
         """Give points that are within the limits the coordinates that they are stored under, in place."""
 
     def judge_boxes(self, lower: Floats, upper: Floats) -> Iterator[Verdict]:
-        """Make each check on boxes that have no NaN."""
+        """Make each check on boxes that have no NaN, to say why one is not sound."""
         yield lower <= upper, lower, "lo", "it is above hi"
 
     def is_plain_box(self, lower: Any, upper: Any) -> Any:
-        """Tell whether a box is sound and needs no splitting. A corner has a number, or an array, for each axis."""
-        return lower <= upper
+        """Tell whether a box needs no splitting. A corner has a number, or an array, for each axis."""
+        return True
 
-    def split_boxes(self, lower: Floats, upper: Floats) -> tuple[Floats, Floats, Ints | None]:
-        """Cut sound boxes into pieces that do not overlap, and that stored points can be compared with axis by axis.
+    def split_boxes(self, lower: Floats, upper: Floats) -> tuple[Floats, Floats, Ints | None] | None:
+        """Cut boxes into pieces that do not overlap, and that stored points can be compared with axis by axis.
 
         Returns their corners, and offsets unless nothing was cut: box i has the pieces `offsets[i]:offsets[i + 1]`.
+        Returns None if a box is not sound.
         """
-        return lower, upper, None
+        return (lower, upper, None) if (lower <= upper).all() else None
 
     # What kernels call.
 

@@ -48,18 +48,23 @@ class Geo(Space):
         (south, west), (north, east) = lower.T, upper.T
         yield (lower <= upper) | [False, True], lower, "lo", "it is above hi"
         rule = "latitude comes first, and the box lies wholly outside ±90"
-        yield (south <= 90) & (north >= -90), south, "the latitude of lo", rule
-        is_arc = ((west <= 180) | (east < math.inf)) & ((east >= -180) | (west > -math.inf))
+        yield _is_on_globe(south, north), south, "the latitude of lo", rule
         rule = "an infinite longitude stands for the date line, and the box's other one lies beyond that"
-        yield is_arc, west, "the longitude of lo", rule
+        yield _is_arc(west, east), west, "the longitude of lo", rule
 
     def is_plain_box(self, lower: Any, upper: Any) -> Any:
         (south, west), (north, east) = lower, upper
         return (south > -90) & (south <= north) & (north < 90) & (west > -180) & (west <= east) & (east < 180)
 
-    def split_boxes(self, lower: Floats, upper: Floats) -> tuple[Floats, Floats, Ints | None]:
+    def split_boxes(self, lower: Floats, upper: Floats) -> tuple[Floats, Floats, Ints | None] | None:
+        if len(lower) == 1:
+            # For one box, NumPy's overhead would be most of the query.
+            pieces = np.array(_pieces(*lower[0].tolist(), *upper[0].tolist()))
+            return (pieces[:, :2].copy(), pieces[:, 2:].copy(), np.array([0, len(pieces)])) if len(pieces) else None
         is_cut = ~self.is_plain_box(lower.T, upper.T)
         cuts = [_pieces(*edges) for edges in np.hstack((lower[is_cut], upper[is_cut])).tolist()]
+        if not (cuts and all(cuts)):
+            return None if cuts else (lower, upper, None)
         sizes = np.ones(len(lower), np.int64)
         sizes[is_cut] = list(map(len, cuts))
         lower, upper, is_piece = lower.repeat(sizes, axis=0), upper.repeat(sizes, axis=0), is_cut.repeat(sizes)
@@ -102,8 +107,20 @@ class Geo(Space):
         return chord * chord * (1 - _SHARE_OF_ROUNDING)
 
 
+def _is_on_globe(south: Any, north: Any) -> Any:
+    return (south <= 90) & (north >= -90)
+
+
+def _is_arc(west: Any, east: Any) -> Any:
+    """Tell whether the edges are clear. An infinite one is the date line, so the other may not pass that."""
+    is_west_clear = (west <= 180) | ((west > 180) & (east < math.inf))
+    return is_west_clear & ((east >= -180) | ((east < -180) & (west > -math.inf)))
+
+
 def _pieces(south: float, west: float, north: float, east: float) -> list[tuple[float, float, float, float]]:
-    """Return a piece for each side of the date line and each pole that the box reaches."""
+    """Return a piece for each side of the date line and each pole that the box reaches; none if it is not sound."""
+    if not (south <= north and _is_on_globe(south, north) and _is_arc(west, east)):
+        return []
     pieces = [(pole, -180.0, pole, 180.0) for pole in (-90.0, 90.0) if south <= pole <= north]
     south, north = max(south, -_NEXT_TO_POLE), min(north, _NEXT_TO_POLE)
     if south <= north:

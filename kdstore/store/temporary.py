@@ -8,16 +8,17 @@ from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
 
-import kdstore
 from kdstore.storage.descriptor import Descriptor
 from kdstore.storage.faults import translated
+from kdstore.store import opening
 from kdstore.store.settings import as_path
+from kdstore.store.store import Store
 
 _PREFIX = "kdstore-temporary-"
 _MARK = "delete-when-unlocked"
 
 
-def temporary_store(directory: Any, **settings: Any) -> kdstore.Store:
+def temporary_store(directory: Any, **settings: Any) -> Store:
     """Create a store in a folder of its own, under `directory` or else the system's temporary folder."""
     parent = tempfile.gettempdir() if directory is None else as_path(directory)
     with translated(parent):
@@ -28,7 +29,7 @@ def temporary_store(directory: Any, **settings: Any) -> kdstore.Store:
             claim = Descriptor().open(str(folder))
             claim.lock()
             (folder / _MARK).touch()  # after the lock, or another process could take the folder for abandoned
-            store = kdstore.open(folder / "store", **settings)
+            store = opening.open(folder / "store", **settings)
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
@@ -37,7 +38,7 @@ def temporary_store(directory: Any, **settings: Any) -> kdstore.Store:
     return store
 
 
-def is_temporary(store: kdstore.Store) -> bool:
+def is_temporary(store: Store) -> bool:
     return Path(store.path).parent.name.startswith(_PREFIX)
 
 
