@@ -146,7 +146,7 @@ FORGERIES = {
     "it is missing": lost_leaf,
     "record block at id 0: it is missing": lambda forger: forger.commit(deletes=[forger.block]),
     "large payload 0 is damaged": lambda forger: forger.commit(deletes=[keys.PAYLOADS]),
-    "label dictionary is damaged": lambda forger: forger.commit([(keys.LABELS, msgpack.packb(["only"]))]),
+    "label dictionary is damaged": lambda forger: forger.commit([(keys.LABEL_CHUNKS, msgpack.packb(["only"]))]),
     "its page counts are wrong": lambda forger: forger.set_header(record_pages=99),
     "a key that is in use": lambda forger: forger.set_header(next_payload=1),
     "were never given out": lambda forger: forger.set_header(next_id=147),

@@ -9,7 +9,9 @@ import pandas as pd
 import pytest
 
 import kdstore
+from kdstore.query import in_region
 from kdstore.query.box_union import BoxUnion
+from kdstore.query.traversal import find_in_regions
 
 
 @pytest.fixture
@@ -129,3 +131,28 @@ def test_a_frame_is_loaded_a_part_at_a_time(new_store):
         finally:
             tracemalloc.stop()
     assert peaks[2] < peaks[1] + array.nbytes / 2
+
+
+def test_one_long_region_lets_python_run(new_store, monkeypatch):
+    """Only between a kernel's calls is Ctrl-C heard."""
+    db, random, pauses = new_store(dim=3, page_entries=None), np.random.default_rng(6), []
+    points = random.random((200_000, 3))
+    db.load(points)
+    # Slabs across every axis, so that their tree prunes little.
+    middles = random.random(6000)
+    lo, hi = np.full((6000, 3), -1.0), np.full((6000, 3), 2.0)
+    lo[np.arange(6000), np.arange(6000) % 3], hi[np.arange(6000), np.arange(6000) % 3] = middles, middles + 1e-6
+    ordered = [np.sort(middles[axis::3]) for axis in range(3)]
+    below = np.column_stack(
+        [edges[edges.searchsorted(x, "right") - 1] for edges, x in zip(ordered, points.T, strict=True)]
+    )
+    expected = np.flatnonzero(((below <= points) & (points <= below + 1e-6)).any(axis=1))
+
+    def noting(*arguments):
+        pauses.append((position := find_in_regions(*arguments)) == 0)
+        return position
+
+    monkeypatch.setattr(in_region, "find_in_regions", noting)
+    assert db.delete_box(lo, hi) == len(expected) > 0
+    assert len(db.get(expected, missing="skip")) == 0
+    assert any(pauses)

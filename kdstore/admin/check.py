@@ -81,7 +81,7 @@ class _Check:
         """Compare pages with what their parents say of them. Returns which of them can be read on."""
         reader, real = self._reader, Outline(claimed.entries.copy(), claimed.boxes.copy())
         try:
-            summarise_pages(reader.space, reader.pager, real.entries, real.size, real.boxes)
+            summarise_pages(reader.plain_space, reader.pager, real.entries, real.size, real.boxes)
         except DamagedPageError as error:
             if claimed.size == 1:
                 self._report(claimed.entries["page"].item(), str(error))

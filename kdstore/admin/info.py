@@ -70,4 +70,4 @@ def _spare_pages(header: Header) -> float:
 def _label_type(snapshot: Snapshot) -> str | None:
     if not snapshot.header.labels:
         return None
-    return type(msgpack.unpackb(snapshot.document(keys.LABELS))[0]).__name__
+    return type(msgpack.unpackb(snapshot.document(keys.LABEL_CHUNKS))[0]).__name__

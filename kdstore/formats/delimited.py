@@ -9,7 +9,7 @@ from kdstore.errors import InvalidInputError
 from kdstore.formats.columns import mentions_globe
 from kdstore.formats.dialect import Dialect, choose_dialect, find_preamble, is_blank
 from kdstore.formats.fields import looks_numeric, show
-from kdstore.formats.streams import Share, open_text_input, suffix
+from kdstore.formats.streams import FractionRead, open_text_input, suffix
 from kdstore.formats.table import Chunk, ReadOptions, RowFault, Table, chunk_rows
 
 _SAMPLE_LINES = 1000
@@ -63,7 +63,7 @@ def _may_number_columns(row: list[str]) -> bool:
     return bool(numbers) and numbers == [str(column) for column in range(len(numbers))]
 
 
-def _chunks(lines: Iterable[str], dialect: Dialect, width: int, first: int, share: Share) -> Iterator[Chunk]:
+def _chunks(lines: Iterable[str], dialect: Dialect, width: int, first: int, share: FractionRead) -> Iterator[Chunk]:
     reader, line = dialect.split(lines), first
     while True:
         # One flat list of fields: a list for each row would keep the garbage collector busy.

@@ -10,7 +10,7 @@ import orjson
 
 from kdstore.errors import InvalidInputError
 from kdstore.extras import require
-from kdstore.formats.streams import Share, open_text_input
+from kdstore.formats.streams import FractionRead, open_text_input
 from kdstore.formats.table import Chunk, ReadOptions, RowFault, Table
 from kdstore.formats.text import to_json
 from kdstore.results import Batch
@@ -83,7 +83,7 @@ def _point(feature: Any) -> _Point | str:
     return _Point(*orjson.loads(encoded))
 
 
-def _chunks(points: Iterator[_Point | str], names: list[str], share: Share) -> Iterator[Chunk]:
+def _chunks(points: Iterator[_Point | str], names: list[str], share: FractionRead) -> Iterator[Chunk]:
     numbered = enumerate(points, 1)
     while group := dict(islice(numbered, _CHUNK_FEATURES)):
         faults = [RowFault(row, problem) for row, problem in group.items() if isinstance(problem, str)]

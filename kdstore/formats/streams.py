@@ -14,7 +14,7 @@ from kdstore.errors import InvalidInputError, StorageError
 from kdstore.formats.access import widest_mode
 
 FilePath = str | os.PathLike[str]
-Share = Callable[[], float | None]
+FractionRead = Callable[[], float | None]
 
 _NEW_FILE_MODE = 0o666
 
@@ -24,7 +24,7 @@ def suffix(path: FilePath) -> str:
     return Path(os.fspath(path).lower().removesuffix(".gz")).suffix[1:]
 
 
-def open_text_input(path: str, encoding: str, stack: ExitStack) -> tuple[TextIO, Share]:
+def open_text_input(path: str, encoding: str, stack: ExitStack) -> tuple[TextIO, FractionRead]:
     """Open a file or `-` as text, unzipped. Also return a gauge of how much has been read."""
     raw = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))  # noqa: SIM115 - the stack closes it
     size = os.path.getsize(path) if path != "-" and os.path.isfile(path) else 0

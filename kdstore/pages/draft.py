@@ -70,7 +70,7 @@ class Draft(Writer):
         if len(sorted_keys):
             self._dropped.append(sorted_keys)
             evict(self.overlay, sorted_keys, len(sorted_keys))
-            for key in sorted_keys[sorted_keys >= keys.LABELS].tolist() if self.documents else ():
+            for key in sorted_keys[sorted_keys >= keys.LABEL_CHUNKS].tolist() if self.documents else ():
                 self.documents.pop(key, None)
             self.serial = new_serial()
 

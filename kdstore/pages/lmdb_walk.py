@@ -11,7 +11,7 @@ from kdstore.pages.overlay import contains, first_not_below
 from kdstore.pages.page import checksum, head_of, scramble
 from kdstore.pages.pager import has_bit
 from kdstore.storage import btree
-from kdstore.storage.keys import HEADER, LABELS, MAX_ID, RECORDS
+from kdstore.storage.keys import HEADER, LABEL_CHUNKS, MAX_ID, RECORDS
 from kdstore.storage.layout import LMDB_HEADER
 
 # What a walk does. Each reads the whole free list, and finds its checksum.
@@ -173,7 +173,7 @@ def _visit_value(audit: Audit, key: int, at: int, length: int, is_inline: bool) 
         _report(audit, DAMAGED_PAGE, page)
     if not is_changed:
         return
-    if key != HEADER and key < LABELS:
+    if key != HEADER and key < LABEL_CHUNKS:
         audit.has_doubt |= head_of(audit.file + at).checksum != checksum(audit.file + at, length, key)
     elif 3 * audit.value_count < audit.value_room:
         found = audit.values + 3 * audit.value_count

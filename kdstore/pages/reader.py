@@ -32,7 +32,7 @@ class Reader:
     def __init__(self, layout: Layout, pool: Pool) -> None:
         self.layout = layout
         self.layout_view = view_of(layout)
-        self.space = Space.of(layout.dim, layout.tree_dtype)  # for kernels that measure nothing
+        self.plain_space = Space.of(layout.dim, layout.tree_dtype)  # for kernels that measure nothing
         self.pool = pool
         self.pin = Pin()
         self.held: object = None  # whatever else must last as long as the call, such as a snapshot's pin

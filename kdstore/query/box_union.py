@@ -21,6 +21,8 @@ class BoxUnion(Region):
     size: int
     dim: int
 
+    may_pause = True
+
     def __init__(self, lower: Floats, upper: Floats) -> None:
         """There must be at least one box."""
         dim, size = lower.shape[1], 1 << (len(lower) - 1).bit_length()
@@ -70,7 +72,7 @@ class BoxUnion(Region):
         return self.children((highs, lows, stride), head_of(branch).size)
 
     def select(self, space: Space, search: Search, leaf: Bytes, first: int, axes: int) -> int:
-        found = 0
+        found, search.checks = 0, search.checks + head_of(leaf).count
         for row in range(head_of(leaf).count):
             search.rows[found] = row
             found += self.overlaps(points_of(space, leaf), row)

@@ -39,7 +39,7 @@ class Filter(Struct):
         return kept
 
 
-EVERYTHING = Filter(code_bits=-1)
+NO_FILTER = Filter(code_bits=-1)
 
 
 def new_filter(reader: Reader, wanted: list[Label] | None, exclude: Ints | None, labelled_only: bool) -> Filter:

@@ -105,7 +105,7 @@ def stream_in(scope: Scope, region: Region) -> Iterator[Rows]:
     places = np.empty(room * layout.leaf_capacity(), np.int64)
     sink = LeafRows(room=room, leaves=np.empty(room, Entry.dtype), places=places)
     while position == 0:
-        sink.set(leaf_count=0, row_count=0)
+        sink.set(size=0, leaf_count=0, row_count=0)
         with reader.snapshot.mapping.reading_ahead(sink.depth > 0):
             position = _find(scope, Task(reader, FIRST, None), region, sink)(0)
         if sink.size:
@@ -120,9 +120,11 @@ def ids_in_boxes(reader: Reader, lower: Floats, upper: Floats, most: float = mat
         return np.empty(0, np.int64)
     scope, union, task = Scope(reader), BoxUnion(lower, upper), Task(reader, FIRST, None)
     regions, counts = Regions(lambda: union, lower), np.empty(1, np.int64)
-    if (count := _collect(scope, task, regions, 0, counts).size) > most:
+    hits = _collect(scope, task, regions, _ROOM, counts)
+    if hits.size > most:
         return None
-    return np.sort(_collect(scope, task, regions, count, counts).ids[:count])
+    hits = hits if hits.size <= hits.room else _collect(scope, task, regions, hits.size, counts)
+    return np.sort(hits.ids[: hits.size])
 
 
 def _collect(scope: Scope, task: Task, regions: Regions, room: int, counts: Ints) -> Hits:
@@ -135,7 +137,7 @@ def _collect(scope: Scope, task: Task, regions: Regions, room: int, counts: Ints
 def _find(scope: Scope, task: Task, region: Region, sink: Sink) -> Callable[[int], int]:
     """Return a function that goes on with the task from a position, and says how far it came."""
     reader, order = task.reader, task.order
-    space, search = reader.layout.space if region.has_distances else reader.space, search_for(reader)
+    space, search = reader.layout.space if region.has_distances else reader.plain_space, search_for(reader)
     return lambda at: find_in_regions(reader.gil, space, search, scope.filter, region, sink, order, at, len(order))
 
 

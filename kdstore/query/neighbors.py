@@ -47,7 +47,7 @@ def stream_nearest(scope: Scope, point: Floats) -> Iterator[Iterator[tuple[float
     """Yield the results of ever larger searches, each for the neighbours that follow the last one given out."""
     k, after = _FIRST_STREAM_K, dict[str, float]()
     while True:
-        request = _one_query(scope, point, k, **after)
+        request = _search_once(scope, point, k, **after)
         distances, ids = request.distances, request.ids
         count = int(np.count_nonzero(ids >= 0))
         yield zip(distances[:count].tolist(), ids[:count].tolist(), strict=True)
@@ -62,9 +62,9 @@ def visited_leaves(scope: Scope, point: Floats, k: int) -> Outline:
     reader, k = scope.tree, max(1, min(k, scope.tree.header.count))
     leaves = Outline.blank(reader.layout, 1)
     for _ in ("count", "list"):
-        count = _one_query(scope, point, k, trace=leaves.entries, trace_room=leaves.size).leaves
+        count = _search_once(scope, point, k, trace=leaves.entries, trace_room=leaves.size).leaves
         leaves = leaves if count == leaves.size else Outline.blank(reader.layout, count)
-    summarise_pages(reader.space, reader.pager, leaves.entries, leaves.size, leaves.boxes)
+    summarise_pages(reader.plain_space, reader.pager, leaves.entries, leaves.size, leaves.boxes)
     return leaves
 
 
@@ -96,7 +96,7 @@ def _vote(scope: Scope, neighbors: Neighbors, by_distance: bool) -> Array:
     return np.take_along_axis(codes, totals.argmax(axis=1)[:, None], axis=1)[:, 0]
 
 
-def _one_query(scope: Scope, point: Floats, k: int, **options: Any) -> Request:
+def _search_once(scope: Scope, point: Floats, k: int, **options: Any) -> Request:
     request = Request(point, np.empty(k), np.empty(k, np.int64), k, math.inf, **options)
     _through_tree(scope, Task(scope.tree, FIRST, None), request)
     return request

@@ -25,6 +25,7 @@ class Region(Struct):
     """A batch of regions, and which is in hand. A thread needs one of its own."""
 
     has_distances = False
+    may_pause = False  # whether one of them can take so long that the kernel must return before it is done
 
     def choose(self, space: Space, search: Search, query: int, upcoming: int) -> None:
         """Take up one region of the batch. That of `upcoming` will be wanted soon."""

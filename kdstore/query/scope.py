@@ -12,7 +12,7 @@ from kdstore.jit.structs import aligned
 from kdstore.pages.draft import Draft
 from kdstore.pages.reader import Reader
 from kdstore.query.bins import BinQueue
-from kdstore.query.filter import EVERYTHING, new_filter
+from kdstore.query.filter import NO_FILTER, new_filter
 from kdstore.query.home import NeighborSearch, Step
 from kdstore.query.search import Frame
 from kdstore.query.shortlist import room_for
@@ -58,7 +58,7 @@ class Scope:
 
     def __init__(self, reader: Reader, workers: int = 1) -> None:
         self.reader = self.tree = reader
-        self.filter, self.workers = EVERYTHING, workers
+        self.filter, self.workers = NO_FILTER, workers
 
     def narrow(self, labels: list[Label] | None, among: Ints | None, exclude: Ints | None, labelled_only: bool) -> None:
         reader = self.reader

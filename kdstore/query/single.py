@@ -13,7 +13,7 @@ from kdstore.errors import InvalidInputError
 from kdstore.jit.simd import LANES
 from kdstore.pages.reader import DamagedPageError, Reader
 from kdstore.query.among import find_nearest_among
-from kdstore.query.filter import EVERYTHING
+from kdstore.query.filter import NO_FILTER
 from kdstore.query.nearest import find_nearest
 from kdstore.query.regions import Balls, Boxes
 from kdstore.query.scope import FIRST, USUAL_K, search_for
@@ -68,7 +68,7 @@ def nearest_among(reader: Reader, point: Any, k: int, among: Ints) -> Neighbors 
         buffers, search = reader.single or _new_buffers(reader), search_for(reader, k)
         buffers.lower[...] = point
         buffers.request.k, query = k, (buffers.request, np.sort(among), len(among), buffers.leaf, buffers.like)
-        find_nearest_among(reader.gil, buffers.space, search, EVERYTHING, *query)
+        find_nearest_among(reader.gil, buffers.space, search, NO_FILTER, *query)
         count = buffers.distances[:k].searchsorted(math.inf)
         return _new_tuple(Neighbors, (buffers.distances[:count].copy(), buffers.ids[:count].copy()))
     except _LEFT_TO_GENERAL_PATH:
@@ -112,18 +112,18 @@ def _bind_nearest(reader: Reader, buffers: _Buffers, k: int) -> None:
     if buffers.k != k:
         buffers.nearest_distances, buffers.nearest_ids = buffers.distances[:k], buffers.ids[:k]
         request = Request(buffers.lower, buffers.distances, buffers.ids, k, math.inf)
-        buffers.nearest = find_nearest.bound(reader.gil, buffers.space, search, EVERYTHING, request, FIRST, 0, 1)
+        buffers.nearest = find_nearest.bound(reader.gil, buffers.space, search, NO_FILTER, request, FIRST, 0, 1)
     buffers.k, buffers.serial = k, reader.serial
 
 
 def _bind_region(reader: Reader, buffers: _Buffers, is_ball: bool, is_listed: bool) -> Callable[[], int]:
     balls = Balls(centres=buffers.lower, radii=buffers.radius, radius=math.nan)
     space, shape = (
-        (buffers.space, balls) if is_ball else (reader.space, Boxes(lowers=buffers.lower, uppers=buffers.upper))
+        (buffers.space, balls) if is_ball else (reader.plain_space, Boxes(lowers=buffers.lower, uppers=buffers.upper))
     )
     hits = Hits(
         room=_MOST_HITS if is_listed else -1, ids=buffers.ids, distances=buffers.distances, counts=buffers.count
     )
-    find = find_in_regions.bound(reader.gil, space, search_for(reader), EVERYTHING, shape, hits, FIRST, 0, 1)
+    find = find_in_regions.bound(reader.gil, space, search_for(reader), NO_FILTER, shape, hits, FIRST, 0, 1)
     buffers.regions[is_ball, is_listed] = find
     return find

@@ -11,7 +11,8 @@ from kdstore.space.base import Space
 
 class Sink(Struct):
     size: int  # the records taken
-    depth: int  # of a traversal that waits for the sink to be emptied; else 0
+    size_before: int  # this query
+    depth: int  # of a traversal that has paused; else 0
 
     def only_counts(self) -> bool:
         """Tell whether a subtree that is wholly inside can be added to `size` without being read."""
@@ -26,8 +27,8 @@ class Sink(Struct):
     def take_rows(self, space: Space, search: Search, region: Region, entry: Entry, leaf: Bytes, count: int) -> None:
         """Take the first `count` of `search.rows`."""
 
-    def finish(self, query: int, count: int) -> None:
-        """Note that a query is done, with that many records."""
+    def finish(self, query: int) -> None:
+        """Note that a query is done."""
 
 
 class Hits(Sink):
@@ -55,8 +56,8 @@ class Hits(Sink):
             region.measure(space, search, leaf, count, self.distances + self.size)
         self.size += count
 
-    def finish(self, query: int, count: int) -> None:
-        self.counts[query] = count
+    def finish(self, query: int) -> None:
+        self.counts[query] = self.size - self.size_before
 
 
 class LeafRows(Sink):
@@ -83,8 +84,6 @@ class LeafRows(Sink):
 
     def note(self, entry: Entry, count: int) -> None:
         self.leaves[self.leaf_count] = entry
-        self.size, self.leaf_count, self.row_count = (
-            self.size + count,
-            self.leaf_count + 1,
-            self.row_count + entry.count,
-        )
+        self.size += count
+        self.leaf_count += 1
+        self.row_count += entry.count

@@ -40,9 +40,9 @@ def _open(space: Space, search: Search, region: Region, frame: Frame, branch: By
 
 @compiled
 def _traverse(space: Space, search: Search, region: Region, sink: Sink, depth: int) -> int:
-    """Visit the pending children of the first `depth` frames. Returns the depth at which the sink was full, or 0."""
+    """Visit the pending children of the first `depth` frames. Returns the depth at which it paused, or 0."""
     pager, frames = search.pager, search.frames
-    while depth > 0 and not sink.is_full():
+    while depth > 0 and not (sink.is_full() or (region.may_pause and is_time_to_return(search))):
         frame = frames[depth - 1]
         if frame.pending == 0:
             depth -= 1
@@ -84,16 +84,16 @@ def find_in_regions(
 ) -> int:
     """Answer the queries `order[start:stop]`, or as many as the time and the sink allow. Returns where it stopped."""
     begin_call(search, filter, stop - start)
-    sink.size, top = sink.size if start > 0 else 0, search.frames[0]
+    sink.size, top = sink.size if start > 0 or sink.depth > 0 else 0, search.frames[0]
     for position in range(start, stop):
         if is_time_to_return(search):
             return position
-        before = sink.size
         if sink.depth == 0:
+            sink.size_before = sink.size
             region.choose(space, search, order[position], order[min(position + QUERIES_AHEAD, stop - 1)])
             top.entries, top.pending, top.inside = search.pager.root, search.pager.root[0].count > 0, 0
         sink.depth = _traverse(space, search, region, sink, max(sink.depth, 1))
         if sink.depth > 0:
             return position
-        sink.finish(order[position], sink.size - before)
+        sink.finish(order[position])
     return stop

@@ -33,7 +33,7 @@ class Labels(ColumnKind):
         first_chunk = stored // CHUNK_LABELS
         labels = [*reader.environment.labels[1 + first_chunk * CHUNK_LABELS : 1 + stored], *_drafted(reader)]
         for chunk, start in enumerate(range(0, len(labels), CHUNK_LABELS), first_chunk):
-            writer.put_document(keys.LABELS + chunk, msgpack.packb(labels[start : start + CHUNK_LABELS]))
+            writer.put_document(keys.LABEL_CHUNKS + chunk, msgpack.packb(labels[start : start + CHUNK_LABELS]))
 
     def carry(self, source: Reader, values: Array, reader: Reader, writer: Writer) -> Array | None:
         codes, places = np.unique(values, return_inverse=True)
@@ -42,7 +42,7 @@ class Labels(ColumnKind):
     def salvage(self, recover: Recover, values: Array, reader: Reader, writer: Writer) -> Array | None:
         def label_of(code: int) -> Label | None:
             chunk, place = divmod(code - 1, CHUNK_LABELS)
-            stored = recover(keys.LABELS + chunk, _unpack_chunk) or []
+            stored = recover(keys.LABEL_CHUNKS + chunk, _unpack_chunk) or []
             return stored[place] if place < len(stored) else None
 
         codes, places = np.unique(values, return_inverse=True)
@@ -50,7 +50,7 @@ class Labels(ColumnKind):
 
     def documents(self, header: Header) -> Iterator[tuple[int, Unpack]]:
         for chunk, before in enumerate(range(0, min(header.labels, MAX_LABELS), CHUNK_LABELS)):
-            yield keys.LABELS + chunk, partial(_unpack_chunk, at_least=min(CHUNK_LABELS, header.labels - before))
+            yield keys.LABEL_CHUNKS + chunk, partial(_unpack_chunk, at_least=min(CHUNK_LABELS, header.labels - before))
 
     def find_problem(self, header: Header, values: Array) -> str | None:
         return "is not in the dictionary" if values.min() < 0 or values.max() > header.labels else None
@@ -144,7 +144,7 @@ def _read_up_to(reader: Reader, count: int) -> None:
     """Read more of the dictionary. Other threads may be doing the same, so each step can be repeated."""
     labels, codes = reader.environment.labels, reader.environment.label_codes
     chunks = range((len(labels) - 1) // CHUNK_LABELS, -(-count // CHUNK_LABELS))
-    for chunk, content in zip(chunks, reader.documents([keys.LABELS + i for i in chunks]), strict=True):
+    for chunk, content in zip(chunks, reader.documents([keys.LABEL_CHUNKS + i for i in chunks]), strict=True):
         start = 1 + chunk * CHUNK_LABELS
         stored = _unpack_chunk(content, min(CHUNK_LABELS, count + 1 - start))
         codes.update(zip(stored, range(start, start + len(stored)), strict=True))

@@ -25,7 +25,7 @@ from kdstore.storage.files import DATA_FILE, write_file
 from kdstore.storage.lock import replaced
 from kdstore.storage.mapping import Mapping, file_size
 
-Puts = Iterable[tuple[bytes, Any]]
+Pairs = Iterable[tuple[bytes, Any]]
 
 _LOCK_FILE_BYTES = 1024
 # In LMDB's lock file, after a mutex whose size depends on the platform: the newest commit, and the slots in use.
@@ -42,7 +42,7 @@ class Committer:
         self._lmdb: lmdb.Environment | None = None
         self._map_bytes = 0
 
-    def commit(self, path: str, newest: int, oldest: int, puts: Puts, deletes: Sequence[Ints]) -> None:
+    def commit(self, path: str, newest: int, oldest: int, puts: Pairs, deletes: Sequence[Ints]) -> None:
         """Make one durable commit on top of `newest`, deletes first, and leave the pages of `oldest` alone."""
         wanted = file_size(self._data.fd)
         while True:
@@ -65,7 +65,7 @@ class Committer:
                     del _open_environments[self._identity]
             self._lmdb = None
 
-    def _transact(self, newest: int, oldest: int, puts: Puts, deletes: Sequence[Ints]) -> None:
+    def _transact(self, newest: int, oldest: int, puts: Pairs, deletes: Sequence[Ints]) -> None:
         reading = self._begin(oldest, write=False) if oldest < newest else nullcontext()
         with reading, self._begin(newest, write=True) as txn:
             for key in chain.from_iterable(map(keys.encode_all, deletes)):

@@ -10,7 +10,7 @@ from kdstore.errors import BusyError, CorruptStoreError, StorageError
 from kdstore.interrupts import with_cleanup
 from kdstore.results import Ints, Label
 from kdstore.storage import survey
-from kdstore.storage.committer import Puts
+from kdstore.storage.committer import Pairs
 from kdstore.storage.descriptor import Descriptor, identity_of
 from kdstore.storage.faults import translated
 from kdstore.storage.files import DATA_FILE
@@ -82,7 +82,7 @@ class Environment:
 
     def commit(
         self,
-        puts: Puts,
+        puts: Pairs,
         deletes: Sequence[Ints] = (),
         base: Snapshot | None = None,
         make_seal: Callable[[Snapshot], Seal] | None = None,

@@ -5,7 +5,7 @@ A key is a signed 64-bit number, stored as 8 big-endian bytes after adding 2**63
     RECORDS + id    the record block whose range of ids ends at `id`
     HEADER          the header
     1, 2, ...       tree pages; a number is never used again
-    LABELS + i      the i-th chunk of the label dictionary
+    LABEL_CHUNKS + i      the i-th chunk of the label dictionary
     PAYLOADS + i    a payload too large for its record block
 """
 
@@ -18,7 +18,7 @@ RECORDS = -(2**63)
 HEADER = 0
 FIRST_PAGE = 1
 LAST_PAGE = 2**40 - 1
-LABELS = 2**61
+LABEL_CHUNKS = 2**61
 PAYLOADS = 2**62
 
 
@@ -37,8 +37,8 @@ def describe(key: int) -> str:
         return f"the record block at id {key - RECORDS}"
     if key == HEADER:
         return "the header"
-    if key < LABELS:
+    if key < LABEL_CHUNKS:
         return f"page {key}"
     if key < PAYLOADS:
-        return f"label chunk {key - LABELS}"
+        return f"label chunk {key - LABEL_CHUNKS}"
     return f"large payload {key - PAYLOADS}"

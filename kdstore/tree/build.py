@@ -141,13 +141,15 @@ class Builder:
         )
         parts = Outline.blank(self._layout, LEAST_SIDE_DIVISOR * int(counts.sum()) // fill + len(counts))
         sizes = np.empty(len(counts), np.int64)
-        arguments = reader.space, reader.layout_view, rows, start, counts, len(counts), fill, splitter
+        arguments = reader.plain_space, reader.layout_view, rows, start, counts, len(counts), fill, splitter
         return parts.part(0, split_into_parts(*arguments, parts.entries, sizes)), sizes
 
     def _make_leaves(self, rows: Transposed, start: int, counts: Ints) -> tuple[Outline, Ints, Array]:
         leaves, sizes = self._split(rows, start, counts, self._fill)
         pages, reader = self._writer.blank_pages(leaves.size), self._reader
-        _write_leaves(reader.space, reader.layout_view, rows, start, leaves.entries, leaves.size, leaves.boxes, pages)
+        _write_leaves(
+            reader.plain_space, reader.layout_view, rows, start, leaves.entries, leaves.size, leaves.boxes, pages
+        )
         return Outline(leaves.entries.copy(), leaves.boxes.copy()), sizes, pages
 
     def _store(self, leaves: Outline, sizes: Ints, pages: Array) -> tuple[Outline, Ints]:

@@ -67,7 +67,7 @@ def children_of(reader: Reader, parents: Array) -> tuple[Outline, Ints]:
     """Return the children of all the branches, and how many each has."""
     children = Outline.blank(reader.layout, len(parents) * reader.layout.fanout)
     sizes = np.empty(len(parents), np.int64)
-    total = _read_branches(reader.space, reader.pager, parents, len(parents), *children, sizes)
+    total = _read_branches(reader.plain_space, reader.pager, parents, len(parents), *children, sizes)
     return children.part(0, total), sizes
 
 
@@ -79,7 +79,7 @@ def pack(reader: Reader, writer: Writer, outline: Outline, height: int) -> Outli
         return outline
     packed = np.flatnonzero(starts[1 : groups + 1] - starts[:groups] > 1)
     pages = writer.blank_pages(len(packed))
-    _write_branches(reader.space, reader.layout_view, *outline, starts, groups, pages)
+    _write_branches(reader.plain_space, reader.layout_view, *outline, starts, groups, pages)
     outline = outline.take(starts[:groups])
     outline.entries["page"][packed] = writer.add_tree_pages(pages, leaves=False)
     return outline

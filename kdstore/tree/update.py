@@ -44,7 +44,7 @@ def _change(reader: Reader, draft: Draft, rows: Rows, adding: bool) -> None:
     found, reached = route(reader, rows.points, rows.ids)
     root = Outline(reached[:1], Outline.blank(reader.layout, 1).boxes)
     pages = draft.blank_pages(len(reached))
-    edit_pages(reader.space, reader.pager, found, reached, rows.view(), adding, pages, root.boxes)
+    edit_pages(reader.plain_space, reader.pager, found, reached, rows.view(), adding, pages, root.boxes)
     draft.put_pages(reached["page"].copy(), pages)
     visits = found.visits[: len(reached)]
     if visits["needs_repair"][0]:

@@ -52,7 +52,7 @@ def rows_of(reader: Reader, leaves: Array, missing: Ints | None = None) -> Rows:
     layout = reader.layout
     rows = Rows.blank(int(leaves["count"].sum()), layout.tree_dim, layout.tree_dtype, reader.header.columns)
     gaps = np.zeros(len(leaves), np.int64) if missing is None else missing
-    _read_leaves(reader.space, reader.pager, leaves, gaps, len(leaves), rows.view(count=0))
+    _read_leaves(reader.plain_space, reader.pager, leaves, gaps, len(leaves), rows.view(count=0))
     return rows
 
 

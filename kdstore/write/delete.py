@@ -29,7 +29,7 @@ def delete_region(
     function that says which of some points lie in the region. Only a rewrite needs that.
     """
     reader, most = editor.reader, budget.LISTED_IDS.of(editor.draft.memory) // _BYTES_TO_LIST_AN_ID
-    if (ids := list_ids(most)) is not None and _fits_in_place(editor, ids):
+    if (ids := list_ids(most)) is not None and _can_delete_in_place(editor, ids):
         count = editor.delete(ids)
         editor.commit()
         return count
@@ -41,7 +41,7 @@ def delete_region(
     return reader.header.count - rewrite.rewrite(directory, reader.header, editor.draft.memory, survivors)
 
 
-def _fits_in_place(editor: Editor, ids: Ints) -> bool:
+def _can_delete_in_place(editor: Editor, ids: Ints) -> bool:
     if not editor.fits_in_place(len(ids), 0, 0):
         return len(ids) == 0
     rows, _ = table.look_up(editor.reader, ids, payloads=False)
