@@ -272,6 +272,27 @@ def test_readers_go_with_the_threads_that_needed_them_and_with_close(folder):
     assert readers() == before
 
 
+@pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs Linux")
+def test_the_caches_of_readers_that_have_gone_leave_no_memory_behind(folder):
+    def anonymous_bytes():
+        _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
+        return (resident - shared) * resource.getpagesize()
+
+    def growth():
+        db = kdstore.open(folder / "s")
+        bytearray(16 << 20)  # having freed such a block, glibc serves smaller ones from its heap
+        before = anonymous_bytes()
+        with db._read() as reader:
+            others = [reader.another() for _ in range(50)]
+            for other in others:
+                other.pager.cache["key"] = 1
+        del others[:-1]  # and a heap cannot shrink past its last block
+        return anonymous_bytes() - before
+
+    make_store(folder / "s").close()
+    assert in_child(growth) < 30 << 20
+
+
 def test_the_collector_may_take_a_store_and_its_snapshots_in_one_sweep(folder):
     make_store(folder / "s").close()
 

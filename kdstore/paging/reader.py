@@ -1,5 +1,6 @@
 """One thread's access to one state of a store. Readers are pooled, since each keeps a cache of verified pages."""
 
+import mmap
 from typing import Any, Self
 
 import numpy as np
@@ -43,7 +44,9 @@ class Reader:
         self.writer = None
         self.single: Any = None  # what `tree.single` keeps between calls
         self._root = np.zeros(1, Entry.dtype)
-        cache, blank = np.zeros(CACHE_SLOTS, CacheSlot.dtype), np.zeros(256, np.uint8)
+        # Unlike malloc's memory, a map goes back to the system with its reader. A private one is not shared by forks.
+        slots = mmap.mmap(-1, CACHE_SLOTS * CacheSlot.dtype.itemsize, mmap.MAP_PRIVATE)
+        cache, blank = np.frombuffer(slots, CacheSlot.dtype), np.zeros(256, np.uint8)
         self.gil = new_gil()
         self._pager = Pager(gil=self.gil, shape=self.shape, cache=cache, root=self._root, blank=blank)
 
