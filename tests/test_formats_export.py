@@ -187,3 +187,23 @@ def test_a_deeply_nested_payload_exports(db, tmp_path, kind):
     formats.export(db, path := tmp_path / f"a.{kind}")
     text = str(pq.read_table(path)["payload"].to_pylist()) if kind == "parquet" else path.read_text()
     assert '{"a":[' * 248 + '["/w==",{},[]]' + ",1]}" * 248 in text.replace('""', '"')
+
+
+@pytest.mark.parametrize("kind", ["geojson", "parquet"])
+def test_the_deepest_payload_comes_back(new_store, tmp_path, kind):
+    payload = [0.5, 2**64 - 1, "é"]
+    for _ in range(499):
+        payload = {"a": payload}
+    db, copy = new_store(metric="geo"), new_store(metric="geo")
+    db.insert([1, 2], payloads=payload)
+    formats.export(db, path := tmp_path / f"a.{kind}")
+    copy.load(formats.read(path))
+    assert copy.get(0).payloads[0]["a"] == payload["a"]
+
+
+@pytest.mark.parametrize("depth", [500, 2000])
+def test_geojson_nested_too_deep_names_the_limit(db, tmp_path, depth):
+    feature = '{"geometry": {"type": "Point", "coordinates": [1, 2]}, "properties": {"a": NESTED}}'
+    (path := tmp_path / "a.geojson").write_text(feature.replace("NESTED", "[" * depth + "]" * depth))
+    with pytest.raises(kdstore.InvalidInputError, match="deeper than the limit of 500"):
+        db.load(formats.read(path))

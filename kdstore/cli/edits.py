@@ -13,6 +13,7 @@ from kdstore.cli.arguments import Point, command
 from kdstore.cli.console import counted, note, write_facts, write_rows
 from kdstore.cli.creating import describe, is_vacant, new_store
 from kdstore.formats import cells
+from kdstore.store.packing import TOO_DEEP
 
 
 def _json(text: str) -> list[Any]:
@@ -21,6 +22,8 @@ def _json(text: str) -> list[Any]:
         return [json.loads(text)]
     except ValueError as error:
         raise click.BadParameter(f"it is not JSON ({error}); text needs double quotes") from None
+    except RecursionError:
+        raise click.BadParameter(TOO_DEEP) from None
 
 
 @command("""kdstore insert cities.kd 52.37,4.89 --label NL --payload '{"name": "Amsterdam"}'""")

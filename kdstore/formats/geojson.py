@@ -12,8 +12,9 @@ from kdstore.errors import InvalidInputError
 from kdstore.extras import require
 from kdstore.formats.streams import Share, open_text_input
 from kdstore.formats.table import Chunk, Fault, ReadOptions, Table
-from kdstore.formats.text import to_json
+from kdstore.formats.text import json_bytes, to_json
 from kdstore.results import Batch
+from kdstore.store.packing import TOO_DEEP
 
 _CHUNK_FEATURES = 8192
 _POSITION = ["latitude", "longitude"]
@@ -77,10 +78,11 @@ def _point(feature: Any) -> _Point | str:
         return problem
     # ijson gives Decimals. It can give floats, but then refuses integers from 2^63 up, such as S2 cell ids.
     try:
-        encoded = orjson.dumps((feature["geometry"]["coordinates"], _payload(feature)), default=float)
-    except TypeError as error:
+        return _Point(*orjson.loads(json_bytes((feature["geometry"]["coordinates"], _payload(feature)), float)))
+    except InvalidInputError as error:
         return f"it cannot be stored: {error}"
-    return _Point(*orjson.loads(encoded))
+    except orjson.JSONDecodeError:  # orjson reads 1,024 levels
+        return TOO_DEEP
 
 
 def _chunks(points: Iterator[_Point | str], names: list[str], share: Share) -> Iterator[Chunk]:

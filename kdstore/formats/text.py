@@ -2,7 +2,7 @@
 
 import base64
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgpack
@@ -28,14 +28,18 @@ def inert(text: str) -> str:
 
 def to_json(value: Any) -> str:
     """One line of JSON. Bytes become base64, keys become text, and NaN and infinity become null."""
+    return printable(json_bytes(value).decode())
+
+
+def json_bytes(value: Any, default: Callable[[Any], Any] | None = None) -> bytes:
+    """Encode a value of any depth. `default` converts the types that neither JSON nor msgpack has."""
     try:
-        encoded = orjson.dumps(value)
+        return orjson.dumps(value, default)
     except TypeError:
-        encoded = b"".join(_pieces(value))
-    return printable(encoded.decode())
+        return b"".join(_pieces(value, default))
 
 
-def _pieces(value: Any) -> Iterator[bytes]:
+def _pieces(value: Any, default: Callable[[Any], Any] | None = None) -> Iterator[bytes]:
     """Write what orjson refuses. There is no recursion, since a payload may be nested deeper than Python allows."""
     # Each entry is some punctuation, and the value that follows it.
     stack: list[tuple[bytes, Any]] = [(b"", value)]
@@ -48,16 +52,16 @@ def _pieces(value: Any) -> Iterator[bytes]:
         elif isinstance(item, list | tuple):
             brackets, members = b"[]", [(b"", each) for each in item]
         else:
-            yield b"" if item is _NOTHING else _scalar(item)
+            yield b"" if item is _NOTHING else _scalar(item, default)
             continue
         yield brackets[:1]
         stack.append((brackets[1:], _NOTHING))
         stack += reversed([(b"," * (place > 0) + key, each) for place, (key, each) in enumerate(members)])
 
 
-def _scalar(value: Any) -> bytes:
+def _scalar(value: Any, default: Callable[[Any], Any] | None) -> bytes:
     try:
-        return orjson.dumps(value)
+        return orjson.dumps(value, default)
     except TypeError as error:
         raise InvalidInputError(f"{value!r:.60} cannot be written as JSON: {error}") from error
 

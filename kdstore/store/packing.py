@@ -15,6 +15,7 @@ from kdstore.store.arguments import show
 MAX_PAYLOAD_BYTES = 16 << 20
 # Lists and dicts within each other. Every release of msgpack can pack and unpack this many.
 MAX_PAYLOAD_DEPTH = 500
+TOO_DEEP = f"it is nested deeper than the limit of {MAX_PAYLOAD_DEPTH} lists and dicts"
 # What a list of packed payloads needs for each, beside its bytes.
 PYTHON_BYTES_A_PAYLOAD = 48
 
@@ -76,7 +77,7 @@ def _excess(values: Sequence[Any]) -> str | None:
         if not (dicts or lists):
             return None
         level = list(chain.from_iterable(chain(lists, dicts, map(dict.values, dicts))))
-    return f"it is nested deeper than the limit of {MAX_PAYLOAD_DEPTH} lists and dicts"
+    return TOO_DEEP
 
 
 @lru_cache(maxsize=256)
