@@ -7,6 +7,7 @@ what their axes are. There, columns keep their order, and names that cast doubt 
 import re
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import chain
 
 from kdstore.errors import InvalidInputError
 
@@ -24,6 +25,12 @@ _SPELLINGS = {
     "declination": r"\b(de|dec|decl)( ?j)?\b|declination",
     "right ascension": r"\bra( ?j)?\b|ascension",
 }
+# What may stand for each axis inside a word.
+_ABBREVIATIONS = (
+    {"lat": "latitude", "lon": "longitude", "long": "longitude", "lng": "longitude"},
+    {"de": "declination", "dec": "declination", "decl": "declination", "ra": "right ascension"},
+    {axis: axis for axis in CARTESIAN},
+)
 _FOR_FRAMES = "pass a plain array, such as frame.to_numpy(), with its columns in the order of the store's axes"
 
 
@@ -61,7 +68,12 @@ def named_axes(names: Sequence[object]) -> list[str]:
     """Return the axis that each name stands for: one from `GLOBE`, `SKY` or `CARTESIAN`, or else an empty string."""
     if len(names) > _MOST_NAMED_AXES:
         return [""] * len(names)
-    return list(_named_axes(tuple(name if isinstance(name, str) else "" for name in names)))
+    return list(_named_axes(tuple(map(_as_text, names))))
+
+
+def _as_text(name: object) -> str:
+    """Join the levels of a name such as ("lon", "mean"), and leave out what is not text."""
+    return " ".join(part for part in (name if isinstance(name, tuple) else [name]) if isinstance(part, str))
 
 
 @lru_cache(maxsize=64)
@@ -73,11 +85,11 @@ def _named_axes(names: tuple[str, ...]) -> tuple[str, ...]:
         axes = ["" if axis in SKY else axis for axis in axes]
     if any(axes):
         return tuple(axes)
-    # Names that are alike but for the axis need no break between words: INTPTLAT and INTPTLON, or posx and posy.
+    # Names that are alike but for the axis need no break between words: RAdeg and DEdeg, or posx and posy.
     lowered = [name.strip().lower() for name in names]
-    for spellings in ({"latitude": "lat", "longitude": "long?|lng"}, {axis: axis for axis in CARTESIAN}):
+    for spellings in _ABBREVIATIONS:
         readings = [_readings(name, spellings) for name in lowered]
-        for rest in readings[0] if len(names) > 1 else ():
+        for rest in chain(*readings):
             found = tuple(reading.get(rest, "") for reading in readings)
             if len(set(found) - {""}) > 1:
                 return found
@@ -99,7 +111,7 @@ def _readings(name: str, spellings: dict[str, str]) -> dict[tuple[str, str], str
     """Map the text before and after each spelling of an axis in `name` to that axis."""
     return {
         (name[: match.start()], name[match.end() :]): axis
-        for axis, spelling in spellings.items()
+        for spelling, axis in spellings.items()
         for match in re.finditer(spelling, name)
     }
 

@@ -4,12 +4,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from kdstore.axes import store_order
+from kdstore.axes import named_axes, store_order
 from kdstore.errors import InvalidInputError
 from kdstore.extras import needing
 from kdstore.results import Array, Batch, Floats, Ints, Neighbors
 from kdstore.store.arguments import as_choice, as_count, show
-from kdstore.store.arrays import column_names
+from kdstore.store.arrays import as_array, column_names, require_no_unit
 from kdstore.store.reads import Reads
 from kdstore.store.store import Store
 from kdstore.temporary import is_temporary, temporary_store
@@ -41,6 +41,7 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
     store_: Store
     _is_borrowed = False
     _swaps_columns = False  # whether `fit` saw longitude before latitude
+    _fitted_columns: tuple[Any, ...] = ()  # scikit-learn records their names only if all are text
 
     @property
     def n_samples_fit_(self) -> int:
@@ -85,24 +86,32 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
 
     def _forget(self) -> None:
         """First thing in `fit`, so that a failed one does not leave old samples beside new attributes."""
-        for name in ("store_", "_is_borrowed", "_swaps_columns"):
+        for name in ("store_", "_is_borrowed", "_swaps_columns", "_fitted_columns"):
             self.__dict__.pop(name, None)
 
-    def _fill(self, X: Array, labels: Any = None) -> None:
+    def _validate(self, X: Any, **options: Any) -> Any:
+        """Refuse quantities first, since scikit-learn's validation drops their units."""
+        require_no_unit(X, "X")
+        if isinstance(X, (list, tuple)):
+            as_array(X, "X", "fiub")  # refuses a unit on a row or a number
+        return validate_data(self, X, **options)
+
+    def _fill(self, X: Array, given: Any, labels: Any = None) -> None:
         as_count(self.n_neighbors, "n_neighbors")
         if self.max_checks is not None:
             as_count(self.max_checks, "max_checks")
         metric = self.p if self.metric == "minkowski" else _METRIC_ALIASES.get(str(self.metric), self.metric)
         store = temporary_store(self.directory, dim=X.shape[1], dtype=self.dtype, metric=metric)
-        names = getattr(self, "feature_names_in_", None)
-        self._swaps_columns = metric == "geo" and names is not None and store_order(names, 2, True) != [0, 1]
+        names = self._fitted_columns = tuple(column_names(given, is_one_row=False))
+        self._swaps_columns = metric == "geo" and bool(names) and store_order(names, 2, True) != [0, 1]
         store.load(Batch(X[:, ::-1] if self._swaps_columns else X, labels=labels))
         self.store_ = store
 
     def _as_points(self, X: Array, given: Any) -> Array:
         """Put the columns of `X`, which is `given` after validation, in the order of the store's axes."""
+        names = tuple(column_names(given, is_one_row=False))
         # scikit-learn holds later input to the columns that `fit` saw, if they had names.
-        if hasattr(self, "feature_names_in_") or not (names := column_names(given, is_one_row=False)):
+        if hasattr(self, "feature_names_in_") or names == self._fitted_columns or not any(named_axes(names)):
             return X[:, ::-1] if self._swaps_columns else X
         return X[:, store_order(names, self.store_.dim, self.store_.metric == "geo")]
 
@@ -114,7 +123,7 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
         if X is None:
             X, own_ids = _samples(view, labels)
         else:
-            X, own_ids = self._as_points(validate_data(self, X, reset=False), X), None
+            X, own_ids = self._as_points(self._validate(X, reset=False), X), None
         wanted = k + (own_ids is not None)
         workers = effective_n_jobs(self.n_jobs)
         distances, ids = view.nearest(
@@ -179,7 +188,7 @@ class KNeighborsClassifier(ClassifierMixin, _Neighbors):  # type: ignore[misc]
         """Add samples, in one commit. New classes may turn up at any time; `classes` announces them early."""
         is_first = not self.__sklearn_is_fitted__()
         _require_weights(self.weights)
-        samples, y = validate_data(self, X, y, reset=is_first)
+        samples, y = self._validate(X, y=y, reset=is_first)
         check_classification_targets(y)
         known = np.unique(y)
         if classes is not None:
@@ -192,7 +201,7 @@ class KNeighborsClassifier(ClassifierMixin, _Neighbors):  # type: ignore[misc]
         # scikit-learn also takes bools and whole floats for classes.
         labels = y.astype(np.int64) if y.dtype.kind in "bf" else y
         if is_first:
-            self._fill(samples, labels)
+            self._fill(samples, X, labels)
         else:
             self.store_.load(Batch(self._as_points(samples, X), labels=labels))
         self.classes_ = known
@@ -264,7 +273,7 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _
     def fit(self, X: Any, y: Any = None) -> Self:
         self._forget()
         as_choice(self.mode, "mode", *_MODES)
-        self._fill(validate_data(self, X))
+        self._fill(self._validate(X), X)
         self._n_features_out = self.n_samples_fit_
         return self
 

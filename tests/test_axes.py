@@ -24,6 +24,12 @@ from kdstore.axes import store_order
         ("dec", "ra"),
         ("DEJ2000", "RAJ2000"),
         ("DE_ICRS", "RA_ICRS"),
+        ("DEdeg", "RAdeg"),
+        ("DECdeg", "RAdeg"),
+        ("DEcen", "RAcen"),
+        ("declmean", "ramean"),
+        (("lat", "mean"), ("lon", "mean")),
+        ((1, "dec"), (1, "ra")),
     ],
 )
 def test_a_geo_store_takes_columns_by_name(latitude, longitude):
@@ -58,6 +64,8 @@ def test_y_then_x_is_latitude_first():
         (["POINT_X", "POINT_Y"], 2, True, "if 'POINT_Y' is the latitude, put it first.*to_numpy"),
         (["lon", "lat"], 2, False, "not geo.*to_numpy"),
         (["lat", "lon", "height"], 3, False, "not geo.*to_numpy"),
+        (["height", "INTPTLAT", "INTPTLON"], 3, False, "not geo"),
+        ([("y", "max"), ("x", "max")], 2, False, "not in the order x, y, z"),
         (["y", "x"], 2, False, "not in the order x, y, z.*to_numpy"),
         (["pos_x", "pos_z", "pos_y"], 3, False, "not in the order x, y, z"),
     ],

@@ -7,6 +7,7 @@ import fractions
 import itertools
 import math
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -17,6 +18,7 @@ from scipy import sparse
 
 import kdstore
 from kdstore import Batch, InvalidInputError, formats
+from kdstore.sklearn import KNeighborsClassifier, KNeighborsTransformer
 from kdstore.store import packing
 
 POINTS = [[0, 0], [1, 1], [2, 2]]
@@ -454,7 +456,10 @@ class Measure:
         return float(self.values)
 
 
-@pytest.mark.parametrize("in_radians", [lambda values: np.array(values, float).view(Quantity), Measure])
+IN_RADIANS = [lambda values: np.array(values, float).view(Quantity), Measure]
+
+
+@pytest.mark.parametrize("in_radians", IN_RADIANS)
 def test_numbers_with_a_unit(db, in_radians):
     rows, one = [in_radians(point) for point in POINTS], in_radians(1)
     for points in in_radians(POINTS), rows, [[one, one]] * 3:
@@ -471,6 +476,16 @@ def test_numbers_with_a_unit(db, in_radians):
     ):
         with refused("has the unit rad"):
             call()
+
+
+@pytest.mark.parametrize("in_radians", IN_RADIANS)
+def test_estimators_refuse_numbers_with_a_unit(db, tmp_path, in_radians):
+    new = [kind(n_neighbors=1, directory=tmp_path) for kind in (KNeighborsClassifier, KNeighborsTransformer)]
+    borrowed = KNeighborsClassifier.from_store(db, n_neighbors=1)
+    for points in in_radians([[1, 1]]), [in_radians([1, 1])], [[in_radians(1)] * 2]:
+        for call in *(model.fit for model in new), borrowed.partial_fit, borrowed.score:
+            with refused("X has the unit rad"):
+                call(points, ["a"])
 
 
 def test_a_masked_value_in_a_list_of_rows(db):
@@ -511,6 +526,50 @@ def test_named_columns_go_to_their_axes(new_store, kind, names):
     db.insert(given)
     assert np.array_equal(db.get(range(800)).points, np.tile(points, (2, 1)))
     assert db.delete_box(given, given) == 800
+
+
+@pytest.mark.parametrize("kind", ["series", "named tuple"])
+def test_a_named_row_among_plain_ones_goes_to_its_axes(new_store, kind):
+    db, named = new_store(metric="geo"), ROWS[kind](pd.DataFrame({"lon": [10.0], "lat": [50.0]}))
+    rows = [(50.0, 10.0), named, [50.0, 10.0]]
+    assert db.get(db.insert(rows)).points.tolist() == [[50, 10]] * 3
+    assert db.nearest(rows).distances.tolist() == db.nearest(pd.Series(rows)).distances.tolist() == [[0]] * 3
+
+
+class StructSeries:
+    """Like Polars' series of structs, which NumPy takes for a matrix."""
+
+    dtype = SimpleNamespace(fields=[SimpleNamespace(name="lon"), SimpleNamespace(name="lat")])
+
+    def __array__(self, dtype=None, copy=None):
+        return np.array([[10.0, 50.0]])
+
+
+def test_the_fields_of_a_series_of_structs_go_to_their_axes(new_store):
+    db = new_store(metric="geo")
+    assert db.get(db.insert(StructSeries())).points.tolist() == [[50, 10]]
+
+
+def takers_of_ids(db):
+    return db.delete, db.get, lambda ids: db.nearest([0, 0], exclude=ids), lambda ids: db.find([0, 0], among=ids)
+
+
+@pytest.mark.parametrize("convert", [*TABLES.values(), ROWS["named tuple"], lambda frame: frame.itertuples()])
+def test_a_table_with_other_columns_is_not_ids(db, convert):
+    for call in takers_of_ids(db):
+        with refused("'id', 'n'.*give the column of ids"):
+            call(convert(pd.DataFrame({"id": [1], "n": [2]})))
+
+
+def test_one_column_or_numbered_columns_are_ids(db):
+    for ids in pd.DataFrame({"id": [2, 1]}), pd.Series([2, 1], ["a", "b"]), pd.DataFrame([[2, 1]]), {2: 0, 1: 0}.keys():
+        assert db.get(ids).ids.tolist() == [2, 1]
+
+
+def test_a_mapping_is_neither_ids_nor_labels(db):
+    for call in *takers_of_ids(db), lambda labels: db.nearest([0, 0], labels=labels):
+        with refused(r"cannot be a mapping: give its \.keys\(\)"):
+            call({0: [1], 1: [2]})
 
 
 @pytest.mark.parametrize("kind", ROWS)

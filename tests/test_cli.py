@@ -362,8 +362,11 @@ def test_degrees_are_not_matched_to_a_flat_store_by_guess():
         assert "--coords lon,lat" in run(line, status=1).stderr
     assert ids("nearest flat.kd --queries stops.csv --coords lon,lat")[0] == 0
     Path("flat.csv").write_text("x,y\n1,2\n")
-    assert "one at a time" in run("import new.kd flat.csv cities.csv --metric euclidean", status=1).stderr
-    run("import new.kd cities.csv cities.csv --metric euclidean")
+    Path("p.geojson").write_text('{"type": "Point", "coordinates": [1, 2]}')
+    assert "one at a time" in run("import new.kd flat.csv p.geojson --metric euclidean", status=1).stderr
+    for files in "cities.csv", "flat.csv cities.csv":
+        assert "--coords lon,lat" in run(f"import new.kd {files} --metric euclidean", status=1).stderr
+    run("import new.kd cities.csv cities.csv --metric euclidean --coords lat,lon")
     assert ids("find new.kd 48.86,2.35") == [0, 5]
 
 
@@ -416,3 +419,10 @@ def test_longitudes_wrap():
     assert sorted(row["lon"] for row in as_csv(run("export g.kd - --box -10,170 10,190").stdout)) == ["-175", "175"]
     assert as_json("delete g.kd --box -10,350 10,10") == {"deleted": 2}
     assert ids("box g.kd -90,0 90,360") == [0, 1, 4]
+
+
+@pytest.mark.parametrize("depth", [501, 5000, 50_000])
+def test_a_payload_nested_too_deep_names_the_limit(depth):
+    result = CliRunner().invoke(main, ["insert", "c.kd", "0,0", "--payload", "[" * depth + "]" * depth])
+    assert "deeper than the limit of 500" in result.stderr
+    assert as_json("info c.kd")["count"] == 5

@@ -262,3 +262,12 @@ def test_a_flat_model_takes_degrees_only_as_it_was_fitted(tmp_path):
     assert model.predict(places).tolist() == [0, 1]
     with pytest.raises(kdstore.InvalidInputError, match="not geo"):
         KNeighborsClassifier.from_store(model.store_, n_neighbors=1).predict(places)
+
+
+def test_frames_with_two_levels_of_names(tmp_path):
+    places = pd.DataFrame({("lon", "mean"): [10.0, 50.0], ("lat", "mean"): [50.0, 10.0]})
+    geo, flat = (KNeighborsClassifier(1, metric=m, directory=tmp_path).fit(places, [0, 1]) for m in ("geo", "l2"))
+    assert geo.store_.get([0, 1]).points.tolist() == [[50, 10], [10, 50]]
+    for queries in places, places.iloc[:, ::-1], places.to_numpy(), pd.DataFrame(places.to_numpy()):
+        assert geo.predict(queries).tolist() == [0, 1]
+    assert flat.predict(places).tolist() == [0, 1]

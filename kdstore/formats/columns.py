@@ -97,12 +97,11 @@ def _axis_order(table: Table, coords: list[int], options: ReadOptions, is_geo: b
         return store_order(names, len(names), True, f"give the columns by number: --coords {numbers}")
     if options.coords is not None or set(axes) != set(GLOBE):
         return unchanged
-    # Only a store that is yet to be made (no `dim`) can take the file's order for its own.
+    # A store that is yet to be made (no `dim`) takes GeoJSON as x, y.
     if options.dim is None and table.has_positions:
         return unchanged[::-1]
-    if options.dim is None and coords == sorted(coords):
-        return unchanged
-    return store_order(names, len(names), False, f"pass --coords {names[1]},{names[0]} or --coords {','.join(names)}")
+    way_out = f"pass --coords {names[1]},{names[0]} or --coords {','.join(names)}"
+    return store_order([table.names[column] for column in sorted(coords)], len(names), False, way_out)
 
 
 def _is_by_number(wanted: str | Sequence[ColumnName] | None) -> bool:

@@ -97,12 +97,14 @@ def as_matrix(values: Any, layout: Layout, what: str, first_row: int = 0) -> tup
     if type(values) is np.ndarray and values.dtype is FLOAT64 and values.ndim <= 2 and values.shape[-1:] == (dim,):
         return (values[None], True) if values.ndim == 1 else (values, False)
     has_fields = type(values) is not list and arrays.field_names(values)
-    array = arrays.from_fields(values, what) if has_fields else as_array(values, what, "fiub")
-    rows = values if isinstance(values, (list, tuple)) and array.ndim > 1 else ()
+    types = {*map(type, values)} if isinstance(values, (list, tuple)) else set()
+    array = arrays.from_fields(values, what) if has_fields else as_array(values, what, "fiub", types)
+    rows = values if types and array.ndim > 1 else ()
     if array.ndim == 1 and array.dtype.kind == "O" and len(array) and not is_bare(array[0]):
         fits = [getattr(row, "ndim", 1) == 1 and not is_bare(row) and len(row) == dim for row in array]
         refuse_unless(np.array(fits), array, what, f"it needs {dim} coordinates", first_row)
-        array = as_array(rows := list(array), what, "fiub")
+        types = {*map(type, rows := list(array))}
+        array = as_array(rows, what, "fiub", types)
     is_single = array.shape == (dim,)
     if is_single:
         array = array[None]
@@ -111,7 +113,7 @@ def as_matrix(values: Any, layout: Layout, what: str, first_row: int = 0) -> tup
     elif array.ndim != 2 or array.shape[1] != dim:
         raise InvalidInputError(f"{what} must have shape ({dim},) or (n, {dim}), not {array.shape}")
     array = _as_numbers(array, what, first_row)
-    if rows and type(rows[0]) not in arrays.PLAIN_TYPES:
+    if rows and not types <= arrays.PLAIN_TYPES:
         array = np.take_along_axis(array, _order_in_each(rows, layout), axis=1)
     elif (has_fields or type(values) not in arrays.PLAIN_TYPES) and (names := arrays.column_names(values, is_single)):
         array = array.take(axes.store_order(names, dim, layout.is_geo), axis=1)
@@ -246,7 +248,12 @@ def as_ids(values: Any, first_row: int = 0, *, least: int = 0) -> tuple[Ints, tu
     """Flat ids, and the shape that they had."""
     if type(values) is int and least <= values <= MAX_ID:
         return np.array([values]), ()
-    array = as_array(values if type(values) in arrays.PLAIN_TYPES else _as_id_container(values), "ids", "iu")
+    if type(values) not in arrays.PLAIN_TYPES:
+        values = _as_id_container(values)
+    array = as_array(values, "ids", "iu")
+    if array.ndim > 1 and isinstance(values, (list, tuple)) and not {*map(type, values)} <= arrays.PLAIN_TYPES:
+        for row in values:
+            _require_one_column(row, is_one_row=True)
     flat, kind, rule = array.flatten(), array.dtype.kind, "ids are whole numbers from 0 to 2**63 - 1"
     if kind not in "iu":
         refuse_unless(_are_ids(flat, least), flat, "id", rule, first_row)
@@ -278,11 +285,18 @@ def _as_id_container(values: Any) -> Any:
     if isinstance(values, (Neighbors, Groups)):
         # A distance of 0.0 would pass for an id.
         raise InvalidInputError(f"ids cannot be a whole {type(values).__name__}: give its .ids")
+    _require_one_column(values, is_one_row=isinstance(values, tuple))
     if isinstance(values, bytearray):
         return bytes(values)  # which is refused, and not read as a list of small ids
     if isinstance(values, Iterable) and not (isinstance(values, (range, str, bytes)) or is_array(values)):
         return arrays.as_list(values, "ids")
     return values
+
+
+def _require_one_column(ids: Any, is_one_row: bool) -> None:
+    """Refuse a table whose other columns would pass for ids. Numbered columns are those of a plain matrix."""
+    if len(names := arrays.column_names(ids, is_one_row)) > 1 and not all(map(is_integer, names)):
+        raise InvalidInputError(f"ids cannot be a table with the columns {show(names)}: give the column of ids")
 
 
 def _are_ids(values: Array, least: int) -> Array:

@@ -1,6 +1,6 @@
 """Turns callers' lists, arrays and frames into NumPy arrays, without losing the masks, units and names on them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
@@ -24,12 +24,15 @@ _BYTES_A_NUMBER = 16
 _MOST_DIMENSIONS = 16
 
 
-def as_array(values: Any, what: str, kinds: str) -> Array:
-    """Return an array that may share the caller's memory. Masked values become the text "masked"."""
+def as_array(values: Any, what: str, kinds: str, types: set[type] | None = None) -> Array:
+    """Return an array that may share the caller's memory. Masked values become the text "masked".
+
+    A caller that knows the `types` of a list's items can save a pass over it.
+    """
     if type(values) is np.ndarray:
         return values
     if isinstance(values, (list, tuple)):
-        return _from_items(values, what, kinds)
+        return _from_items(values, what, kinds, types)
     if isinstance(values, range):
         _require_room(length_of(values), what)
     require_no_unit(values, what)
@@ -47,6 +50,8 @@ def as_list(values: Iterable[Any], what: str) -> list[Any]:
     """Read an iterable once. One that is too long for memory, or has no end, is refused."""
     if isinstance(values, range):
         return as_array(values, what, "iu").tolist()  # type: ignore[no-any-return]
+    if isinstance(values, Mapping):
+        raise InvalidInputError(f"{what} cannot be a mapping: give its .keys() or its .values()")
     items: list[Any] = []
     rest = iter(values)
     while more := list(islice(rest, _FEW_ITEMS)):
@@ -88,6 +93,8 @@ def column_names(values: Any, is_one_row: bool) -> Sequence[Any]:
     for attribute in "column_names", "columns", *(("_fields", "index") if is_one_row else ()):
         if (names := _own_attribute(values, attribute)) is not None and not callable(names):
             return list(names)
+    if isinstance(fields := getattr(_own_attribute(values, "dtype"), "fields", None), list):
+        return [field.name for field in fields]  # a Polars series of structs
     return list(values.names) if hasattr(type(values), "levels") else ()  # a pandas MultiIndex
 
 
@@ -130,9 +137,9 @@ def _own_attribute(value: Any, name: str) -> Any:
     return getattr(value, name, None) if hasattr(type(value), name) else None
 
 
-def _from_items(items: Sequence[Any], what: str, kinds: str) -> Array:
+def _from_items(items: Sequence[Any], what: str, kinds: str, types: set[type] | None = None) -> Array:
     """NumPy converts all items to suit the oddest. Unless that gives one of `kinds`, they stay objects."""
-    types = {*map(type, items)}
+    types = types or {*map(type, items)}
     if types == {float} and "f" in kinds:
         return np.fromiter(items, np.float64)
     if types == {int}:
