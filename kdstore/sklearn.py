@@ -85,7 +85,7 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
         super().__setstate__(state)
 
     def _forget(self) -> None:
-        """First thing in `fit`, so that a failed one does not leave old samples beside new attributes."""
+        """Drop what was fitted, so that a failed `fit` does not leave old samples beside new attributes."""
         for name in ("store_", "_is_borrowed", "_swaps_columns", "_fitted_columns"):
             self.__dict__.pop(name, None)
 

@@ -27,7 +27,7 @@ def inert(text: str) -> str:
 
 
 def to_json(value: Any) -> str:
-    """One line of JSON. Bytes become base64, keys become text, and NaN and infinity become null."""
+    """Return one line of JSON. Bytes become base64, keys become text, and NaN and infinity become null."""
     return printable(json_bytes(value).decode())
 
 
