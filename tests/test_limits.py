@@ -1,5 +1,6 @@
 """Stores that this user cannot write, owners and modes, and the address space."""
 
+import gc
 import mmap
 import multiprocessing
 import operator
@@ -204,6 +205,7 @@ def test_a_limit_on_address_space(folder):
         db.insert(points(5000) / 100)  # a staged rebuild
         db.compact()
         db.backup(folder / "backup")
+        gc.collect()  # or garbage readers could give their maps back during the open below
         hoard = []
         with pytest.raises(OSError):
             while True:
