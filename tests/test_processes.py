@@ -283,7 +283,7 @@ def test_compaction_after_deleting_most_gives_the_size_of_a_fresh_load(folder):
     assert db.insert([0, 0]) == len(data)
 
 
-@pytest.mark.parametrize("function", ["read_header", "new_search", "_find_and_load_unlocked"])
+@pytest.mark.parametrize("function", ["read_header", "search_for", "_find_and_load_unlocked"])
 def test_a_child_forked_while_another_thread_is_inside_a_first_call_can_make_that_call(folder, function):
     make_store(folder / "s").close()
     script = f"""if True:
