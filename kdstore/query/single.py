@@ -13,6 +13,7 @@ from kdstore.errors import InvalidInputError
 from kdstore.jit.simd import LANES
 from kdstore.pages.reader import DamagedPageError, Reader
 from kdstore.query.among import find_nearest_among
+from kdstore.query.bins import QueueFullError
 from kdstore.query.filter import NO_FILTER
 from kdstore.query.nearest import find_nearest
 from kdstore.query.regions import Balls, Boxes
@@ -26,7 +27,7 @@ from kdstore.storage.layout import Layout
 _MOST_HITS = 4096
 _MOST_AMONG = 2**16
 
-_LEFT_TO_GENERAL_PATH = InvalidInputError, DamagedPageError
+_LEFT_TO_GENERAL_PATH = InvalidInputError, DamagedPageError, QueueFullError
 _new_tuple = tuple.__new__  # twice as quick as calling Neighbors
 
 
@@ -39,7 +40,7 @@ class _Buffers:
         self.lower, self.upper, self.radius = np.empty(dim), np.empty(dim), np.empty(1)
         self.ids, self.distances = np.empty(_MOST_HITS + LANES, np.int64), np.empty(_MOST_HITS + LANES)
         self.nearest_distances, self.nearest_ids, self.count = self.distances, self.ids, np.empty(1, np.int64)
-        self.request = Request(self.lower, self.distances, self.ids, 0, math.inf)
+        self.request = Request(self.lower, self.distances, self.ids)
         self.regions: dict[tuple[bool, bool], Callable[[], int]] = {}
         self.nearest: Callable[[], int]
         self.k = self.serial = 0
@@ -61,14 +62,20 @@ def nearest(reader: Reader, point: Any, k: int) -> Neighbors | None:
         reader.release()
 
 
-def nearest_among(reader: Reader, point: Any, k: int, among: Ints) -> Neighbors | None:
+def nearest_limited(
+    reader: Reader, point: Any, k: int, max_distance: float, max_checks: int, among: Ints | None
+) -> Neighbors | None:
     try:
-        if not 0 < k <= USUAL_K or len(among) > _MOST_AMONG:
+        if not 0 < k <= USUAL_K or (among is not None and (max_checks or len(among) > _MOST_AMONG)):
             return None
         buffers, search = reader.single or _new_buffers(reader), search_for(reader, k)
-        buffers.lower[...] = point
-        buffers.request.k, query = k, (buffers.request, np.sort(among), len(among), buffers.leaf, buffers.like)
-        find_nearest_among(reader.gil, buffers.space, search, NO_FILTER, *query)
+        buffers.lower[...], request = point, buffers.request
+        request.k, request.max_distance, request.max_checks = k, max_distance, max_checks
+        if among is None:
+            find_nearest(reader.gil, buffers.space, search, NO_FILTER, request, FIRST, 0, 1)
+        else:
+            records = np.sort(among), len(among), buffers.leaf, buffers.like
+            find_nearest_among(reader.gil, buffers.space, search, NO_FILTER, request, *records)
         count = buffers.distances[:k].searchsorted(math.inf)
         return _new_tuple(Neighbors, (buffers.distances[:count].copy(), buffers.ids[:count].copy()))
     except _LEFT_TO_GENERAL_PATH:

@@ -89,19 +89,19 @@ class Reads(ABC):
 
         With `max_checks`, the search is Best-Bin-First, and stops after comparing about that many points.
         """
-        is_simple = type(k) is int and max_distance is math.inf and max_checks is None
-        if is_simple and labels is exclude is None and self._is_one(x, workers):
-            if among is None:
-                neighbors = query.single.nearest(self._read(), x, k)
-            else:
-                among = as_id_filter(among, "among")
-                neighbors = query.single.nearest_among(self._read(), x, k, among)
+        is_simple = type(k) is int and labels is exclude is None and self._is_one(x, workers)
+        if is_simple and among is max_checks is None and max_distance is math.inf:
+            neighbors = query.single.nearest(self._read(), x, k)
             if neighbors is not None:
                 return neighbors
-        queries, is_single = as_queries(x, self._layout)
-        k, workers = as_count(k, "k"), as_workers(workers)
         reach = arguments.as_distance(max_distance, "max_distance", may_be_infinite=True)
         budget = 0 if max_checks is None else as_count(max_checks, "max_checks")
+        if is_simple:
+            among = None if among is None else as_id_filter(among, "among")
+            neighbors = query.single.nearest_limited(self._read(), x, k, reach, budget, among)
+            if neighbors is not None:
+                return neighbors
+        (queries, is_single), k, workers = as_queries(x, self._layout), as_count(k, "k"), as_workers(workers)
         with self._scope(self._read(), labels, among, exclude, workers) as scope:
             if not is_single:
                 return query.neighbors.nearest(scope, queries, k, reach, budget)
