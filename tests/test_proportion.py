@@ -146,7 +146,9 @@ def test_one_long_region_lets_python_run(new_store, monkeypatch):
     below = np.column_stack(
         [edges[edges.searchsorted(x, "right") - 1] for edges, x in zip(ordered, points.T, strict=True)]
     )
-    expected = np.flatnonzero(((below <= points) & (points <= below + 1e-6)).any(axis=1))
+    expected = np.flatnonzero(((below <= points) & (points <= below + 1e-6)).any(axis=1) | (points[:, 0] <= 0.1))
+    # With so much overlap, the boxes are searched as one region.
+    lo, hi = np.vstack(([[0, 0, 0]] * 11, lo)), np.vstack(([[0.1, 1, 1]] * 11, hi))
 
     def noting(*arguments):
         pauses.append((position := find_in_regions(*arguments)) == 0)

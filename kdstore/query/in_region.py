@@ -13,7 +13,7 @@ from kdstore.jit.simd import LANES
 from kdstore.jit.structs import Float64s, Int64s, Pointer
 from kdstore.pages.page import Entry
 from kdstore.pages.reader import Reader
-from kdstore.pages.rows import Rows, offsets_of
+from kdstore.pages.rows import Rows, offsets_of, sorted_once
 from kdstore.query.box_union import BoxUnion
 from kdstore.query.regions import Balls, Boxes, Region
 from kdstore.query.scope import FIRST, Scope, Task, require_room, search_for
@@ -29,6 +29,7 @@ _EFFORT = 3  # of a usual region, in nearest-neighbour queries
 # The first guess at a task's hits: some for any batch, and some for each query, up to a limit.
 _ROOM, _ROOM_A_QUERY, _MOST_ROOM = 4096, 160, 2**24
 _HITS_OF_A_SCAN = 2**16
+_BOXES_AT_A_TIME = 1024  # are counted, so that heavy overlap shows before much work is done
 _CHUNK_BYTES = 2 << 20  # of the leaves behind one chunk of a stream
 
 
@@ -116,15 +117,19 @@ def stream_in(scope: Scope, region: Region) -> Iterator[Rows]:
 
 def ids_in_boxes(reader: Reader, lower: Floats, upper: Floats, most: float = math.inf) -> Ints | None:
     """Return the ids that are in any of the boxes, sorted and each once; or None if they are more than `most`."""
-    if not len(lower):
-        return np.empty(0, np.int64)
-    scope, union, task = Scope(reader), BoxUnion(lower, upper), Task(reader, FIRST, None)
-    regions, counts = Regions(lambda: union, lower), np.empty(1, np.int64)
-    hits = _collect(scope, task, regions, _ROOM, counts)
-    if hits.size > most:
-        return None
-    hits = hits if hits.size <= hits.room else _collect(scope, task, regions, hits.size, counts)
-    return np.sort(hits.ids[: hits.size])
+    scope, total = Scope(reader), 0
+    for start in range(0, len(lower), _BOXES_AT_A_TIME):
+        some = slice(start, start + _BOXES_AT_A_TIME)
+        total += int(count_in(scope, boxes(lower[some], upper[some])).sum())
+        if total > min(most, reader.header.count):
+            break
+    else:
+        return sorted_once(list_in(scope, boxes(lower, upper)).ids)
+    # Boxes that overlap would list a record many times over. Their union is slower to test, but meets it once.
+    union, task, counts = BoxUnion(lower, upper), Task(reader, FIRST, None), np.empty(1, np.int64)
+    regions = Regions(lambda: union, lower)
+    count = _collect(scope, task, regions, 0, counts).size
+    return None if count > most else np.sort(_collect(scope, task, regions, count, counts).ids[:count])
 
 
 def _collect(scope: Scope, task: Task, regions: Regions, room: int, counts: Ints) -> Hits:
