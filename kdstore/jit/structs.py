@@ -48,6 +48,8 @@ class PointerTo(NamedTuple):
 class _PointerField:
     """Stores the address of an array or a struct, and keeps that alive. Reading the field gives it back."""
 
+    __slots__ = "_name", "_store"
+
     def __init__(self, name: str, address: Any) -> None:
         self._name, self._store = name, address.__set__
 

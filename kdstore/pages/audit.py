@@ -112,8 +112,6 @@ def _are_sound_documents(snapshot: Snapshot, values: Ints) -> bool:
 
 
 def _sorted(parts: Sequence[Ints]) -> Ints:
-    if not parts:
-        return _NO_KEYS
-    keys = np.concatenate(parts)
+    keys = np.concatenate(parts) if parts else _NO_KEYS
     keys.sort()
     return keys

@@ -121,14 +121,9 @@ class Reader:
         if self._file_serial != snapshot.serial:
             free_list, meta = audit.free_list(snapshot), snapshot.meta
             self._file_serial = 0
-            pager.set(
-                file=snapshot.mapping.address,
-                file_bytes=len(snapshot.data),
-                btree_page_bytes=meta.page_size,
-                btree_root=meta.root,
-                last_page=meta.last_page * free_list.is_trusted,
-                free=free_list.bits,
-            )
+            pager.file, pager.file_bytes = snapshot.mapping.address, len(snapshot.data)
+            pager.btree_page_bytes, pager.btree_root = meta.page_size, meta.root
+            pager.last_page, pager.free = meta.last_page * free_list.is_trusted, free_list.bits
             self._file_serial = snapshot.serial
         self.serial = serial
 

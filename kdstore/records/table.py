@@ -104,11 +104,14 @@ def _read(reader: Reader, slices: Array, count: int, payload_bytes: int) -> Rows
 def _merge(reader: Reader, writer: Writer, changes: Rows, removing: bool) -> int | None:
     header, existing = writer.header, None
     step = max(2, budget.STEP.of(writer.memory) // reader.layout.page_bytes)
-    while len(changes):
-        old = np.empty(min(step, 2 * len(changes)), BlockSlice.dtype)
-        located = locate_blocks(reader.pager, changes.ids, len(changes), removing, 0, old, len(old))
-        blocks, count, payload_bytes, covered = located
-        part, changes = changes[:covered], changes[covered:]
+    left = len(changes.ids)
+    while left:
+        old = np.empty(min(step, 2 * left), BlockSlice.dtype)
+        blocks, count, payload_bytes, covered = locate_blocks(
+            reader.pager, changes.ids, left, removing, 0, old, len(old)
+        )
+        left -= covered
+        part, changes = (changes[:covered], changes[covered:]) if left else (changes, changes)
         if count == 0 and blocks == 1 and not removing:
             merged, old["stop"] = part, covered
         else:

@@ -40,7 +40,7 @@ class Header:
 
     def pack(self) -> bytes:
         layout = self.layout
-        settings = [layout.dim, layout.dtype.name, layout.metric, layout.page_entries]
+        settings = [layout.dim, layout.dtype.type.__name__, layout.metric, layout.page_entries]  # `name` is slow
         packed: bytes = msgpack.packb({"format": FORMAT, "features": [], **vars(self), "layout": settings})
         return packed
 

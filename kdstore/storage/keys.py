@@ -21,13 +21,15 @@ LAST_PAGE = 2**40 - 1
 LABEL_CHUNKS = 2**61
 PAYLOADS = 2**62
 
+_SIGN_BIT, _EIGHT_BYTES = np.array(RECORDS), np.dtype("V8")
+
 
 def encode(key: int) -> bytes:
     return (key - RECORDS).to_bytes(8, "big")
 
 
 def encode_all(keys: Ints) -> list[bytes]:
-    encoded: list[bytes] = (keys ^ np.int64(RECORDS)).astype(">i8").view("V8").tolist()
+    encoded: list[bytes] = (keys ^ _SIGN_BIT).byteswap().view(_EIGHT_BYTES).tolist()
     return encoded
 
 

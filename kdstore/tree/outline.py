@@ -90,8 +90,8 @@ def make_root(reader: Reader, writer: Writer, outline: Outline) -> None:
     while outline.size > 1:
         height += 1
         outline = pack(reader, writer, outline, height)
-    root = [outline.entries[field].item() if outline.size else 0 for field in ("page", "count", "height")]
-    writer.set_root(root[0], root[1], root[2], outline.boxes.tobytes())
+    page, count, _, _, height, *_ = outline.entries.item() if outline.size else (0,) * len(Entry.fields)
+    writer.set_root(page, count, height, outline.boxes.tobytes())
 
 
 @kernel

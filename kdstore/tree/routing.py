@@ -106,18 +106,9 @@ def route_to_subtrees(route: Route, count: int, subtrees: Entries, size: int) ->
 
 
 def new_route(points: Array, ids: Ints | None, room: int) -> Route:
-    count = len(points)
-    return Route(
-        points=points.astype(np.float64, copy=False),
-        width=points.shape[1],
-        ids=0 if ids is None else ids,
-        has_ids=ids is not None,
-        order=np.arange(count),
-        spare=np.empty(count + 1, np.int64),
-        stack=np.empty(2 * MAX_FANOUT, np.int64),
-        visits=np.empty(room, Visit.dtype),
-        room=room,
-    )
+    (count, width), stack = points.shape, np.empty(2 * MAX_FANOUT, np.int64)
+    batch = points.astype(np.float64, copy=False), width, 0 if ids is None else ids, ids is not None
+    return Route(*batch, np.arange(count), np.empty(count + 1, np.int64), stack, np.empty(room, Visit.dtype), 0, room)
 
 
 def route(reader: Reader, points: Array, ids: Ints | None = None) -> tuple[Route, Array]:
