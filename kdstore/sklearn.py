@@ -102,14 +102,14 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
             as_count(self.max_checks, "max_checks")
         metric = self.p if self.metric == "minkowski" else _METRIC_ALIASES.get(str(self.metric), self.metric)
         store = temporary_store(self.directory, dim=X.shape[1], dtype=self.dtype, metric=metric)
-        names = self._fitted_columns = tuple(column_names(given, is_one_row=False))
+        names = self._fitted_columns = _names_in(given)
         self._swaps_columns = metric == "geo" and bool(names) and store_order(names, 2, True) != [0, 1]
         store.load(Batch(X[:, ::-1] if self._swaps_columns else X, labels=labels))
         self.store_ = store
 
     def _as_points(self, X: Array, given: Any) -> Array:
         """Put the columns of `X`, which is `given` after validation, in the order of the store's axes."""
-        names = tuple(column_names(given, is_one_row=False))
+        names = _names_in(given)
         # scikit-learn holds later input to the columns that `fit` saw, if they had names.
         if hasattr(self, "feature_names_in_") or names == self._fitted_columns or not any(named_axes(names)):
             return X[:, ::-1] if self._swaps_columns else X
@@ -310,3 +310,13 @@ def _weigh(distances: Floats, weights: Any) -> Floats:
 def _require_weights(weights: Any) -> None:
     if not callable(weights) and weights not in ("uniform", "distance", None):
         raise InvalidInputError(f"weights must be 'uniform', 'distance' or a function, not {show(weights)}")
+
+
+def _names_in(X: Any) -> tuple[Any, ...]:
+    """Return the names of the columns of a frame, or of a list of named rows."""
+    if not isinstance(X, (list, tuple)):
+        return tuple(column_names(X, is_one_row=False))
+    names = {tuple(column_names(row, is_one_row=True)) for row in X}
+    if len(names) > 1 and any(any(named_axes(each)) for each in names):
+        raise InvalidInputError("the rows of X do not all name their coordinates alike: give them in one order")
+    return names.pop() if len(names) == 1 else ()

@@ -7,6 +7,7 @@ import pickle
 import signal
 import subprocess
 import sys
+from collections import namedtuple
 
 import numpy as np
 import pandas as pd
@@ -271,3 +272,13 @@ def test_frames_with_two_levels_of_names(tmp_path):
     for queries in places, places.iloc[:, ::-1], places.to_numpy(), pd.DataFrame(places.to_numpy()):
         assert geo.predict(queries).tolist() == [0, 1]
     assert flat.predict(places).tolist() == [0, 1]
+
+
+def test_named_rows_go_by_name_on_the_globe():
+    place = namedtuple("place", "lon lat")
+    model = KNeighborsClassifier(1, metric="geo").fit([place(10, 50), place(50, 10)], ["north", "south"])
+    assert model.store_.get([0, 1]).points.tolist() == [[50, 10], [10, 50]]
+    assert model.predict([place(11, 49)]).tolist() == ["north"]
+    assert model.predict([namedtuple("place", "lat lon")(49, 11)]).tolist() == ["north"]
+    with pytest.raises(kdstore.InvalidInputError, match="name their coordinates alike"):
+        model.predict([place(11, 49), (49, 11)])
