@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kdstore import machine
+from kdstore import budget, machine
 from kdstore.jit.compiling import kernel
 from kdstore.jit.memory import copy
 from kdstore.jit.simd import LANES
@@ -30,7 +30,6 @@ _EFFORT = 3  # of a usual region, in nearest-neighbour queries
 _ROOM, _ROOM_A_QUERY, _MOST_ROOM = 4096, 160, 2**24
 _HITS_OF_A_SCAN = 2**16
 _BOXES_AT_A_TIME = 1024  # are counted, so that heavy overlap shows before much work is done
-_CHUNK_BYTES = 2 << 20  # of the leaves behind one chunk of a stream
 
 
 class Regions(NamedTuple):
@@ -102,7 +101,7 @@ def list_in(scope: Scope, regions: Regions, by_distance: bool = False) -> Groups
 def stream_in(scope: Scope, region: Region) -> Iterator[Rows]:
     """Yield the records in one region as the tree has them, in chunks of nearby ones."""
     reader, layout = scope.tree, scope.tree.layout
-    room, position = max(1, min(_CHUNK_BYTES // layout.page_bytes, reader.header.leaf_pages)), 0
+    room, position = max(1, min(budget.STEP_BYTES // layout.page_bytes, reader.header.leaf_pages)), 0
     places = np.empty(room * layout.leaf_capacity(), np.int64)
     sink = LeafRows(room=room, leaves=np.empty(room, Entry.dtype), places=places)
     while position == 0:

@@ -60,10 +60,10 @@ def stream_nearest(scope: Scope, point: Floats) -> Iterator[Iterator[tuple[float
 def visited_leaves(scope: Scope, point: Floats, k: int) -> Outline:
     """Return the leaves that an exact search scans, in that order."""
     reader, k = scope.tree, max(1, min(k, scope.tree.header.count))
-    leaves = Outline.blank(reader.layout, 1)
-    for _ in ("count", "list"):
-        count = _search_once(scope, point, k, trace=leaves.entries, trace_room=leaves.size).leaves
-        leaves = leaves if count == leaves.size else Outline.blank(reader.layout, count)
+    # The first search only counts them.
+    count = _search_once(scope, point, k, trace=Outline.blank(reader.layout, 1).entries, trace_room=1).leaves
+    leaves = Outline.blank(reader.layout, count)
+    _search_once(scope, point, k, trace=leaves.entries, trace_room=count)
     summarise_pages(reader.plain_space, reader.pager, leaves.entries, leaves.size, leaves.boxes)
     return leaves
 

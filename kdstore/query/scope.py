@@ -11,6 +11,7 @@ from kdstore.jit.simd import LANES
 from kdstore.jit.structs import aligned
 from kdstore.pages.draft import Draft
 from kdstore.pages.reader import Reader
+from kdstore.pages.rows import sorted_once
 from kdstore.query.bins import BinQueue
 from kdstore.query.filter import NO_FILTER, new_filter
 from kdstore.query.home import NeighborSearch, Step
@@ -64,7 +65,7 @@ class Scope:
         reader = self.reader
         self.filter = new_filter(reader, labels, exclude, labelled_only)
         if among is not None:
-            rows, _ = table.look_up(reader, np.unique(among[among >= 0]), payloads=False)
+            rows, _ = table.look_up(reader, sorted_once(among[among >= 0]), payloads=False)
             draft = Draft.in_memory(reader.environment, reader.snapshot, reader.header, reader.writer)
             self.tree = reader.another(draft)
             update.build(self.tree, draft, rows, self.workers)

@@ -15,8 +15,8 @@ from kdstore.pages.reader import DamagedPageError, Reader
 from kdstore.query.among import find_nearest_among
 from kdstore.query.bins import QueueFullError
 from kdstore.query.filter import NO_FILTER
+from kdstore.query.in_region import balls, boxes
 from kdstore.query.nearest import find_nearest
-from kdstore.query.regions import Balls, Boxes
 from kdstore.query.scope import FIRST, USUAL_K, search_for
 from kdstore.query.shortlist import Request
 from kdstore.query.sinks import Hits
@@ -124,10 +124,8 @@ def _bind_nearest(reader: Reader, buffers: _Buffers, k: int) -> None:
 
 
 def _bind_region(reader: Reader, buffers: _Buffers, is_ball: bool, is_listed: bool) -> Callable[[], int]:
-    balls = Balls(centres=buffers.lower, radii=buffers.radius, radius=math.nan)
-    space, shape = (
-        (buffers.space, balls) if is_ball else (reader.plain_space, Boxes(lowers=buffers.lower, uppers=buffers.upper))
-    )
+    shape = (balls(buffers.lower, buffers.radius) if is_ball else boxes(buffers.lower, buffers.upper)).new()
+    space = buffers.space if is_ball else reader.plain_space
     hits = Hits(
         room=_MOST_HITS if is_listed else -1, ids=buffers.ids, distances=buffers.distances, counts=buffers.count
     )
