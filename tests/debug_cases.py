@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from kdstore.jit import debug, simd
+from kdstore.jit import compress, debug, simd
 from kdstore.jit.compiling import compiled, kernel
 from kdstore.jit.gil import Gil, kernel_with_gil, let_go, new_gil
 from kdstore.jit.memory import clear, copy, struct_view, view
@@ -51,9 +51,8 @@ ACCESSES = {
     "copy from": (lambda values, at: copy(values, values + at, 4), 4),
     "clear": (lambda values, at: clear(values + at, 4), 4),
     "load": (lambda values, at: simd.smallest(simd.load(values + at)), 16),
-    "load chosen": (lambda values, at: simd.smallest(simd.load_chosen(values + at, simd.mask_of(5))), 3),
     "store": (lambda values, at: simd.store(values + at, simd.splat(1, values)), 16),
-    "append": (lambda values, at: simd.append(values + at, simd.splat(1, values), simd.mask_of(-1)), 16),
+    "append": (lambda values, at: compress.append(values + at, simd.splat(1, values), simd.mask_of(-1)), 16),
 }
 
 

@@ -12,11 +12,25 @@ from llvmlite import ir
 from numba import types
 from numba.extending import models, register_model
 
-from kdstore.jit.internals import FALSE, INT32, WORD, Code, Emit, emit_calls, primitive, type_calls
+from kdstore.jit.internals import FALSE, INT32, WORD, Code, Emit, emit_calls, primitive, target, type_calls
 from kdstore.jit.memory import checked, size_of
+from kdstore.jit.shield import shielded
+
+
+def instruction_set_of(triple: str, processor: str, features: str) -> str:
+    """Name the best vector instructions that LLVM is sure to accept for a target, or return "other"."""
+    if triple.startswith(("aarch64", "arm64")):
+        return "other" if "-neon" in features.split(",") else "NEON"
+    for name, feature, level in ("AVX-512", "avx512f", "x86-64-v4"), ("AVX2", "avx2", "x86-64-v3"):
+        if f"+{feature}" in features.split(",") or (processor == level and f"-{feature}" not in features.split(",")):
+            return name
+    return "other"
+
 
 LANES = 16
-_REGISTER_BITS = 512  # the widest that a processor has
+INSTRUCTION_SET = instruction_set_of(*shielded(target))
+# The width and the number of vector registers. Processors that are not listed are taken to have SSE's.
+REGISTER_BITS, REGISTERS = {"AVX-512": (512, 32), "AVX2": (256, 16), "NEON": (128, 32)}.get(INSTRUCTION_SET, (128, 16))
 # Emits an operation, given the code, the type of the items, and two vectors.
 Operation = Callable[[Code, Any, Any, Any], Any]
 
@@ -37,23 +51,23 @@ _MASK, _INT32_LANES = LanesType(types.boolean), LanesType(types.int32)
 _STEPS = ir.Constant(ir.VectorType(INT32, LANES), list(range(LANES)))
 
 
-def _call(code: Code, name: str, *values: Any) -> Any:
+def call_on_lanes(code: Code, name: str, *values: Any) -> Any:
     """Call an LLVM intrinsic that gives a vector of the same type as its first argument."""
     vector = values[0].type
     return code.call(f"llvm.{name}.v{vector.count}{vector.element.intrinsic_name}", vector, *values)
 
 
-def _shuffle(code: Code, left: Any, right: Any, indexes: Any) -> Any:
+def shuffle(code: Code, left: Any, right: Any, indexes: Any) -> Any:
     indexes = list(indexes)
     return code.builder.shuffle_vector(left, right, ir.Constant(ir.VectorType(INT32, len(indexes)), indexes))
 
 
-def _spread(code: Code, value: Any, given: Any, lanes: LanesType) -> Any:
+def spread(code: Code, value: Any, given: Any, lanes: LanesType) -> Any:
     if isinstance(given, LanesType):
         return value
     vector = ir.Constant(code.llvm_type(lanes), ir.Undefined)
     vector = code.builder.insert_element(vector, code.cast(value, given, lanes.item), INT32(0))
-    return _shuffle(code, vector, vector, [0] * LANES)
+    return shuffle(code, vector, vector, [0] * LANES)
 
 
 def _lanes_among(*given: Any) -> Any:
@@ -66,7 +80,7 @@ def _lane_by_lane(operation: Operation) -> Emit:
     def emit(code: Code, left: Any, right: Any) -> Any:
         given = code.given[-2:]
         lanes = _lanes_among(*given)
-        return operation(code, lanes.item, _spread(code, left, given[0], lanes), _spread(code, right, given[1], lanes))
+        return operation(code, lanes.item, spread(code, left, given[0], lanes), spread(code, right, given[1], lanes))
 
     return emit
 
@@ -97,6 +111,7 @@ def _choose(symbol: str, code: Code, item: Any, left: Any, right: Any) -> Any:
 
 for _name in ("add", "sub", "mul", "and_", "or_", "xor"):
     _define(getattr(operator, _name), partial(_calculate, _name))
+_define(operator.lshift, partial(_calculate, "shl"))
 for _function, _name in ((operator.lt, "<"), (operator.le, "<="), (operator.eq, "==")):
     _define(_function, partial(_compare, _name), _MASK)
 
@@ -105,7 +120,7 @@ def _reduction(symbol: str) -> Any:
     @primitive(lambda lanes: lanes.item)
     def reduce(code: Code, lanes: Any) -> Any:
         while (half := lanes.type.count // 2) > 0:
-            low, high = (_shuffle(code, lanes, lanes, range(at, at + half)) for at in (0, half))
+            low, high = (shuffle(code, lanes, lanes, range(at, at + half)) for at in (0, half))
             lanes = _choose(symbol, code, code.result, low, high)
         return code.builder.extract_element(lanes, INT32(0))
 
@@ -118,10 +133,10 @@ maximum = _on_lanes(_lane_by_lane(partial(_choose, ">")))
 smallest = _reduction("<")
 largest = _reduction(">")
 # Integer lanes reach these two only in branches that are compiled away.
-raised = _on_lanes(_lane_by_lane(lambda code, item, x, p: _call(code, "pow", x, p) if _is_float(item) else x))
-root = _on_lanes(lambda code, lanes: _call(code, "sqrt", lanes) if _is_float(code.result.item) else lanes)
+raised = _on_lanes(_lane_by_lane(lambda code, item, x, p: call_on_lanes(code, "pow", x, p) if _is_float(item) else x))
+root = _on_lanes(lambda code, lanes: call_on_lanes(code, "sqrt", lanes) if _is_float(code.result.item) else lanes)
 # `a * b + c` is rounded once or twice, whichever is quicker, so it is only for shortlists.
-multiply_add = _on_lanes(lambda code, a, b, c: _call(code, "fmuladd", a, b, c))
+multiply_add = _on_lanes(lambda code, a, b, c: call_on_lanes(code, "fmuladd", a, b, c))
 
 
 def _place(code: Code, pointer: Any, vector: Any, count: Any) -> Any:
@@ -135,36 +150,15 @@ def load(code: Code, pointer: Any) -> Any:
     return code.builder.load(_place(code, pointer, code.llvm_type(code.result), LANES), align=1)
 
 
-@primitive(lambda pointer, mask: LanesType(pointer.item))
-def load_chosen(code: Code, pointer: Any, mask: Any) -> Any:
-    """Read the chosen items. Those after the last of them need not be readable, and other lanes are 0."""
-    vector = code.llvm_type(code.result)
-    count = code.builder.sub(WORD(WORD.width), code.builder.ctlz(bits(code, mask), FALSE))
-    name = f"llvm.masked.load.v{LANES}{vector.element.intrinsic_name}.p0"
-    return code.call(name, vector, _place(code, pointer, vector, count), INT32(1), mask, vector(None))
-
-
 @primitive(lambda pointer, lanes: types.none if pointer.item == lanes.item else None)
 def store(code: Code, pointer: Any, lanes: Any) -> None:
     code.builder.store(lanes, _place(code, pointer, lanes.type, lanes.type.count), align=1)
 
 
-@primitive(lambda pointer, lanes, mask: types.int64 if pointer.item == lanes.item else None)
-def append(code: Code, pointer: Any, lanes: Any, mask: Any) -> Any:
-    """Store the chosen lanes side by side and return how many. Up to 16 items are overwritten."""
-    builder, count, width = code.builder, WORD(0), min(LANES, _REGISTER_BITS // code.given[1].item.bitwidth)
-    for at in range(0, LANES, width):
-        part, chosen = (_shuffle(code, whole, whole, range(at, at + width)) for whole in (lanes, mask))
-        packed = _call(code, "experimental.vector.compress", part, chosen, ir.Constant(part.type, ir.Undefined))
-        store(code, builder.gep(pointer, [size_of(code, count)]), packed)
-        count = builder.add(count, builder.ctpop(bits(code, chosen)))
-    return count
-
-
 @primitive(lambda value, pointer: LanesType(pointer.item))
 def splat(code: Code, value: Any, pointer: Any) -> Any:
     """Put `value` in every lane, as the type that `pointer` is to."""
-    return _spread(code, value, code.given[0], code.result)
+    return spread(code, value, code.given[0], code.result)
 
 
 @primitive(lambda lanes, pointer: LanesType(pointer.item))
@@ -188,25 +182,30 @@ def where(code: Code, mask: Any, chosen: Any, other: Any) -> Any:
 
 @_on_lanes
 def absolute(code: Code, lanes: Any) -> Any:
-    return _call(code, "fabs", lanes) if _is_float(code.result.item) else _call(code, "abs", lanes, FALSE)
+    return (
+        call_on_lanes(code, "fabs", lanes) if _is_float(code.result.item) else call_on_lanes(code, "abs", lanes, FALSE)
+    )
 
 
-@_on_lanes
-def shift_in(code: Code, value: Any, lanes: Any) -> Any:
-    """Move every lane up by one, with `value` in the first."""
-    return _shuffle(code, _spread(code, value, *code.given), lanes, range(LANES - 1, 2 * LANES - 1))
+@primitive(lambda lanes: _INT32_LANES if lanes.item == types.float64 else None)
+def top_halves(code: Code, lanes: Any) -> Any:
+    """Return the top 32 bits of each float. Of floats that are not negative, they keep the order."""
+    words = ir.VectorType(WORD, LANES)
+    return code.builder.trunc(
+        code.builder.lshr(code.builder.bitcast(lanes, words), words(32)), code.llvm_type(code.result)
+    )
 
 
 @primitive(lambda lanes, partner: lanes if isinstance(partner, types.IntegerLiteral) else None)
 def exchange(code: Code, lanes: Any, partner: Any) -> Any:
     """Give lane i the value of lane i ^ partner, which must be a constant."""
-    return _shuffle(code, lanes, lanes, [lane ^ code.given[1].literal_value for lane in range(LANES)])
+    return shuffle(code, lanes, lanes, [lane ^ code.given[1].literal_value for lane in range(LANES)])
 
 
 @primitive(lambda start: _INT32_LANES)
 def counting(code: Code, start: Any) -> Any:
     """Return start, start + 1, ... as int32."""
-    return code.builder.add(_spread(code, start, code.given[0], _INT32_LANES), _STEPS)
+    return code.builder.add(spread(code, start, code.given[0], _INT32_LANES), _STEPS)
 
 
 @primitive(lambda mask: types.int64)
@@ -223,7 +222,7 @@ def mask_of(code: Code, number: Any) -> Any:
 @primitive(lambda count: _MASK)
 def first_lanes(code: Code, count: Any) -> Any:
     """Return a mask of the first `count` lanes, or of all."""
-    return code.builder.icmp_signed("<", _STEPS, _spread(code, count, code.given[0], _INT32_LANES))
+    return code.builder.icmp_signed("<", _STEPS, spread(code, count, code.given[0], _INT32_LANES))
 
 
 _on_a_word = primitive(lambda number: types.int64(types.int64))

@@ -68,7 +68,8 @@ class _StructClass(_PyCStructType):
         own = [name for name in inspect.get_annotations(cls) if getattr(hints[name], "__origin__", 0) is not ClassVar]
         kinds = {name: _kind_of(hints[name]) for name in own}
         cls._fields_ = [(name, np.ctypeslib.as_ctypes_type(_stored(kind))) for name, kind in kinds.items()]
-        cls.fields = {**cls.fields, **{name: (getattr(cls, name).offset, kind) for name, kind in kinds.items()}}
+        inherited = {name: field for name, field in cls.fields.items() if name not in vars(cls)}
+        cls.fields = {**inherited, **{name: (getattr(cls, name).offset, kind) for name, kind in kinds.items()}}
         for name, kind in kinds.items():
             if _stored(kind) is not kind:
                 setattr(cls, name, _PointerField(name, getattr(cls, name)))
@@ -128,7 +129,7 @@ class Struct(ctypes.Structure, metaclass=_StructClass):
 
 
 def specialised(struct: type[SomeStruct], **constants: Any) -> type[SomeStruct]:
-    """Return the subclass that has these constants. Kernels are compiled once for each."""
+    """Return the subclass that has these constants, which may take the place of fields. Each has its own kernels."""
     name = "_".join([struct.__name__, *(getattr(value, "__name__", str(value)) for value in constants.values())])
     found = BY_NAME.get(f"{struct.__module__}.{name}")
     return cast("type[SomeStruct]", found or type(name, (struct,), {"__module__": struct.__module__, **constants}))

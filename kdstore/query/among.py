@@ -45,4 +45,4 @@ def find_nearest_among(
         if head.count == head.size or i == count - 1:
             scan(space, search, leaf)
             head.count = 0
-    finish(search, 0)
+    finish(space, search, 0)

@@ -18,11 +18,10 @@ from kdstore.query.box_union import BoxUnion
 from kdstore.query.regions import Balls, Boxes, Region
 from kdstore.query.scope import FIRST, Scope, Task, require_room, search_for
 from kdstore.query.sinks import Hits, LeafRows, Sink
-from kdstore.query.sorting import sort
+from kdstore.query.sorting import Ranking, new_ranking, sort
 from kdstore.query.traversal import find_in_regions
 from kdstore.results import Floats, Groups, Ints
 from kdstore.threads import Stop, in_parallel
-from kdstore.tree.ordering import Sorter, new_sorter
 from kdstore.tree.walk import rows_of
 
 _EFFORT = 3  # of a usual region, in nearest-neighbour queries
@@ -88,7 +87,7 @@ def list_in(scope: Scope, regions: Regions, by_distance: bool = False) -> Groups
             if stop and stop.is_set():
                 return
             if by_distance:
-                _sort_groups(new_sorter(int(counts[order].max())), hits.distances, hits.ids, order, len(order), counts)
+                _sort_groups(new_ranking(int(counts[order].max())), hits.distances, hits.ids, order, len(order), counts)
             _regroup(hits.ids, order, len(order), offsets, ids)
             if distances is not None:
                 _regroup(hits.distances, order, len(order), offsets, distances)
@@ -155,10 +154,10 @@ def _regroup(found: Pointer, order: Int64s, count: int, offsets: Int64s, grouped
 
 
 @kernel
-def _sort_groups(sorter: Sorter, distances: Float64s, ids: Int64s, order: Int64s, count: int, sizes: Int64s) -> None:
+def _sort_groups(ranking: Ranking, distances: Float64s, ids: Int64s, order: Int64s, count: int, sizes: Int64s) -> None:
     """Sort consecutive groups, those of the queries `order[:count]`."""
     for position in range(count):
         size = sizes[order[position]]
-        sort(sorter, distances, ids, size)
+        sort(ranking, distances, ids, size)
         distances += size
         ids += size

@@ -1,12 +1,24 @@
 """Nearest neighbours: exact, by backtracking, and approximate, by Best-Bin-First."""
 
-import math
+import numpy as np
 
 from kdstore.jit.compiling import compiled, inlined
 from kdstore.jit.gil import Gil, kernel_with_gil, let_go_if_late
 from kdstore.jit.memory import prefetch
-from kdstore.jit.simd import LANES, bits, load, lowest_bit, mask_of, minimum, smallest, splat, where
-from kdstore.jit.structs import Bytes, Float64s, Int64s
+from kdstore.jit.simd import (
+    LANES,
+    counting,
+    load,
+    lowest_bit,
+    mask_of,
+    minimum,
+    smallest,
+    splat,
+    store,
+    top_halves,
+    where,
+)
+from kdstore.jit.structs import Bytes, Float64s, Int32s, Int64s
 from kdstore.pages.branch import entries_of
 from kdstore.pages.page import Entry, head_of
 from kdstore.pages.pager import BYTES_AHEAD, fetch, fetch_ahead
@@ -23,6 +35,7 @@ from kdstore.query.search import (
     tightened,
 )
 from kdstore.query.shortlist import EXACT, Request, begin, finish, loses_to_worst, may_tie, scan
+from kdstore.query.sorting import LAST_KEY
 from kdstore.space.base import Space
 from kdstore.storage.layout import MAX_FANOUT
 
@@ -41,23 +54,28 @@ def _open(space: Space, search: NeighborSearch, branch: Bytes, gaps: Float64s) -
 
 
 @inlined
-def _take_nearest_child(search: NeighborSearch, frame: Frame, gaps: Float64s) -> int:
-    """Return the nearest pending child, or -1 if none is within the limit."""
-    size, pending = head_of(frame.branch).size, frame.pending
+def _open_frame(space: Space, search: NeighborSearch, depth: int, branch: Bytes, done: int) -> None:
+    """Give each child that may hold a neighbour a key: the top of its reduced distance, and its place."""
+    frame, gaps, keys = search.frames[depth], search.gaps + depth * MAX_FANOUT, search.child_keys + depth * MAX_FANOUT
+    frame.branch, frame.pending = branch, _open(space, search, branch, gaps) & ~done
+    for at in range(0, head_of(branch).size, LANES):
+        store(keys + at, top_halves(load(gaps + at)) & -MAX_FANOUT | counting(at))
+
+
+@inlined
+def _take_nearest_child(search: NeighborSearch, frame: Frame, keys: Int32s) -> int:
+    """Return the nearest pending child, as far as keys can tell, or -1 if none may be within the limit."""
+    pending = frame.pending
     if pending == 0:
         return -1
     child = lowest_bit(pending)
     if pending & pending - 1:
-        least = splat(math.inf, gaps)
-        for at in range(0, size, LANES):
-            least = where(mask_of(pending >> at), minimum(load(gaps + at), least), least)
-        gap, nearest, within = smallest(least), 0, 0
-        for at in range(0, size, LANES):
-            nearest |= bits(load(gaps + at) == gap) << at
-            within |= bits(load(gaps + at) <= search.limit) << at
-        child, pending = lowest_bit(nearest & pending), pending & within
+        least = splat(LAST_KEY, keys)
+        for at in range(0, head_of(frame.branch).size, LANES):
+            least = minimum(where(mask_of(pending >> at), load(keys + at), LAST_KEY), least)
+        child = smallest(least) & MAX_FANOUT - 1
     frame.pending = pending & ~(1 << child)
-    return child if gaps[child] <= search.limit else -1
+    return child if keys[child] & -MAX_FANOUT <= np.float64(search.limit).view(np.int64) >> 32 else -1
 
 
 @inlined
@@ -70,18 +88,18 @@ def _scan(space: Space, search: NeighborSearch, entry: Entry, leaf: Bytes) -> No
 
 
 @inlined
-def _drop_if_beaten(space: Space, search: NeighborSearch, frame: Frame, child: int, gap: float) -> bool:
+def _drop_if_beaten(space: Space, search: NeighborSearch, frame: Frame, child: int, gaps: Float64s) -> bool:
     """Tell whether the nearest pending child has nothing better than the worst neighbour. Others may go with it."""
-    entries = entries_of(search.pager.layout, frame.branch)
+    entries, gap = entries_of(search.pager.layout, frame.branch), gaps[child]
     if space.is_approximate_at(search.worst):
         least = space.least_distance_in(box_of(space, search, frame.branch, child), search.point, gap)
         return loses_to_worst(search, entries[child], least)
     if not loses_to_worst(search, entries[child], space.to_distance(gap)):
         return False
-    # It lost on a tie, and no pending child is nearer, so all with later ids lose too.
+    # It lost, so all that are no nearer and have later ids lose too.
     later = 0
     for other in range(head_of(frame.branch).size):
-        later |= (entries[other].least_id > search.worst_id) << other
+        later |= ((entries[other].least_id > search.worst_id) & (gaps[other] >= gap)) << other
     frame.pending &= ~later
     return True
 
@@ -90,17 +108,17 @@ def _drop_if_beaten(space: Space, search: NeighborSearch, frame: Frame, child: i
 def _search_below(space: Space, search: NeighborSearch, branch: Bytes, done: int) -> None:
     """Search depth first, nearest child first, leaving out the child that is done."""
     pager, frames, depth = search.pager, search.frames, 0
-    frames[0].branch, frames[0].pending = branch, _open(space, search, branch, search.gaps) & ~(1 << done)
+    _open_frame(space, search, 0, branch, 1 << done)
     while depth >= 0:
         frame, gaps = frames[depth], search.gaps + depth * MAX_FANOUT
-        child = _take_nearest_child(search, frame, gaps)
+        child = _take_nearest_child(search, frame, search.child_keys + depth * MAX_FANOUT)
         if child < 0:
             depth -= 1
             continue
         entry = entries_of(pager.layout, frame.branch)[child]
-        if not search.filter.may_match(entry):
+        if gaps[child] > search.limit or not search.filter.may_match(entry):
             continue
-        if may_tie(search, gaps[child]) and _drop_if_beaten(space, search, frame, child, gaps[child]):
+        if may_tie(search, gaps[child]) and _drop_if_beaten(space, search, frame, child, gaps):
             continue
         if search.is_sparse and entry.height < 2:
             fetch_ahead(pager, entry, 0, BYTES_AHEAD)
@@ -108,8 +126,7 @@ def _search_below(space: Space, search: NeighborSearch, branch: Bytes, done: int
             _scan(space, search, entry, fetch(pager, entry))
         else:
             depth += 1
-            frames[depth].branch = fetch(pager, entry)
-            frames[depth].pending = _open(space, search, frames[depth].branch, gaps + MAX_FANOUT)
+            _open_frame(space, search, depth, fetch(pager, entry), 0)
 
 
 @inlined
@@ -133,7 +150,11 @@ def _best_bin_first(space: Space, search: NeighborSearch, max_checks: int) -> No
     pager, queue, gaps = search.pager, search.queue, search.gaps
     start, bins, queue.size = search.checks, queue.bins, 0
     queue.push(0.0, pager.root[0])
-    while queue.size and bins[0].gap <= search.limit and not (search.is_full and search.checks - start >= max_checks):
+    while (
+        queue.size
+        and bins[0].gap <= search.limit
+        and not (search.size >= search.k and search.checks - start >= max_checks)
+    ):
         gap, entry = bins[0].gap, bins[0].entry
         queue.pop()
         if not search.filter.may_match(entry):
@@ -172,5 +193,5 @@ def find_nearest(
             _backtrack(space, search)
         elif not is_empty:
             _best_bin_first(space, search, request.max_checks)
-        finish(search, order[position])
+        finish(space, search, order[position])
     return stop

@@ -1,8 +1,9 @@
 """Regions: balls and boxes. A region says which children of a branch it meets or holds, and which rows of a leaf."""
 
 from kdstore.errors import InvalidInputError
+from kdstore.jit.compress import append_places
 from kdstore.jit.memory import prefetch
-from kdstore.jit.simd import LANES, append, bits, convert, counting, first_lanes, load, lowest_bit, maximum, splat
+from kdstore.jit.simd import LANES, bits, convert, first_lanes, load, lowest_bit, maximum, splat
 from kdstore.jit.structs import Bytes, Float64s, Lanes, Struct, out_of_line
 from kdstore.pages.page import head_of
 from kdstore.query.search import (
@@ -168,9 +169,7 @@ class Boxes(Region):
     def rows_inside(self, space: Space, search: Search, leaf: Bytes, first: int, axes: int) -> int:
         points, count, rows, found = points_of(space, leaf), head_of(leaf).count, search.rows, 0
         for at in range(0, count, LANES):
-            found += append(
-                rows + found, counting(at), self.overlaps(points, at, first, axes) & first_lanes(count - at)
-            )
+            found += append_places(rows + found, at, self.overlaps(points, at, first, axes) & first_lanes(count - at))
         return found
 
     def select(self, space: Space, search: Search, leaf: Bytes, first: int, axes: int) -> int:

@@ -17,12 +17,12 @@ from kdstore.query.filter import NO_FILTER, new_filter
 from kdstore.query.home import NeighborSearch, Step
 from kdstore.query.search import Frame
 from kdstore.query.shortlist import room_for
+from kdstore.query.sorting import new_ranking
 from kdstore.records import table
 from kdstore.results import Floats, Ints, Label
 from kdstore.storage.layout import MAX_FANOUT, MAX_HEIGHT
 from kdstore.threads import Stop, in_parallel
 from kdstore.tree import update
-from kdstore.tree.ordering import new_sorter
 from kdstore.tree.routing import route
 
 Result = TypeVar("Result")
@@ -120,6 +120,7 @@ def search_for(reader: Reader, k: int = 1) -> NeighborSearch:
             refined=np.empty(rows),
             rows=np.empty(rows, np.int32),
             gaps=aligned(levels * MAX_FANOUT),
+            child_keys=aligned(levels * MAX_FANOUT // 2).view(np.int32),
             frames=np.empty(levels, Frame.dtype),
             path=np.empty(levels, Step.dtype),
             cells=np.empty((levels, layout.dim, 2)),
@@ -128,7 +129,7 @@ def search_for(reader: Reader, k: int = 1) -> NeighborSearch:
     k = max(k if k <= USUAL_K else min(k, reader.header.count), USUAL_K)
     if not k <= search.room <= 4 * k:
         size = room_for(k, layout.leaf_capacity())
-        search.set(room=k, distances=aligned(size), ids=aligned(size, np.int64), sorter=new_sorter(size))
+        search.set(room=k, distances=aligned(size), ids=aligned(size, np.int64), ranking=new_ranking(size))
     return search
 
 

@@ -5,9 +5,10 @@ from typing import Annotated, Any
 
 from kdstore.errors import InvalidInputError
 from kdstore.jit.compiling import compiled, inlined
+from kdstore.jit.compress import append_places
 from kdstore.jit.gil import FEW_QUERIES, let_go
-from kdstore.jit.simd import LANES, append, bits, convert, counting, first_lanes, load, minimum, splat, store, where
-from kdstore.jit.structs import Bytes, Float64s, Int32s, Lanes, Struct
+from kdstore.jit.simd import LANES, bits, convert, first_lanes, load, minimum, splat, store, where
+from kdstore.jit.structs import Bytes, Float64s, Int32s, Lanes, Pointer, Struct
 from kdstore.jit.system import nanoseconds
 from kdstore.pages.page import Entries, coordinates_of, head_of
 from kdstore.pages.pager import Pager
@@ -54,6 +55,7 @@ class Search(Struct):
     # The way to it.
     frames: Annotated[Any, Frame]
     gaps: Float64s  # the reduced distance of each child of each frame
+    child_keys: Int32s  # the same, as keys that also name the child
 
 
 @inlined
@@ -139,32 +141,29 @@ def measure_children(space: Space, search: Search, branch: Bytes, gaps: Float64s
 
 
 @inlined
-def _measure_rows(space: Space, search: Search, leaf: Bytes, first: int, axes: int) -> Lanes:
-    count, stride = head_of(leaf).count, head_of(leaf).size
-    coordinates, reduced = coordinates_of(space, leaf) + first * stride, search.reduced
-    point, least = search.point + first, splat(math.inf, search.reduced)
-    for at in range(0, count, LANES):
-        if space.itemsize == 1 and search.is_whole:
-            lanes = convert(space.to_points(coordinates + at, stride, axes, search.whole), reduced)
-        else:
-            lanes = space.to_points(coordinates + at, stride, axes, point)
-        lanes = where(first_lanes(count - at), lanes, math.inf)
-        store(reduced + at, lanes)
-        least = minimum(lanes, least)
-    return least
+def _measure_rows(space: Space, search: Search, coordinates: Pointer, stride: int, point: Float64s) -> Lanes:
+    axes = space.measured_axes()[1]
+    if space.itemsize == 1 and search.is_whole:
+        return convert(space.to_points(coordinates, stride, axes, search.whole), point)
+    return space.to_points(coordinates, stride, axes, point)
 
 
 @inlined
 def measure_leaf(space: Space, search: Search, leaf: Bytes) -> Lanes:
     """Fill `search.reduced`. Returns the least in each lane, as they were before any lost sum was mended."""
-    (first, axes), count = space.measured_axes(), head_of(leaf).count
-    # The usual dimensions get loops of their own, unrolled.
-    if axes == 3 and not space.is_costly:
-        least = _measure_rows(space, search, leaf, first, 3)
-    elif axes == 2 and not space.is_costly:
-        least = _measure_rows(space, search, leaf, first, 2)
-    else:
-        least = _measure_rows(space, search, leaf, first, axes)
+    first, count, stride = space.measured_axes()[0], head_of(leaf).count, head_of(leaf).size
+    coordinates, reduced = coordinates_of(space, leaf) + first * stride, search.reduced
+    point, least = search.point + first, splat(math.inf, reduced)
+    at, is_last = 0, False
+    while not is_last:
+        lanes, is_last = _measure_rows(space, search, coordinates + at, stride, point), count - at <= LANES
+        if not is_last:
+            store(reduced + at, lanes)
+            least, at = minimum(lanes, least), at + LANES
+    # Masks are dear without AVX-512, so only the last vector has one.
+    lanes = where(first_lanes(count - at), lanes, math.inf)
+    store(reduced + at, lanes)
+    least = minimum(lanes, least)
     search.checks += count
     search.has_lost_sums = search.may_lose_sums != 0 and space.mend_rows(
         points_of(space, leaf), search.point, search.reduced, count, search.limit, least
@@ -177,7 +176,7 @@ def rows_within(search: Search, leaf: Bytes) -> int:
     """List the measured rows that are within the limit in `search.rows`, and return how many."""
     rows, reduced, limit, found = search.rows, search.reduced, search.limit, 0
     for at in range(0, head_of(leaf).count, LANES):
-        found += append(rows + found, counting(at), load(reduced + at) <= limit)
+        found += append_places(rows + found, at, load(reduced + at) <= limit)
     return found
 
 

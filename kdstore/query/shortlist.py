@@ -1,41 +1,45 @@
-"""The k best neighbours found so far, ordered by (distance, id).
+"""The candidates for the k nearest neighbours, and the limit that they set on the rest of the search.
 
-Up to 16 are kept sorted in one vector. More are piled up, and cut back to k now and then.
+Rows within the limit go on a pile, unsorted. For a small k, each of some lanes keeps the least of the rows that pass
+through it. Each lane holds another record, so the k-th least of them is a limit, which costs little to find. The pile
+is sorted once, at the end, unless it grows crowded or the search grows long: it is then cut back to k.
 """
 
 import math
-from typing import Any
+
+import numpy as np
 
 from kdstore.jit.compiling import compiled, inlined
-from kdstore.jit.memory import copy
+from kdstore.jit.compress import append
+from kdstore.jit.memory import copy, view
 from kdstore.jit.simd import (
     LANES,
-    append,
     bits,
     count_bits,
     first_lanes,
-    largest,
     load,
-    load_chosen,
     mask_of,
-    maximum,
     minimum,
-    shift_in,
     smallest,
     splat,
     store,
-    where,
+    top_halves,
 )
-from kdstore.jit.structs import Bytes, Float64s, Int64s, Lanes, Pointer, Struct
+from kdstore.jit.structs import Bytes, Float64s, Int32s, Int64s, Lanes, Struct
 from kdstore.pages.leaf import extent, ids_of
 from kdstore.pages.page import Entries, Entry, head_of
 from kdstore.query.search import Search, loosened, measure_leaf, refine, rows_within, set_point
-from kdstore.query.sorting import sort
+from kdstore.query.sorting import LAST_KEY, Ranking, insertion_sort, rank, settle, sort_keys
 from kdstore.space.base import UNBOUNDED, Space
 from kdstore.storage.keys import MAX_ID
-from kdstore.tree.ordering import Sorter, precedes
+from kdstore.tree.ordering import precedes
 
 EXACT = 0  # in place of `max_checks`
+
+_MOST_LANES = 64
+_MOST_K_BY_LANES = 42  # of L lanes, the k-th least lets L ln(L / (L - k)) rows through, so a third are to spare
+_LEAST_TOP, _INFINITE_TOP = 1 << 20, 0x7FF << 20  # halves of floats: subnormal ones are slow to compute with
+_CHECKS_A_CUT = 2000  # cutting the pile back costs a small share of comparing this many points
 
 
 class Request(Struct):
@@ -61,33 +65,51 @@ class Shortlist(Search):
     request: Request
     k: int
     room: int  # the greatest k that the arrays suit
-    size: int
-    is_full: bool
+    lanes: int  # how many are in use
+    is_tight: bool  # whether the limit comes from k candidates
+    size: int  # of the pile
+    next_cut: int  # the value of `checks` from which a longer pile is cut back
+    # No neighbour comes after this one. Only a cut brings it up to date.
     worst: float
     worst_id: int
-    distances: Float64s
+    is_reduced: bool  # whether the pile still holds reduced distances: most of them are never worth a root
+    distances: Float64s  # the pile, and before it the top half of each lane's least
     ids: Int64s
-    sorter: Sorter
+    ranking: Ranking
 
 
 def room_for(k: int, leaf_capacity: int) -> int:
-    return k + k // 4 + leaf_capacity + 4 * LANES
+    return _MOST_LANES + 3 * k + leaf_capacity + 4 * LANES
+
+
+@inlined
+def _minima(search: Shortlist) -> Int32s:
+    return view(search.distances, 0, np.int32)
+
+
+@inlined
+def _pile(search: Shortlist) -> Float64s:
+    return search.distances + _MOST_LANES // 2
 
 
 @inlined
 def _set_worst(space: Space, search: Shortlist, distance: float, record_id: int) -> None:
     search.worst, search.worst_id = distance, record_id
-    search.limit = loosened(space.to_reduced(distance))
+    search.limit = min(search.limit, loosened(space.to_reduced(distance)))
 
 
 @inlined
 def begin(space: Space, search: Shortlist, request: Request, query: int) -> None:
     set_point(space, search, request.points + query * space.dim)
-    search.request, search.k = request, max(1, min(request.k, search.pager.root[0].count))
-    search.size, search.is_full = 0, False
-    _set_worst(space, search, min(request.max_distance, UNBOUNDED), MAX_ID)
-    store(search.distances, splat(math.inf, search.distances))
-    store(search.ids, splat(MAX_ID, search.ids))
+    k = max(1, min(request.k, search.pager.root[0].count))
+    search.request, search.k, search.size, search.is_reduced, search.is_tight = request, k, 0, True, False
+    search.lanes = (k + k // 2 + LANES - 1) & -LANES if k <= _MOST_K_BY_LANES else 0
+    search.next_cut = search.checks + _CHECKS_A_CUT if search.lanes and not search.filter.is_active else 0
+    search.limit, search.worst, search.worst_id = UNBOUNDED, UNBOUNDED, MAX_ID
+    if request.max_distance < UNBOUNDED:
+        _set_worst(space, search, request.max_distance, MAX_ID)
+    for at in range(0, _MOST_LANES, LANES):
+        store(_minima(search) + at, splat(LAST_KEY, _minima(search)))
 
 
 @inlined
@@ -113,21 +135,12 @@ def scan(space: Space, search: Shortlist, leaf: Bytes) -> None:
             least = minimum(load(search.reduced + at), least)
     if bits(least <= search.limit) == 0:
         return
-    ids, is_refined = ids_of(search.pager.layout, leaf), space.needs_refining(search.has_lost_sums)
-    if search.k > LANES:
-        _pile_up(space, search, leaf)
-        return
-    if not search.is_full:
-        _tighten(search, least)
-    count = rows_within(search, leaf)
-    if count > 2 * search.k + 8:
-        _tighten(search, least)
-        if not is_refined:
-            _thin_out_ties(space, search, ids, head_of(leaf).count)
-        count = rows_within(search, leaf)
-    if is_refined:
-        refine(space, search, leaf, count, search.refined)
-    _insert(space, search, ids, count, is_refined)
+    if search.lanes:
+        _tighten(search, least, head_of(leaf).count)
+    _pile_up(space, search, leaf)
+    k = search.k
+    if search.size >= k and (search.checks >= search.next_cut or search.size > 3 * k + 2 * LANES):
+        _cut(space, search)
 
 
 @compiled
@@ -152,93 +165,98 @@ def _strike_out(space: Space, search: Shortlist, leaf: Bytes) -> None:
 
 
 @inlined
-def _tighten(search: Shortlist, least: Lanes) -> None:
-    """Lower the limit to the k-th least of the lanes. Each holds another point, so k points are at least that near."""
-    search.limit = min(search.limit, loosened(_kth_smallest(least, search.k, search.distances + LANES, math.inf)))
-
-
-@inlined
-def _kth_smallest(lanes: Lanes, k: int, scratch: Pointer, greatest: Any) -> Any:
-    if k > 1:
-        store(scratch, lanes)
-        rank = splat(0, scratch)
-        for lane in range(LANES):
-            rank = where(scratch[lane] <= lanes, rank + 1, rank)
-        lanes = where(k <= rank, lanes, greatest)
-    return smallest(lanes)
-
-
-@inlined
-def _insert(space: Space, search: Shortlist, leaf_ids: Int64s, count: int, is_refined: bool) -> None:
-    """Insert the first `count` of `search.rows` into the sorted vector."""
-    distances, ids, rows, reduced = load(search.distances), load(search.ids), search.rows, search.reduced
-    for i in range(count):
-        distance = search.refined[i] if is_refined else space.to_distance(reduced[rows[i]])
-        record_id = leaf_ids[rows[i]]
-        shifted_distances, shifted_ids = shift_in(-1.0, distances), shift_in(0, ids)
-        # Without a tie, ids decide nothing, and one insertion need not wait for the last one's ids.
-        stays, follows = distances < distance, shifted_distances < distance
-        if bits(distances == distance):
-            stays = precedes(distances, ids, distance, record_id)
-            follows = precedes(shifted_distances, shifted_ids, distance, record_id)
-        ids = where(stays, ids, where(follows, record_id, shifted_ids))
-        distances = minimum(distances, maximum(shifted_distances, distance))
-    store(search.distances, distances)
-    store(search.ids, ids)
-    if search.distances[search.k - 1] <= search.worst:
-        search.is_full = True
-        _set_worst(space, search, search.distances[search.k - 1], search.ids[search.k - 1])
-
-
-@compiled
-def _thin_out_ties(space: Space, search: Shortlist, leaf_ids: Int64s, count: int) -> None:
-    """Strike out rows that tie for the farthest within the limit, but for the k with the least ids."""
-    reduced, farthest, least_ids = search.reduced, splat(0.0, search.reduced), splat(MAX_ID, leaf_ids)
-    for at in range(0, count, LANES):
-        farthest = where(load(reduced + at) <= search.limit, maximum(load(reduced + at), farthest), farthest)
-    tie = largest(farthest)
-    for at in range(0, count, LANES):
-        tied = load(reduced + at) == tie
-        least_ids = where(tied, minimum(load_chosen(leaf_ids + at, tied), least_ids), least_ids)
-    last_id = _kth_smallest(least_ids, search.k, search.ids + LANES, MAX_ID)
-    if space.to_distance(tie) >= search.worst:
-        last_id = min(last_id, search.worst_id)
-    for at in range(0, count, LANES):
-        tied = load(reduced + at) == tie
-        store(reduced + at, where(tied & (last_id < load_chosen(leaf_ids + at, tied)), math.inf, load(reduced + at)))
-
-
-@compiled
-def _pile_up(space: Space, search: Shortlist, leaf: Bytes) -> None:
-    leaf_ids, count = ids_of(search.pager.layout, leaf), head_of(leaf).count
-    distances, ids, size, k = search.distances, search.ids, search.size, search.k
-    added = distances + size
-    if space.needs_refining(search.has_lost_sums):
-        found = rows_within(search, leaf)
-        refine(space, search, leaf, found, added)
-        for i in range(found):
-            ids[size + i] = leaf_ids[search.rows[i]]
-        size += found
+def _tighten(search: Shortlist, least: Lanes, count: int) -> None:
+    """Pass the leaf's rows through the lanes, and lower the limit to their k-th least."""
+    minima, keys, reduced, lanes = _minima(search), search.ranking.keys, search.reduced, search.lanes
+    if search.k == 1:
+        top = smallest(top_halves(least))
     else:
-        for at in range(0, count, LANES):
-            reduced = load(search.reduced + at)
-            chosen = reduced <= search.limit
-            append(ids + size, load_chosen(leaf_ids + at, chosen), chosen)
-            size += append(distances + size, reduced, chosen)
-        for i in range(size - search.size):
-            added[i] = space.to_distance(added[i])
-    search.size = size
-    if size < (k + k // 4 + LANES if search.is_full else k):
-        return
-    bound = _bound_on_kth(distances, size, k)
-    if bound < search.worst:
-        _set_worst(space, search, bound, MAX_ID)
-    _drop_beyond_worst(search)
-    search.is_full = search.size >= k
-    if search.size >= k + k // 4 + LANES:
-        sort(search.sorter, distances, ids, search.size)
-        search.size = k
-        _set_worst(space, search, distances[k - 1], ids[k - 1])
+        for first in range(0, lanes, LANES):
+            if lanes > LANES:
+                least = splat(math.inf, reduced)
+                for at in range(first, count, lanes):
+                    least = minimum(load(reduced + at), least)
+            tops = minimum(top_halves(least), load(minima + first))
+            store(minima + first, tops)
+            store(keys + first, tops)
+        sort_keys(keys, lanes)
+        top = keys[search.k - 1]
+    if top < _INFINITE_TOP:
+        limit = loosened(np.int64(max(top + 1, _LEAST_TOP) << 32).view(np.float64))
+        if limit < search.limit:
+            search.limit, search.is_tight = limit, True
+
+
+@inlined
+def _pile_up(space: Space, search: Shortlist, leaf: Bytes) -> None:
+    """Add the rows that are within the limit."""
+    count, rows, reduced = rows_within(search, leaf), search.rows, search.reduced
+    added, added_ids, ids = _pile(search) + search.size, search.ids + search.size, ids_of(search.pager.layout, leaf)
+    for i in range(count):
+        added[i], added_ids[i] = reduced[rows[i]], ids[rows[i]]
+    if space.needs_refining(search.has_lost_sums):
+        _take_roots(space, search)
+        refine(space, search, leaf, count, added)
+    elif not search.is_reduced:
+        space.to_distances(added, count)
+    search.size += count
+
+
+@inlined
+def _take_roots(space: Space, search: Shortlist) -> None:
+    if search.is_reduced:
+        space.to_distances(_pile(search), search.size)
+        search.is_reduced = False
+
+
+@compiled
+def _cut(space: Space, search: Shortlist) -> None:
+    """Cut the pile back to k or a few more, and make the limit as low as they allow."""
+    k, pile = search.k, _pile(search)
+    if search.lanes == 0:
+        _take_roots(space, search)
+        if search.is_tight and search.size < k + k // 4 + LANES:
+            return
+        bound, search.is_tight = _bound_on_kth(pile, search.size, k), True
+        if bound < search.worst:
+            _set_worst(space, search, bound, MAX_ID)
+        _drop_beyond_worst(search)
+        if search.size < k + k // 4 + LANES:
+            return
+    else:
+        search.next_cut = search.checks + _CHECKS_A_CUT // 4
+    search.size, search.is_reduced = _write_best(space, search, pile, search.ids), False
+    if search.size == k:
+        _set_worst(space, search, pile[k - 1], search.ids[k - 1])
+
+
+@compiled
+def _write_best(space: Space, search: Shortlist, distances: Float64s, ids: Int64s) -> int:
+    """Write the pile's best in order, and return how many: k, or all that are no farther than the worst."""
+    ranking, pile, size, k = search.ranking, _pile(search), search.size, search.k
+    best, best_ids = pile, search.ids
+    if size > 1 and k > 1:
+        greatest = search.limit
+        if not search.is_reduced or not search.is_tight:
+            greatest = extent(pile, pile, size)[1]
+        size, best, best_ids = rank(ranking, pile, search.ids, size, greatest, k), ranking.distances, ranking.ids
+    if search.is_reduced and size == 1:
+        best[0] = space.to_distance(best[0])
+    elif search.is_reduced:
+        space.to_distances(best, size)
+    if k == 1:
+        insertion_sort(best, best_ids, size, 1)
+    else:
+        settle(ranking, size, k)
+    size = min(size, k)
+    while size > 0 and best[size - 1] > search.worst:
+        size -= 1
+    if size == 1:
+        distances[0], ids[0] = best[0], best_ids[0]
+    else:
+        copy(distances, best, size)
+        copy(ids, best_ids, size)
+    return int(size)
 
 
 @inlined
@@ -261,7 +279,7 @@ def _bound_on_kth(distances: Float64s, size: int, k: int) -> float:
 
 @inlined
 def _drop_beyond_worst(search: Shortlist) -> None:
-    distances, ids, size, kept = search.distances, search.ids, search.size, 0
+    distances, ids, size, kept = _pile(search), search.ids, search.size, 0
     for at in range(0, size, LANES):
         some_distances, some_ids = load(distances + at), load(ids + at)
         beyond = precedes(search.worst, search.worst_id, some_distances, some_ids)
@@ -272,19 +290,9 @@ def _drop_beyond_worst(search: Shortlist) -> None:
 
 
 @inlined
-def finish(search: Shortlist, query: int) -> None:
+def finish(space: Space, search: Shortlist, query: int) -> None:
     """Write the query's neighbours in order, and pad them to the k that was asked for."""
-    size, width = search.k, search.request.k
+    width = search.request.k
     distances, ids = search.request.distances + query * width, search.request.ids + query * width
-    if search.k > LANES:
-        sort(search.sorter, search.distances, search.ids, search.size)
-        size = min(search.size, search.k)
-    while size > 0 and search.distances[size - 1] > search.worst:
-        size -= 1
-    if size == 1:
-        distances[0], ids[0] = search.distances[0], search.ids[0]
-    else:
-        copy(distances, search.distances, size)
-        copy(ids, search.ids, size)
-    for rank in range(size, width):
-        distances[rank], ids[rank] = math.inf, -1
+    for place in range(_write_best(space, search, distances, ids), width):
+        distances[place], ids[place] = math.inf, -1

@@ -1,17 +1,56 @@
-"""Sorts neighbours by (distance, id), with a bitonic network that has no branches to mispredict."""
+"""Sorts neighbours by (distance, id).
+
+Each becomes a 32-bit key: the top of its distance, and its place. A bitonic network sorts the keys, with no branches
+to mispredict. The few neighbours that their keys cannot tell apart are then put right one by one.
+"""
 
 import numpy as np
 
 from kdstore.jit.compiling import compiled, inlined
-from kdstore.jit.memory import copy, view
-from kdstore.jit.simd import LANES, exchange, load, mask_of, maximum, minimum, store, where
-from kdstore.jit.structs import Float64s, Int64s, Lanes
+from kdstore.jit.compress import append
+from kdstore.jit.memory import copy
+from kdstore.jit.simd import (
+    LANES,
+    bits,
+    counting,
+    exchange,
+    first_lanes,
+    load,
+    mask_of,
+    maximum,
+    minimum,
+    splat,
+    store,
+    top_halves,
+    where,
+)
+from kdstore.jit.structs import Float64s, Int32s, Int64s, Lanes, Struct, aligned
 from kdstore.pages.leaf import extent
-from kdstore.storage.keys import MAX_ID
-from kdstore.tree.ordering import Sorter, precedes, quicksort
+from kdstore.tree.ordering import Sorter, new_sorter, precedes, quicksort
 
-# Past this many, quicksort's lesser work wins.
-_INDEXES = 4096
+LAST_KEY = 2**31 - 1
+
+# The top half of a float has 20 bits of fraction. Keys span the 16 powers of two below the greatest value, which
+# leaves 6 bits for the place. Further bits for it are taken from the fraction.
+_SPAN, _PLACE_BITS = 16 << 20, 6
+_MOST_KEYS = 4096  # past this many, quicksort's lesser work wins
+_MOST_INSERTED = 32  # an insertion moves up to this many neighbours
+
+
+class Ranking(Struct):
+    """Holds the neighbours that are being sorted."""
+
+    keys: Int32s
+    distances: Float64s
+    ids: Int64s
+    step: int  # the least difference between the keys of two values; 0 if there are no keys
+    sorter: Sorter
+
+
+def new_ranking(items: int) -> Ranking:
+    room = items + 2 * LANES
+    keys = aligned(min(items, _MOST_KEYS) + 2 * LANES).view(np.int32)
+    return Ranking(keys=keys, distances=aligned(room), ids=aligned(room, np.int64), sorter=new_sorter(items))
 
 
 @inlined
@@ -38,8 +77,8 @@ def _sort_lanes(lanes: Lanes) -> Lanes:
 
 
 @compiled
-def _sort_keys(keys: Int64s, count: int) -> None:
-    """Sort a multiple of 16 keys. Those past `count` count as infinite, so their comparisons are left out."""
+def sort_keys(keys: Int32s, count: int) -> None:
+    """Sort the vectors that hold `count` keys. Later ones count as infinite, so their comparisons are left out."""
     for at in range(0, count, LANES):
         store(keys + at, _sort_lanes(load(keys + at)))
     run = LANES
@@ -63,47 +102,83 @@ def _sort_keys(keys: Int64s, count: int) -> None:
 
 
 @compiled
-def sort(sorter: Sorter, distances: Float64s, ids: Int64s, count: int) -> None:
-    if count > _INDEXES:
-        quicksort(sorter, distances, ids, count)
-        return
-    # Distances are not negative, so their bits sort as integers. The lowest bits make way for the index.
-    keys, padded = view(sorter.spare, 0, np.int64), count + LANES - 1 & -LANES
-    distance_bits, old_bits, old_ids = view(distances, 0, np.int64), keys + padded, keys + 2 * padded
-    for i in range(padded):
-        keys[i] = distance_bits[i] & -_INDEXES | i if i < count else MAX_ID
-    copy(old_bits, distance_bits, count)
-    copy(old_ids, ids, count)
-    _sort_keys(keys, padded)
-    tied = 0
-    for i in range(count):
-        distance_bits[i], ids[i] = old_bits[keys[i] & _INDEXES - 1], old_ids[keys[i] & _INDEXES - 1]
-        tied += keys[i] ^ keys[max(i - 1, 0)] < _INDEXES
-    if tied > 1:
-        _settle_ties(sorter, distances, ids, count)
+def rank(ranking: Ranking, values: Float64s, ids: Int64s, count: int, greatest: float, k: int) -> int:
+    """Copy in those that may be among the first k, almost in order, and return how many.
 
-
-@compiled
-def _settle_ties(sorter: Sorter, distances: Float64s, ids: Int64s, count: int) -> None:
-    """Sort each stretch that the keys could not tell apart, unless it is in order already."""
-    distance_bits, start, is_sorted = view(distances, 0, np.int64), 0, True
-    for i in range(1, count + 1):
-        if i < count and distance_bits[i] ^ distance_bits[start] < _INDEXES:
-            is_sorted &= precedes(distances[i - 1], ids[i - 1], distances[i], ids[i])
-            continue
-        if not is_sorted:
-            _sort_stretch(sorter, distances + start, ids + start, i - start)
-        start, is_sorted = i, True
+    The values are distances or reduced ones. Those above `greatest` may be left out.
+    """
+    keys, size, step = ranking.keys, 0, 1 << _PLACE_BITS
+    if count > _MOST_KEYS:
+        copy(ranking.distances, values, count)
+        copy(ranking.ids, ids, count)
+        ranking.step = 0
+        return count
+    while step < count:
+        step *= 2
+    start = top_halves(splat(greatest, values)) - _SPAN
+    for at in range(0, count, LANES):
+        tops = maximum(top_halves(load(values + at)), start) - start
+        size += append(
+            keys + size, tops << _PLACE_BITS & -step | counting(at), (tops <= _SPAN) & first_lanes(count - at)
+        )
+    store(keys + size, splat(LAST_KEY, keys))
+    sort_keys(keys, size)
+    kept = min(size, k)
+    while kept < size and _are_close(keys[k - 1], keys[kept], step):
+        kept += 1
+    ranked_values, ranked_ids = ranking.distances, ranking.ids
+    for i in range(kept):
+        place = keys[i] & step - 1
+        ranked_values[i], ranked_ids[i] = values[place], ids[place]
+    ranking.step = step
+    return int(kept)
 
 
 @inlined
-def _sort_stretch(sorter: Sorter, distances: Float64s, ids: Int64s, count: int) -> None:
-    nearest, farthest = extent(distances, distances, count)
-    if nearest < farthest:
-        quicksort(sorter, distances, ids, count)
+def _are_close(key: int, later_key: int, step: int) -> bool:
+    """Tell whether two keys may be in the wrong order. Reduced distances a step apart can give one distance."""
+    return later_key - key < 2 * step
+
+
+@inlined
+def settle(ranking: Ranking, count: int, k: int) -> None:
+    """Finish sorting what `rank` has copied in, which must be distances by now. Only the first k need be right."""
+    distances, unsure = ranking.distances, 0
+    for at in range(0, count - 1, LANES):
+        unsure |= bits((load(distances + at + 1) <= load(distances + at)) & first_lanes(count - 1 - at))
+    if unsure:
+        _sort_close_stretches(ranking, count, k)
+
+
+@compiled
+def _sort_close_stretches(ranking: Ranking, count: int, k: int) -> None:
+    keys, distances, ids, start = ranking.keys, ranking.distances, ranking.ids, 0
+    if k <= _MOST_INSERTED:
+        insertion_sort(distances, ids, count, k)
         return
-    keys, padded = view(sorter.spare, 0, np.int64), count + LANES - 1 & -LANES
-    for i in range(padded):
-        keys[i] = ids[i] if i < count else MAX_ID
-    _sort_keys(keys, padded)
-    copy(ids, keys, count)
+    for stop in range(1, count + 1):
+        if stop == count or (ranking.step > 0 and not _are_close(keys[stop - 1], keys[stop], ranking.step)):
+            if min(stop, k) - start <= _MOST_INSERTED:
+                insertion_sort(distances + start, ids + start, stop - start, k - start)
+            else:
+                quicksort(ranking.sorter, distances + start, ids + start, stop - start)
+            start = stop
+
+
+@compiled
+def insertion_sort(distances: Float64s, ids: Int64s, count: int, k: int) -> None:
+    """Put the first k in order. What is left after them means nothing."""
+    for i in range(1, count if k > 0 else 0):
+        distance, record_id, at = distances[i], ids[i], min(i, k)
+        while at > 0 and precedes(distance, record_id, distances[at - 1], ids[at - 1]):
+            distances[at], ids[at] = distances[at - 1], ids[at - 1]
+            at -= 1
+        distances[at], ids[at] = distance, record_id
+
+
+@compiled
+def sort(ranking: Ranking, distances: Float64s, ids: Int64s, count: int) -> None:
+    if count > 1:
+        settle(ranking, rank(ranking, distances, ids, count, extent(distances, distances, count)[1], count), count)
+        copy(distances, ranking.distances, count)
+        copy(ids, ranking.ids, count)

@@ -88,7 +88,7 @@ def answer(task: Task, request: Request) -> None:
                 return
             if pages.entries["height"][0] == 0:
                 _sweep_leaves(layout.space, sweep, pages.entries, pages.size)
-        finish_sweep(sweep, part)
+        finish_sweep(layout.space, sweep, part)
 
 
 def _magnitude(reader: Reader, points: Floats) -> float:
@@ -154,11 +154,11 @@ def _sweep_leaves(space: Space, sweep: Sweep, leaves: Entries, count: int) -> No
                 if near >> query - first & 1:
                     search = sweep.searches[query]
                     scan(space, search, leaf)
-                    reach = space.to_reduced(search.worst + sweep.slack)
+                    reach = space.to_reduced(space.to_distance(search.limit) + sweep.slack)
                     sweep.limits[query] = reach * (1 + (dim + 8) * _ROUNDING) + _UNDERFLOW
 
 
 @kernel
-def finish_sweep(sweep: Sweep, order: Int64s) -> None:
+def finish_sweep(space: Space, sweep: Sweep, order: Int64s) -> None:
     for i in range(sweep.count):
-        finish(sweep.searches[i], order[i])
+        finish(space, sweep.searches[i], order[i])

@@ -27,6 +27,7 @@ Box = tuple[Pointer, Pointer, int]
 
 UNBOUNDED = sys.float_info.max  # stands for "no bound", so that infinity can stand for "no point"
 GREATEST_COORDINATE = 1e150  # beyond it, a sum of squares could overflow
+_USUAL_DIMS = 2, 3  # get kernels of their own, with the loops over the axes unrolled
 _EPSILON, SMALLEST_FLOAT = sys.float_info.epsilon, math.ulp(0.0)
 
 
@@ -49,7 +50,9 @@ class Space(Struct):
     @classmethod
     def of(cls, dim: int, dtype: np.dtype[Any], **parameters: float) -> Self:
         dtype = np.dtype(np.float64) if cls.embedded else dtype
-        return specialised(cls, scalar=dtype.type, itemsize=dtype.itemsize)(dim=dim, **parameters)
+        is_unrolled = dim in _USUAL_DIMS and dtype.kind == "f" and not (cls is Space or cls.is_costly)
+        constants = {"scalar": dtype.type, "itemsize": dtype.itemsize} | ({"dim": dim} if is_unrolled else {})
+        return specialised(cls, **constants)(dim=dim, **parameters)
 
     @classmethod
     def objection_to(cls, dim: int, dtype: Any) -> str | None:
@@ -89,7 +92,7 @@ class Space(Struct):
 
     def measured_axes(self) -> tuple[int, int]:
         """Return the first of the tree's coordinates that distances come from, and how many they are."""
-        return (self.fixed_dim or self.dim, self.embedded) if self.embedded else (0, self.dim)
+        return (self.dim, self.embedded) if self.embedded else (0, self.dim)
 
     def accumulate(self, total: Lanes, difference: Lanes) -> Lanes:
         """Add one axis to some reduced distances."""
@@ -119,6 +122,11 @@ class Space(Struct):
 
     def to_distance(self, reduced: float) -> float:
         return reduced
+
+    def to_distances(self, values: Float64s, count: int) -> None:
+        """Apply `to_distance` in place. It may also change the rest of the last vector."""
+        for i in range(count):
+            values[i] = self.to_distance(values[i])
 
     def to_reduced(self, distance: float) -> float:
         """Undo `to_distance`, up to rounding."""

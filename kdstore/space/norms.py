@@ -34,6 +34,10 @@ class Euclidean(PowerSum):
     def to_distance(self, reduced: float) -> float:
         return math.sqrt(reduced)
 
+    def to_distances(self, values: Float64s, count: int) -> None:
+        for at in range(0, count, simd.LANES):
+            simd.store(values + at, simd.root(simd.load(values + at)))
+
     def to_reduced(self, distance: float) -> float:
         square = distance * distance
         return square if square > LEAST_SUM or distance == 0 else self.beyond_sums(distance)

@@ -8,8 +8,9 @@ from typing import Annotated, Any
 import numpy as np
 
 from kdstore.jit.compiling import compiled, inlined
+from kdstore.jit.compress import append
 from kdstore.jit.memory import copy, view
-from kdstore.jit.simd import LANES, append, bits, convert, count_bits, first_lanes, load, mask_of
+from kdstore.jit.simd import LANES, bits, convert, count_bits, first_lanes, load, mask_of
 from kdstore.jit.structs import Float64s, Int64s, Lanes, Pointer, Struct, aligned
 
 STACK_SIZE = 128  # more than can be waiting, when each step leaves a fraction of the items
