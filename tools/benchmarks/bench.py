@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ from benchmarks.datasets import Data
 from benchmarks.machine import make_warm
 from benchmarks.peers.disk import Rtree, SQLite
 from benchmarks.rows import Skipped
+from benchmarks.timing import TURN_SECONDS
 from kdstore.results import Array
 
 T = TypeVar("T")
@@ -32,7 +33,13 @@ class Bench:
     scale: float = 1.0
     seed: int = 0
     rounds: int = 3
+    turn_seconds: float = TURN_SECONDS
+    with_peers: bool = True
     _shared: dict[tuple[Data, Hashable], Any] = field(default_factory=dict)
+
+    def in_short_turns(self) -> "Bench":
+        """Return the same run with more and shorter turns, for rows that are many or whose calls are brief."""
+        return replace(self, rounds=2 * self.rounds - 1, turn_seconds=TURN_SECONDS / 5)
 
     def scaled(self, count: int, least: int = 1000) -> int:
         return max(int(count * self.scale), min(count, least))
@@ -72,12 +79,14 @@ class Bench:
         def make() -> Array:
             if data.shape not in datasets.FILES:
                 return datasets.generate(data, self.scaled(data.count))
-            points = datasets.FILES[data.shape](self.file(data.shape))
-            return np.ascontiguousarray(points[:: len(points) // self.scaled(len(points), 5000)])
+            points = datasets.FILES[data.shape](self.file(data.shape))[: data.first]
+            return points[:: len(points) // self.scaled(len(points), 5000)].copy()
 
         return self.shared(data, "points", make)
 
     def queries(self, data: Data, placement: str, count: int) -> Array:
+        if placement == datasets.OTHER_PHOTOGRAPHS:
+            return self.rng().permutation(np.load(self.file("sift_query.npy")))[:count]
         return datasets.place_queries(data, self.points(data), placement, count, self.rng())
 
     def store_path(self, data: Data) -> Path:

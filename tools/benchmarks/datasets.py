@@ -23,9 +23,13 @@ class Data:
     churned: bool = False
     payloads: bool = False
     seed: int = 0
+    # Only so many rows from the start of a file.
+    first: int | None = None
 
     def __str__(self) -> str:
         words = [self.shape if self.shape in FILES else f"{short(self.count)} {self.shape} {self.dim}-D"]
+        if self.first:
+            words.insert(0, f"{short(self.first)} of")
         if self.dtype != "float64":
             words.append(self.dtype)
         if self.metric != "euclidean":
@@ -67,7 +71,16 @@ def duplicates(rng: np.random.Generator, count: int, dim: int) -> Array:
     return distinct[rng.integers(len(distinct), size=count)]
 
 
-SHAPES = {shape.__name__: shape for shape in (uniform, clustered, surface, duplicates)}
+def normal(rng: np.random.Generator, count: int, dim: int) -> Array:
+    return rng.standard_normal((count, dim))
+
+
+def rounded(rng: np.random.Generator, count: int, dim: int) -> Array:
+    """Return normal points rounded to 0.1, so that equal points and equal distances abound."""
+    return normal(rng, count, dim).round(1)
+
+
+SHAPES = {shape.__name__: shape for shape in (uniform, clustered, surface, duplicates, normal, rounded)}
 
 
 def generate(data: Data, count: int) -> Array:
@@ -99,6 +112,8 @@ FILES: dict[str, Callable[[Path], Array]] = {
 }
 
 PLACEMENTS = ("scattered", "in file order", "anywhere", "outside")
+# The queries that come with SIFT.
+OTHER_PHOTOGRAPHS = "from other photographs"
 
 
 def place_queries(data: Data, points: Array, placement: str, count: int, rng: np.random.Generator) -> Array:

@@ -17,7 +17,11 @@ from typing import Any, NamedTuple
 
 PAGE = mmap.PAGESIZE
 CORES = len(os.sched_getaffinity(0))
-KDSTORE = Path(sys.executable).with_name("kdstore")
+KDSTORE = (sys.executable, "-m", "kdstore")
+# The name alone would keep the host's features.
+FOR_AVX2 = {"NUMBA_CPU_NAME": "x86-64-v3", "NUMBA_CPU_FEATURES": ""}
+# Each with the flag that shows it in /proc/cpuinfo, widest first.
+INSTRUCTION_SETS = {"AVX-512": "avx512f", "AVX2": "avx2", "NEON": "asimd"}
 LIBRARIES = "numpy numba lmdb scipy pykdtree flannrust napf rtree opencv-python-headless faiss-cpu scikit-learn"
 
 
@@ -30,12 +34,32 @@ class Finished(NamedTuple):
     peak_private_mib: float
 
 
-def describe() -> dict[str, str]:
+def widest_instructions() -> str:
+    processor = _fields("/proc/cpuinfo")
+    flags = processor.get("flags", processor.get("Features", "")).split()
+    return next((name for name, flag in INSTRUCTION_SETS.items() if flag in flags), platform.machine())
+
+
+def choose_instructions(native: bool) -> str:
+    """Set what kernels will be compiled for, here and in child processes, and return its name."""
+    for name in FOR_AVX2:
+        os.environ.pop(name, None)
+    if native or widest_instructions() != "AVX-512":
+        return widest_instructions()
+    os.environ.update(FOR_AVX2)
+    return "AVX2"
+
+
+def describe(instructions: str) -> dict[str, str]:
     memory = int(_fields("/proc/meminfo")["MemTotal"].split()[0]) / 2**20
-    processor = _fields("/proc/cpuinfo").get("model name", platform.machine())
+    processor = _fields("/proc/cpuinfo")
+    # A virtual machine may give many generations of processor one name.
+    details = [f"{name} {processor[name]}" for name in ("cpu family", "model") if name in processor]
+    model = f"{processor.get('model name', platform.machine())} ({', '.join([*details, widest_instructions()])})"
     versions = [f"Python {platform.python_version()}", f"SQLite {sqlite3.sqlite_version}"]
     return {
-        "hardware": f"{processor}, {CORES} cores, {memory:.0f} GiB of RAM, {platform.system()}",
+        "hardware": f"{model}, {CORES} cores, {memory:.0f} GiB of RAM, {platform.system()}",
+        "instructions": instructions,
         "versions": ", ".join(versions + [f"{name} {version(name)}" for name in LIBRARIES.split()]),
     }
 

@@ -8,9 +8,9 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from benchmarks.bench import Bench
-from benchmarks.datasets import SIFT
+from benchmarks.datasets import OTHER_PHOTOGRAPHS, SIFT
 from benchmarks.peers import vectors
-from benchmarks.rows import Figures, Row, faster, require
+from benchmarks.rows import Figures, Row, Skipped, faster, require
 from benchmarks.searches import Search, figures_of, ours
 from benchmarks.timing import OURS, race, timed
 from kdstore.results import Array
@@ -38,8 +38,10 @@ def rows(bench: Bench) -> Iterator[Row]:
 
 class Study:
     def __init__(self, bench: Bench) -> None:
+        if not bench.with_peers:
+            raise Skipped("needs the peers")
         self.rounds, self.points = bench.rounds, bench.points(SIFT)
-        self.queries = bench.rng().permutation(np.load(bench.file("sift_query.npy")))[: bench.scaled(1000, 100)]
+        self.queries = bench.queries(SIFT, OTHER_PHOTOGRAPHS, bench.scaled(1000, 100))
         points, queries = self.points.astype(np.float32), self.queries.astype(np.float32)
         self.flat = vectors.faiss_flat(points, queries, K)
         self.kth = self._squares(self.flat.call(queries)[1]).max(axis=1, keepdims=True)

@@ -13,6 +13,10 @@ class Mismatch(Exception):
     """An answer differs from the one that it was checked against."""
 
 
+class Baseline(str):
+    """The name of a figure that is not another library's: kdstore in other conditions, or a floor under any library."""
+
+
 @dataclass
 class Figures:
     """One measurement. In every unit, less is better."""
@@ -56,9 +60,17 @@ class Row:
     targets: tuple[Target, ...] = ()
 
 
+def as_cell(measure: Callable[[], Figures], line: str, column: str) -> Figures:
+    """Measure a row that the page shows as one cell of a table."""
+    figures = measure()
+    figures.extra |= {"line": line, "column": column}
+    return figures
+
+
 def ratio_to_best(figures: Figures, against: tuple[str, ...] = ()) -> float | None:
-    """The best peer's figure over ours, so above 1 we win."""
-    chosen = [value for name, value in figures.peers.items() if not against or name in against]
+    """Return the best figure of those named, or else of the other libraries, over ours. Above 1 we win."""
+    names = against or [name for name in figures.peers if not isinstance(name, Baseline)]
+    chosen = [value for name, value in figures.peers.items() if name in names]
     return min(chosen) / figures.ours if chosen else None
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from benchmarks.datasets import Data
 from benchmarks.machine import CORES
 from benchmarks.peers import ram
 from benchmarks.peers.disk import Rtree, SQLite
+from benchmarks.peers.ordering import in_spatial_order
 from benchmarks.rows import Figures, Row, Target, faster, require, short
 from benchmarks.timing import OURS, Contender, Lap, busy_thread, race
 from kdstore.results import Array
@@ -24,6 +25,11 @@ WARM, AFTER_OPEN, AFTER_COMMIT, BUSY = MOMENTS = (
     "first after a commit",
     "beside a busy thread",
 )
+SORTED = " in spatial order"
+# Sorting fewer queries than this only costs time.
+LEAST_SORTED_BATCH = 100
+# In more dimensions the in-RAM trees take long to build, and lose to any scan by far.
+MOST_TREE_DIMENSIONS = 128
 # Given the queries, and the radius or half a box's edge, more contenders by name.
 MorePeers = Callable[[Array, float], dict[str, Contender]]
 
@@ -64,9 +70,10 @@ def measure(bench: Bench, search: Search, more: MorePeers | None = None) -> Figu
     queries = bench.queries(data, search.placement, pool)
     reach = 0.0 if search.call == "nearest" else reach_for(bench, search, queries)
     contenders = {OURS: _ours_at_moment(bench, search, queries, reach)}
-    contenders |= ram_peers(bench, search, queries, reach) | (more(queries, reach) if more else {})
+    if bench.with_peers:
+        contenders |= ram_peers(bench, search, queries, reach) | (more(queries, reach) if more else {})
     with threadpool_limits(search.threads), busy_thread() if search.moment == BUSY else nullcontext():
-        laps = race(contenders, batch, bench.rounds)
+        laps = race(contenders, batch, bench.rounds, bench.turn_seconds)
     check(search, bench.points(data), queries, reach, contenders, laps)
     figures = figures_of(laps)
     if search.call == "nearest":
@@ -80,7 +87,12 @@ def measure(bench: Bench, search: Search, more: MorePeers | None = None) -> Figu
 
 
 def figures_of(laps: dict[str, Lap]) -> Figures:
-    peers = {name: lap.micros for name, lap in laps.items()}
+    """Return each contender's time. One that also had its queries sorted gets the better of its two."""
+    peers = {
+        name: min(lap.micros, laps.get(name + SORTED, lap).micros)
+        for name, lap in laps.items()
+        if not name.endswith(SORTED)
+    }
     return Figures(peers.pop(OURS), "µs a query", peers)
 
 
@@ -128,21 +140,26 @@ def as_peers_see(data: Data, points: Array) -> Array:
     return points.astype(np.float32) if data.dtype == "uint8" else points
 
 
-def ram_tree(bench: Bench, data: Data, tree: Any) -> Any:
+def ram_tree(bench: Bench, search: Search, tree: Any) -> Any:
+    data, leaf = search.data, ram.leaf_size(search.data.dim, search.call)
     points = bench.shared(data, "peer points", lambda: as_peers_see(data, bench.points(data)))
-    return bench.shared(data, tree, lambda: tree(points, geometry.minkowski_p(data.metric)))
+    return bench.shared(data, (tree, leaf), lambda: tree(points, geometry.minkowski_p(data.metric), leaf))
 
 
 def ram_peers(bench: Bench, search: Search, queries: Array, reach: float) -> dict[str, Contender]:
+    """Return each in-RAM tree that can answer, and for a batch, the same again with its queries sorted."""
     data, queries = search.data, as_peers_see(search.data, queries)
     if data.metric == "geo":
         reach = geometry.metres_to_chord(reach)
     size = search.k if search.call == "nearest" else reach
-    return {
-        tree.name: getattr(ram_tree(bench, data, tree), search.call)(queries, size, search.threads)
-        for tree in ram.TREES
-        if tree.supports(search.call, data.dim, geometry.minkowski_p(data.metric))
-    }
+    peers = {}
+    for tree in ram.TREES:
+        if data.dim <= MOST_TREE_DIMENSIONS and tree.supports(search.call, data.dim, geometry.minkowski_p(data.metric)):
+            ask = getattr(ram_tree(bench, search, tree), search.call)
+            peers[tree.name] = replace(ask(queries, size, search.threads), rival=True)
+            if search.batch >= LEAST_SORTED_BATCH:
+                peers[tree.name + SORTED] = in_spatial_order(peers[tree.name], is_ragged=search.call != "nearest")
+    return peers
 
 
 def disk_peers(bench: Bench, search: Search) -> MorePeers:
@@ -165,7 +182,7 @@ def reach_for(bench: Bench, search: Search, queries: Array) -> float:
     """The radius, or half a cube's edge, at which a sample of the queries averages `k` hits."""
     data = search.data
     sample = as_peers_see(data, queries[:: len(queries) // (300 if data.dim <= 3 else 20)])
-    tree = ram_tree(bench, data, ram.SciPy)
+    tree = ram_tree(bench, search, ram.SciPy)
     p = np.inf if search.call == "box" else tree.p
     distances = tree.tree.query(sample, min(30 * search.k, tree.tree.n), p=p, workers=CORES)[0]
     # The factor keeps the edge off the distances of lattice points, and the term off zero.

@@ -15,7 +15,13 @@ OURS = "kdstore"
 TURN_SECONDS = 0.12
 # Even a contender that wants its batch whole gets only this long, so no row can stall a run.
 LONGEST_CALL_SECONDS = 6.0
+# A rival gets fewer turns' time, since there are many of them.
+LONGEST_RIVAL_CALL_TURNS = 20
+# A rival that takes this many times as long as the best cannot win by luck, and gets no more turns.
+OUT_OF_REACH = 1.5
 COMPARED = 500
+# What `timed` calls before it starts the clock. `compare` lets the other version's process run here.
+before_timing: list[Callable[[], None]] = []
 
 
 @dataclass
@@ -30,6 +36,8 @@ class Contender:
     single: tuple[Callable[..., Any], Callable[[Any], Any]] | None = None
     # It gains from large batches, so a shorter one would be unfair to it.
     whole: bool = False
+    # It is one of a group, of which only the fastest counts.
+    rival: bool = False
     # Runs untimed before each turn, which is then a single call.
     before: Callable[[], object] | None = None
     # The relative error of its arithmetic.
@@ -46,6 +54,8 @@ class Lap(NamedTuple):
 
 def timed(call: Callable[..., Any], *args: Any) -> tuple[float, Any]:
     """Seconds taken, and the result. The collector is off: it would punish peers that return lists."""
+    for hook in before_timing:
+        hook()
     gc.disable()
     try:
         start = time.perf_counter()
@@ -64,13 +74,15 @@ def interleave(steps: dict[str, Callable[[int], object]], rounds: int) -> dict[s
     return {name: taken[1:] for name, taken in seconds.items()}
 
 
-def race(contenders: dict[str, Contender], batch: int, rounds: int) -> dict[str, Lap]:
+def race(
+    contenders: dict[str, Contender], batch: int, rounds: int, turn_seconds: float = TURN_SECONDS
+) -> dict[str, Lap]:
     """Give each contender a turn in each round, on queries that it has not just seen."""
-    counts = {name: _queries_a_turn(contender, batch) for name, contender in contenders.items()}
+    counts = {name: _queries_a_turn(contender, batch, turn_seconds) for name, contender in contenders.items()}
     micros: dict[str, list[float]] = {name: [] for name in contenders}
-    answers = {}
+    answers, running = {}, contenders
     for number in range(rounds):
-        for name, contender in contenders.items():
+        for name, contender in running.items():
             count, pool = counts[name], len(contender.inputs[0])
             if contender.before:
                 contender.before()
@@ -79,6 +91,9 @@ def race(contenders: dict[str, Contender], batch: int, rounds: int) -> dict[str,
             if number == 0:
                 answers[name] = [found for _, found in zip(range(COMPARED), ids, strict=False)]
             del ids  # Freeing a large answer must not fall in the next contender's time.
+        least = {name: min(micros[name]) for name in running if running[name].rival}
+        beaten = [name for name in least if least[name] > OUT_OF_REACH * min(least.values())]
+        running = {name: contender for name, contender in running.items() if name not in beaten}
     return {name: Lap(statistics.median(micros[name]), min(batch, counts[name]), answers[name]) for name in contenders}
 
 
@@ -98,25 +113,26 @@ def _call_each(call: Callable[..., Any], calls: Sequence[Sequence[Any]]) -> list
     return [call(*args) for args in calls]
 
 
-def _queries_a_turn(contender: Contender, batch: int) -> int:
+def _queries_a_turn(contender: Contender, batch: int, turn_seconds: float) -> int:
     """Warm the contender up on ever more queries, and from its pace choose how many fill a turn."""
     pool = len(contender.inputs[0])
     count = min(2, pool)
     _turn(contender, batch, pool - count, count)
     while True:
         seconds = _turn(contender, batch, pool - count, count)[0]
-        if seconds > 3 * TURN_SECONDS:  # A larger batch may take a path that had yet to be compiled.
+        if seconds > 3 * turn_seconds:  # A larger batch may take a path that had yet to be compiled.
             seconds = _turn(contender, batch, pool - count, count)[0]
         # On a short probe, a call's fixed cost or one stall would pass for a slow pace.
-        if seconds > TURN_SECONDS / 2 or count == pool:
+        if seconds > turn_seconds / 2 or count == pool:
             break
-        count = min(int(count * min(TURN_SECONDS / seconds, 8)), pool)
+        count = min(int(count * min(turn_seconds / seconds, 8)), pool)
     pace = seconds / count
-    if contender.whole and batch * pace > LONGEST_CALL_SECONDS:
-        return max(int(LONGEST_CALL_SECONDS / pace), 1)
-    if not contender.whole and batch * pace > 2 * TURN_SECONDS:
-        return min(max(int(TURN_SECONDS / pace), 2), batch)
-    calls = 1 if contender.before else min(int(TURN_SECONDS / (batch * pace)), pool // batch)
+    longest = LONGEST_RIVAL_CALL_TURNS * turn_seconds if contender.rival else LONGEST_CALL_SECONDS
+    if contender.whole and batch * pace > longest:
+        return max(int(longest / pace), 1)
+    if not contender.whole and batch * pace > 2 * turn_seconds:
+        return min(max(int(turn_seconds / pace), 2), batch)
+    calls = 1 if contender.before else min(int(turn_seconds / (batch * pace)), pool // batch)
     return batch * max(calls, 1)
 
 

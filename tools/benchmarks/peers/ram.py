@@ -15,9 +15,9 @@ from kdstore.results import Array
 FIRST, SECOND = itemgetter(0), itemgetter(1)
 
 
-def leaf_size(dim: int) -> int:
-    """The best of 10, 16, 32 and 64 for k=10 on uniform points."""
-    return 16 if 4 <= dim < 16 else 32
+def leaf_size(dim: int, call: str) -> int:
+    """Return the best of 8, 16, 32 and 64 points a leaf. In 2-D and 3-D it is about the same for k from 1 to 32."""
+    return 16 if (3 if call == "nearest" else 4) <= dim < 16 else 32
 
 
 def slack(points: Array) -> float:
@@ -31,8 +31,8 @@ class SciPy:
     def supports(call: str, dim: int, p: float) -> bool:
         return True
 
-    def __init__(self, points: Array, p: float) -> None:
-        self.tree = cKDTree(points, max(leaf_size(points.shape[1]), 32), balanced_tree=False)
+    def __init__(self, points: Array, p: float, leaf: int = 32) -> None:
+        self.tree = cKDTree(points, max(leaf, 32), balanced_tree=False)
         self.p = p
 
     def nearest(self, queries: Array, k: int, threads: int) -> Contender:
@@ -61,8 +61,8 @@ class Pykdtree:
     def supports(call: str, dim: int, p: float) -> bool:
         return call == "nearest" and p == 2 and dim < 128
 
-    def __init__(self, points: Array, p: float) -> None:
-        self.tree = pykdtree.kdtree.KDTree(points, leaf_size(points.shape[1]))
+    def __init__(self, points: Array, p: float, leaf: int = 32) -> None:
+        self.tree = pykdtree.kdtree.KDTree(points, leaf)
 
     def nearest(self, queries: Array, k: int, threads: int) -> Contender:
         query = self.tree.query
@@ -76,10 +76,10 @@ class Flannrust:
     def supports(call: str, dim: int, p: float) -> bool:
         return p in (1, 2)
 
-    def __init__(self, points: Array, p: float) -> None:
+    def __init__(self, points: Array, p: float, leaf: int = 32) -> None:
         dim = points.shape[1]
         metric = "l1" if p == 1 else "l2_simple" if 4 <= dim < 16 else "l2"
-        self.tree = flannrust.KDTree(points, leaf_size(dim), metric, CORES)
+        self.tree = flannrust.KDTree(points, leaf, metric, CORES)
         self.p = p
 
     def nearest(self, queries: Array, k: int, threads: int) -> Contender:
@@ -108,8 +108,8 @@ class Napf:
     def supports(call: str, dim: int, p: float) -> bool:
         return call != "box" and p in (1, 2)
 
-    def __init__(self, points: Array, p: float) -> None:
-        self.tree = napf.KDT(points, int(p), leaf_size(points.shape[1]), CORES).core_tree
+    def __init__(self, points: Array, p: float, leaf: int = 32) -> None:
+        self.tree = napf.KDT(points, int(p), leaf, CORES).core_tree
         self.p = p
 
     def nearest(self, queries: Array, k: int, threads: int) -> Contender:
@@ -118,12 +118,7 @@ class Napf:
 
     def within(self, queries: Array, radius: float, threads: int) -> Contender:
         query, reach = self.tree.radius_search, radius**self.p
-        return Contender(
-            lambda x: query(x, reach, False, threads),
-            (queries,),
-            lambda answer: map(list, answer[0]),
-            slack=slack(queries),
-        )
+        return Contender(lambda x: query(x, reach, False, threads), (queries,), FIRST, slack=slack(queries))
 
 
 TREES = (SciPy, Pykdtree, Flannrust, Napf)

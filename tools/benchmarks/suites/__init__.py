@@ -4,20 +4,24 @@ import importlib
 from types import ModuleType
 
 USUAL = (
+    "grid",
     "queries",
+    "single",
     "loads",
     "updates",
     "family",
     "wide",
     "calls",
     "commands",
-    "admin",
     "files",
     "startup",
     "big",
 )
 # These take many minutes each, so they run only when named.
 LONG = ("window", "billion")
+# What `compare` runs unless it is told otherwise, and what it can run.
+COMPARED = ("queries", "single", "loads", "updates", "calls", "commands", "files")
+COMPARABLE = tuple(name for name in USUAL if name != "big")
 ALL = USUAL + LONG
 
 

@@ -14,7 +14,7 @@ from benchmarks.bench import Bench
 from benchmarks.datasets import TEN_MILLION, Data
 from benchmarks.machine import KDSTORE, io_bytes, make_cold, run, size_on_disk
 from benchmarks.peers.disk import Rtree, SQLite
-from benchmarks.rows import Figures, Row, at_most, faster, require, within
+from benchmarks.rows import Figures, Row, at_most, faster, require
 from benchmarks.searches import Search, check, figures_of, ours
 from benchmarks.streamed import Streamed, compile_kernels, memory_figures, random_queries, read_since
 from benchmarks.timing import OURS, Contender, Lap, timed
@@ -35,10 +35,11 @@ def rows(bench: Bench) -> Iterator[Row]:
     loaded = cache(partial(load, bench))
     capped = (at_most(1024, "MiB"),)
     yield Row("load 100M from a generator: peak private memory", lambda: loaded()[1], capped)
+    yield Row("load 100M from a generator: time", lambda: loaded()[2], (at_most(0.5, "µs a point"),))
     yield Row(
-        "load 100M from a generator: time",
-        lambda: loaded()[2],
-        (at_most(0.5, "µs a point"), within(1.5, "10M points")),
+        "load 100M from a generator: time a point, over that for a tenth as many",
+        lambda: loaded()[3],
+        (at_most(1.5, "times"),),
     )
     yield Row(
         "cold k=10 at 100M, branch pages warm",
@@ -50,8 +51,8 @@ def rows(bench: Bench) -> Iterator[Row]:
     yield Row("export 100M to .npy: peak private memory", lambda: export(bench, loaded()[0]), capped)
 
 
-def load(bench: Bench) -> tuple[Streamed, Figures, Figures]:
-    """The store, and the figures for the memory and the time of its load."""
+def load(bench: Bench) -> tuple[Streamed, Figures, Figures, Figures]:
+    """The store, and the figures for the memory, the time and the scaling of its load."""
     compile_kernels(bench, "float64")
     with bench.folder() as path:
         small = Streamed(path, bench.scaled(10_000_000), "float64", "512MiB", GIB)
@@ -60,8 +61,8 @@ def load(bench: Bench) -> tuple[Streamed, Figures, Figures]:
     seconds, peak = store.call("load")
     store.verify(random_queries(bench, 1000))
     note = f"{store.count / seconds / 1e6:.1f}M points a second, {size_on_disk(store.path) / 1e9:.1f} GB"
-    pace = Figures(seconds / store.count * 1e6, "µs a point", {"10M points": small_pace}, note)
-    return store, memory_figures(seconds, peak), pace
+    pace = Figures(seconds / store.count * 1e6, "µs a point", note=note)
+    return store, memory_figures(seconds, peak), pace, Figures(pace.ours / small_pace, "times")
 
 
 def bytes_read(bench: Bench, store: Streamed) -> Figures:
@@ -71,7 +72,7 @@ def bytes_read(bench: Bench, store: Streamed) -> Figures:
 
 def export(bench: Bench, store: Streamed) -> Figures:
     with bench.folder() as folder:
-        done = run([KDSTORE, "export", store.path, folder / "points.npy"], cap=store.cap)
+        done = run([*KDSTORE, "export", store.path, folder / "points.npy"], cap=store.cap)
         require(len(np.load(folder / "points.npy", mmap_mode="r")) == store.count, "export writes every point")
     return memory_figures(done.seconds, done.peak_private_mib)
 

@@ -13,7 +13,7 @@ import numpy as np
 import kdstore
 from benchmarks.bench import Bench, Store, create, payloads_for
 from benchmarks.datasets import MILLION, Data
-from benchmarks.rows import Figures, Row, require, short
+from benchmarks.rows import Figures, Row, as_cell, require, short
 from benchmarks.timing import TURN_SECONDS, timed
 
 # Rows write to this store, so it has a key of its own.
@@ -80,7 +80,8 @@ def rows(bench: Bench) -> Iterator[Row]:
     for name, call in (READS | WRITES).items():
         for batch in WRITE_BATCHES.get(name, BATCHES):
             size = "singly" if batch == 1 else f"batch of {short(batch)}"
-            yield Row(f"{name}, {size}", partial(batches, bench, call, bench.scaled(batch), name in WRITES))
+            measure = partial(batches, bench, call, bench.scaled(batch), name in WRITES)
+            yield Row(f"{name}, {size}", partial(as_cell, measure, name, size))
     for name, whole in WHOLE.items():
         yield Row(name, partial(on_whole_store, bench, whole))
     yield Row("open and close", partial(open_and_close, bench))

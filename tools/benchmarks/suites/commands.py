@@ -40,6 +40,7 @@ COMMANDS = (
     "salvage STORE OUT",
     "plot STORE OUT.png",
 )
+WRITES = ("insert", "delete", "import", "compact", "restore")
 
 
 def rows(bench: Bench) -> Iterator[Row]:
@@ -58,15 +59,15 @@ def once(bench: Bench, command: str) -> float:
     with bench.folder() as folder:
         np.save(folder / "points.npy", bench.queries(MILLION, "anywhere", bench.scaled(100_000)))
         paths = {
-            "STORE": copy_of_records(bench, folder),
+            "STORE": copy_of_records(bench, folder) if command.startswith(WRITES) else records_path(bench),
             "BACKUP": records_path(bench),
             "OUT": folder / "out",
             "POINTS": folder / "points",
         }
         words = [word.partition(".") for word in command.split()]
-        return run([KDSTORE, *(f"{paths.get(stem, stem)}{dot}{rest}" for stem, dot, rest in words)]).seconds
+        return run([*KDSTORE, *(f"{paths.get(stem, stem)}{dot}{rest}" for stem, dot, rest in words)]).seconds
 
 
 def plot_large(bench: Bench) -> Figures:
     with bench.folder() as folder:
-        return Figures(run([KDSTORE, "plot", bench.store_path(TEN_MILLION), folder / "plot.png"]).seconds, "s")
+        return Figures(run([*KDSTORE, "plot", bench.store_path(TEN_MILLION), folder / "plot.png"]).seconds, "s")

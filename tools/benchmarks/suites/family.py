@@ -10,24 +10,30 @@ import numpy as np
 import kdstore
 from benchmarks import recall
 from benchmarks.bench import Bench
-from benchmarks.datasets import CITIES_GEO, MILLION, PENDIGITS, SIFT, TEN_MILLION, Data
+from benchmarks.datasets import CITIES_GEO, MILLION, OTHER_PHOTOGRAPHS, PENDIGITS, SIFT, TEN_MILLION, Data
 from benchmarks.peers import ram, vectors
-from benchmarks.rows import Figures, Row, faster, require, within
+from benchmarks.rows import Baseline, Figures, Row, faster, require, within
 from benchmarks.searches import Search, check, faster_than_ram, figures_of, ours, search_row
 from benchmarks.timing import OURS, Contender, interleave, race
 from kdstore.results import Array
 
 SCANS = ("BLAS scan", "faiss flat")
-UNFILTERED, GET_AND_SCAN = "unfiltered", "get and a NumPy scan"
+UNFILTERED, GET_AND_SCAN = Baseline("unfiltered"), Baseline("get and a NumPy scan")
+LISTING = Baseline("listing them")
 
 
 def rows(bench: Bench) -> Iterator[Row]:
     yield from recall.rows(bench)
     yield search_row(bench, Search(Data(dim=8), batch=10_000), faster_than_ram(4))
     yield search_row(bench, Search(PENDIGITS, batch=10_000, placement="scattered"), faster_than_ram(2))
-    for data in (SIFT, Data(count=100_000, dim=128, dtype="float32")):
-        search = Search(data, batch=500, placement="scattered" if data == SIFT else "anywhere")
-        yield search_row(bench, search, within(2, "the faster scan", SCANS), more=partial(scans, bench, data))
+    for data, placement in (
+        (SIFT, OTHER_PHOTOGRAPHS),
+        (Data(count=100_000, dim=128, dtype="float32"), "anywhere"),
+        (Data("normal", 100_000, 384, "float32"), "scattered"),
+    ):
+        search = Search(data, batch=500, placement=placement)
+        targets = faster(1, "faiss flat"), within(2, "the faster scan", SCANS)
+        yield search_row(bench, search, *targets, more=partial(scans, bench, data))
     yield search_row(bench, Search(MILLION, "within", k=100), faster_than_ram(4))
     yield search_row(
         bench,
@@ -39,7 +45,7 @@ def rows(bench: Bench) -> Iterator[Row]:
     yield Row("k=10 with a label that 1% of 1M have", partial(rare_label, bench), (within(30, UNFILTERED),))
     for batch, name in ((1, "one call a query"), (1000, "batch of 1k")):
         yield Row(f"k=10 among 100 ids of 1M, {name}", partial(among, bench, batch), (faster(1, GET_AND_SCAN),))
-    yield Row("count_box over half of 10M points", partial(count_half, bench), (faster(20, "listing them"),))
+    yield Row("count_box over half of 10M points", partial(count_half, bench), (faster(20, LISTING),))
 
 
 def scans(bench: Bench, data: Data, queries: Array, _: float) -> dict[str, Contender]:
@@ -59,7 +65,7 @@ def rare_label(bench: Bench) -> Figures:
         contenders = {
             OURS: ours(db, search, queries, labels=7),
             UNFILTERED: ours(db, search, queries),
-            "SciPy on the 1% alone": reference,
+            Baseline("SciPy on the 1% alone"): reference,
         }
         laps = race(contenders, batch, bench.rounds)
     check(search, points, queries, 0, contenders, {name: laps[name] for name in laps if name != UNFILTERED})
@@ -93,7 +99,7 @@ def count_half(bench: Bench) -> Figures:
     expected = ((points >= lo) & (points <= hi)).all(axis=1).sum()
     steps = {
         OURS: lambda _: require(db.count_box(lo, hi, workers=1) == expected, "count_box equals a scan"),
-        "listing them": lambda _: require(len(db.box(lo, hi, workers=1)) == expected, "box equals a scan"),
+        LISTING: lambda _: require(len(db.box(lo, hi, workers=1)) == expected, "box equals a scan"),
     }
     ms = {name: median(taken) * 1000 for name, taken in interleave(steps, 3 * bench.rounds).items()}
     return Figures(ms.pop(OURS), "ms", ms)

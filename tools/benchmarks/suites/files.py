@@ -11,10 +11,10 @@ import kdstore
 from benchmarks.bench import Bench, create
 from benchmarks.datasets import AUTZEN, CITIES, MILLION, read_cities, read_las
 from benchmarks.machine import KDSTORE, run
-from benchmarks.rows import Figures, Row, at_most, require, within
+from benchmarks.rows import Baseline, Figures, Row, at_most, require, within
 from benchmarks.timing import OURS, interleave
 
-DECODE_AND_LOAD = "laspy and load"
+DECODE_AND_LOAD = Baseline("laspy and load")
 
 
 def rows(bench: Bench) -> Iterator[Row]:
@@ -26,7 +26,7 @@ def rows(bench: Bench) -> Iterator[Row]:
 def import_cities(bench: Bench) -> Figures:
     source = bench.file(CITIES.shape)
     with bench.folder() as folder:
-        seconds = interleave({OURS: lambda n: run([KDSTORE, "import", folder / str(n), source])}, bench.rounds)
+        seconds = interleave({OURS: lambda n: run([*KDSTORE, "import", folder / str(n), source])}, bench.rounds)
         points = read_cities(source)
         with kdstore.open(folder / "0") as db:
             stored = db.get(np.arange(len(db)))
@@ -45,8 +45,10 @@ def import_lidar(bench: Bench) -> Figures:
                 db.load(read_las(source))
 
         def command(number: int) -> None:
-            run([KDSTORE, "import", folder / str(number), source, "--payload", "none"])
+            run([*KDSTORE, "import", folder / str(number), source, "--payload", "none"])
 
+        if not bench.with_peers:
+            return Figures(median(interleave({OURS: command}, bench.rounds)[OURS]), "s")
         seconds = interleave({OURS: command, DECODE_AND_LOAD: by_hand}, min(bench.rounds, 2))
         with kdstore.open(folder / "0") as imported, kdstore.open(folder / "peer0") as loaded:
             ids = np.arange(0, len(loaded), 1000)
@@ -67,7 +69,7 @@ def query_file(bench: Bench) -> Figures:
     queries = bench.queries(MILLION, "anywhere", bench.scaled(1_000_000)).round(6)
     with bench.folder() as folder:
         np.savetxt(folder / "in.csv", queries, "%.6f", ",", header="x,y,z", comments="")
-        command = [KDSTORE, "nearest", bench.store_path(MILLION), "-k", 1, "--queries", folder / "in.csv"]
+        command = [*KDSTORE, "nearest", bench.store_path(MILLION), "-k", 1, "--queries", folder / "in.csv"]
         seconds = interleave({OURS: lambda n: run([*command, "--output", folder / f"{n}.csv"])}, bench.rounds)
         with (folder / "0.csv").open() as answers:
             column = answers.readline().strip().split(",").index("id")

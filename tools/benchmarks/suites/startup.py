@@ -54,13 +54,13 @@ def from_python(bench: Bench, data: Data) -> Figures:
 
 
 def from_shell(bench: Bench) -> Figures:
-    figures, printed = repeat(bench, [KDSTORE, "nearest", bench.store_path(TEN_MILLION), *NEAREST])
+    figures, printed = repeat(bench, [*KDSTORE, "nearest", bench.store_path(TEN_MILLION), *NEAREST])
     require_central(bench, TEN_MILLION, json.loads(printed)[0]["id"])
     return figures
 
 
 def info(bench: Bench) -> Figures:
-    command = [KDSTORE, "info", bench.store_path(TEN_MILLION), "--format", "json"]
+    command = [*KDSTORE, "info", bench.store_path(TEN_MILLION), "--format", "json"]
     figures, printed = repeat(bench, command)
     require(json.loads(printed)["count"] == len(bench.points(TEN_MILLION)), "info gives the count")
     imports = run(command, {"PYTHONPROFILEIMPORTTIME": "1"}).stderr
@@ -74,8 +74,8 @@ def first_use(bench: Bench) -> Figures:
         np.save(folder / "points.npy", bench.points(SMALL))
         env = os.environ | {"NUMBA_CACHE_DIR": str(folder / "compiled")}
         store = folder / "store"
-        importing, (_, said) = timed(on_terminal, [KDSTORE, "import", store, folder / "points.npy"], env)
-        querying, (printed, _) = timed(on_terminal, [KDSTORE, "nearest", store, *NEAREST], env)
+        importing, (_, said) = timed(on_terminal, [*KDSTORE, "import", store, folder / "points.npy"], env)
+        querying, (printed, _) = timed(on_terminal, [*KDSTORE, "nearest", store, *NEAREST], env)
         require(any((folder / "compiled").rglob("*.nbc")), "the kernels were compiled into the fresh cache")
     require_central(bench, SMALL, json.loads(printed)[0]["id"])
     unmet = "" if "compil" in said.lower() else "it does not say why it waits"

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from functools import cache, partial
 from statistics import mean, median
 from typing import Any
@@ -16,13 +16,13 @@ from benchmarks.bench import Bench, Store, create
 from benchmarks.datasets import MILLION, TEN_MILLION
 from benchmarks.machine import PAGE, io_bytes
 from benchmarks.peers.disk import BareLmdb, Rtree, SQLite
-from benchmarks.rows import Figures, Row, faster, require, within
+from benchmarks.rows import Baseline, Figures, Row, faster, require, within
 from benchmarks.searches import Search, figures_of, ours
 from benchmarks.suites import window
 from benchmarks.timing import OURS, interleave, race, timed
 from kdstore.results import Array
 
-BARE, FRESH, PLAIN = "bare LMDB commit", "a fresh store", "plain records"
+BARE, FRESH, PLAIN, SMALLER = map(Baseline, ("bare LMDB commit", "a fresh store", "plain records", "1M points"))
 CHANGES = ("inserts", "moves", "deletes")
 
 
@@ -38,7 +38,7 @@ def rows(bench: Bench) -> Iterator[Row]:
     for name, arrive in (("every point was replaced", replace_all), ("sorted arrival", arrive_sorted)):
         yield Row(f"k=10 after {name}", partial(aged, bench, arrive), (within(1.3, FRESH),))
     yield from window.window_rows(bench, 100_000)
-    yield Row("inserts, 1,000 a commit, at 10M points", partial(at_ten_million, bench), (within(2, "1M points"),))
+    yield Row("inserts, 1,000 a commit, at 10M points", partial(at_ten_million, bench), (within(2, SMALLER),))
     heavy = cache(partial(heavy_records, bench))
     for change in CHANGES:
         yield Row(f"{change}, 1,000 a commit, random 63-bit ids and 1 KB payloads", lambda c=change: heavy()[c])
@@ -69,6 +69,9 @@ def per_point(seconds: dict[str, list[float]], size: int) -> Figures:
 def beside_sqlite(bench: Bench, kind: str, size: int, commits: int) -> Figures:
     count = len(bench.points(MILLION))
     plan = changes(kind, count, size, min(commits, max(count // size // 2, 1)), bench.rng())
+    if not bench.with_peers:
+        with bench.own_store(MILLION) as db:
+            return per_point(interleave({OURS: _step(db, kind, plan)}, len(plan) - 1), size)
     # Bytes written so far, noted just before and just after each of our commits.
     written: list[int] = []
     with (
@@ -105,11 +108,11 @@ def same_contents(db: Store, sqlite: SQLite, centres: Array) -> None:
 
 
 @contextmanager
-def store_and_rtree(bench: Bench, capacity: int) -> Iterator[tuple[Store, Rtree]]:
+def store_and_rtree(bench: Bench, capacity: int) -> Iterator[tuple[Store, Rtree | None]]:
     with (
         bench.own_store(MILLION) as db,
         bench.folder() as folder,
-        closing(Rtree(folder, bench.points(MILLION), capacity)) as rtree,
+        closing(Rtree(folder, bench.points(MILLION), capacity)) if bench.with_peers else nullcontext() as rtree,
     ):
         yield db, rtree
 
@@ -125,8 +128,9 @@ def insert_loop(bench: Bench) -> Figures:
                 for point, id in zip(points, ids.tolist(), strict=True):
                     tx.insert(point, id)
 
-        seconds = interleave({OURS: loop, "rtree": lambda n: rtree.insert(*plan[n])}, bench.rounds)
-        require(len(db) == len(rtree.index), "kdstore and rtree hold as many records")
+        peers = {"rtree": lambda n: rtree.insert(*plan[n])} if rtree else {}
+        seconds = interleave({OURS: loop} | peers, bench.rounds)
+        require(not rtree or len(db) == len(rtree.index), "kdstore and rtree hold as many records")
     figures = per_point(seconds, size)
     figures.note = f"{size:,} a transaction, its commit included"
     return figures
@@ -140,11 +144,14 @@ def query_after_commit(bench: Bench) -> Figures:
             db.insert(point, id)
             taken, found = timed(db.nearest, query, 10)
             seconds[OURS].append(taken)
+            if not rtree:
+                continue
             rtree.insert(point, id)
             taken, expected = timed(lambda x: list(rtree.index.nearest(x, 10)), query.tolist())
             seconds["rtree"].append(taken)
             require(set(found.ids.tolist()) == set(expected), f"kdstore and rtree agree at {query}")
-    return Figures(median(seconds[OURS]) * 1e6, "µs a query", {"rtree": median(seconds["rtree"]) * 1e6})
+    micros = {name: median(taken) * 1e6 for name, taken in seconds.items() if taken}
+    return Figures(micros.pop(OURS), "µs a query", micros)
 
 
 def replace_all(db: Store, points: Array, rng: np.random.Generator) -> None:
@@ -181,7 +188,7 @@ def at_ten_million(bench: Bench) -> Figures:
     with bench.own_store(TEN_MILLION) as large, bench.own_store(MILLION) as small:
         steps = {
             name: _step(db, "inserts", changes("inserts", len(db), 1000, 20, bench.rng()))
-            for name, db in ((OURS, large), ("1M points", small))
+            for name, db in ((OURS, large), (SMALLER, small))
         }
         return per_point(interleave(steps, 20), 1000)
 

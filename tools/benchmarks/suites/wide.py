@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from benchmarks.bench import Bench
-from benchmarks.datasets import AUTZEN, CITIES, COMMON, PLACEMENTS, SHAPES, Data
+from benchmarks.datasets import AUTZEN, CITIES, COMMON, PLACEMENTS, Data
 from benchmarks.machine import CORES
 from benchmarks.rows import Figures, Row
 from benchmarks.searches import AFTER_COMMIT, AFTER_OPEN, MOMENTS, WARM, Search, measure, search_row
@@ -16,7 +16,7 @@ T = TypeVar("T")
 STORES, SEARCHES_A_STORE = 12, 4
 # A value given twice is drawn twice as often.
 STORE_VALUES: dict[str, Sequence[Any]] = {
-    "shape": tuple(SHAPES),
+    "shape": ("uniform", "clustered", "surface", "duplicates"),
     "count": (1000, 10_000, 100_000, 1_000_000, 1_000_000, 10_000_000),
     "dim": (2, 2, 3, 3, 8, 16, 128),
     "dtype": ("float64", "float64", "float32", "uint8"),

@@ -8,12 +8,12 @@ import numpy as np
 from benchmarks.bench import Bench, create
 from benchmarks.datasets import MILLION
 from benchmarks.machine import size_on_disk
-from benchmarks.rows import Figures, Row, require, short, within
+from benchmarks.rows import Baseline, Figures, Row, require, short, within
 from benchmarks.timing import timed
 from kdstore.results import Array
 
 STEP, TURNOVERS = 1000, 20
-EARLIER = "turnovers 6 to 10"
+EARLIER = Baseline("turnovers 6 to 10")
 
 
 def rows(bench: Bench) -> Iterator[Row]:
