@@ -22,6 +22,7 @@ from kdstore.storage.keys import MAX_ID
 from kdstore.storage.layout import Layout
 
 FLOAT64 = np.dtype(np.float64)
+FEW_IDS = 64  # so many records are fetched in one kernel
 _FEW_NUMBERS = 64
 _BOOLS = bool, np.bool_
 _FLOAT32_MAX = float(np.finfo(np.float32).max)

@@ -39,13 +39,12 @@ class Reader:
         self.held: object = None  # whatever else must last as long as the call, such as a snapshot's pin
         self.serial = self._file_serial = 0
         self.writer = None
-        # What queries keep between calls: their state, and the buffers of `query.single`.
+        # What queries keep between calls: their state, and the kernels of `query.single`.
         self.search: Any = None
         self.single: Any = None
+        self.ready: dict[str, Any] = {}  # those kernels, by kind of call, while they know the pager's state
         self._root = np.zeros(1, Entry.dtype)
-        # Unlike malloc's memory, a map goes back to the system with its reader. A private one is not shared by forks.
-        slots = mmap.mmap(-1, CACHE_SLOTS * CacheSlot.dtype.itemsize, mmap.MAP_PRIVATE)
-        cache, blank = np.frombuffer(slots, CacheSlot.dtype), np.zeros(256, np.uint8)
+        cache, blank = private_zeros(CACHE_SLOTS, CacheSlot.dtype), np.zeros(256, np.uint8)
         self.gil = new_gil()
         self._pager = Pager(gil=self.gil, layout=self.layout_view, cache=cache, root=self._root, blank=blank)
 
@@ -114,7 +113,7 @@ class Reader:
         header, snapshot = self.header, self.snapshot
         if header.layout is not self.layout and header.layout != self.layout:
             raise StorageError("the store was replaced by one with other settings: open it again")
-        pager, self.serial = self._pager, 0
+        pager, self.serial, self.ready = self._pager, 0, {}
         self._root[0] = header.root, header.count, 0, -1, header.height, 0, 0, 0, 0, 0, 0
         pager.state, pager.has_records = serial, header.record_pages > 0
         pager.overlay = NO_OVERLAY if self.writer is None else self.writer.overlay
@@ -126,6 +125,12 @@ class Reader:
             pager.last_page, pager.free = meta.last_page * free_list.is_trusted, free_list.bits
             self._file_serial = snapshot.serial
         self.serial = serial
+
+
+def private_zeros(count: int, dtype: np.dtype[Any]) -> Array:
+    """Return a large table, which takes memory only where it is written."""
+    # Unlike malloc's memory, a map goes back to the system with its reader. A private one is not shared by forks.
+    return np.frombuffer(mmap.mmap(-1, count * dtype.itemsize, mmap.MAP_PRIVATE), dtype)
 
 
 def take_reader(layout: Layout, pool: Pool | None = None) -> Reader:

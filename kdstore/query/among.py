@@ -2,7 +2,7 @@
 
 from kdstore.jit.gil import Gil, kernel_with_gil
 from kdstore.jit.memory import view
-from kdstore.jit.structs import Bytes, Int64s, Pointer
+from kdstore.jit.structs import Bytes, Int64s, Pointer, Struct
 from kdstore.pages.block import block_of, find_row
 from kdstore.pages.leaf import ids_of
 from kdstore.pages.page import coordinates_of, head_of
@@ -14,13 +14,19 @@ from kdstore.query.shortlist import Request, begin, finish, scan
 from kdstore.space.base import Space
 
 
+class Among(Struct):
+    ids: Int64s  # sorted
+    count: int
+
+
 @kernel_with_gil
 def find_nearest_among(
-    gil: Gil, space: Space, search: NeighborSearch, filter: Filter, request: Request, among: Int64s, count: int,
-    leaf: Bytes, like: Pointer,
+    gil: Gil, space: Space, search: NeighborSearch, filter: Filter, request: Request, given: Among, leaf: Bytes,
+    like: Pointer,
 ) -> None:  # fmt: skip
-    """Gather the sorted ids' records into `leaf`, and scan it whenever it is full. `like` has the store's dtype."""
+    """Gather the ids' records into `leaf`, and scan it whenever it is full. `like` has the store's dtype."""
     pager, layout, head = search.pager, search.pager.layout, head_of(leaf)
+    among, count = given.ids, given.count
     begin_call(search, filter, count)
     begin(space, search, request, 0)
     head.count, head.size, head.columns = 0, layout.capacity, 0

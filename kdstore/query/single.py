@@ -1,134 +1,115 @@
-"""One simple query, with as little Python as can be: at this size, overhead is most of the cost.
+"""One query at a time, with as little Python as can be: at this size, overhead is most of the cost.
 
-Each function releases its reader. None means that the general path must answer, or name what is wrong with the query.
+A reader keeps a kernel of `calls.py` ready for each kind of call that it has made, with the arrays that this needs.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from kdstore.errors import InvalidInputError
+from kdstore.inputs.arguments import FEW_IDS
+from kdstore.jit.objects import kernel_on_objects
 from kdstore.jit.simd import LANES
-from kdstore.pages.reader import DamagedPageError, Reader
-from kdstore.query.among import find_nearest_among
-from kdstore.query.bins import QueueFullError
-from kdstore.query.filter import NO_FILTER
+from kdstore.pages.reader import Reader, private_zeros
+from kdstore.pages.rows import Rows
+from kdstore.query import calls
+from kdstore.query.among import Among, find_nearest_among
+from kdstore.query.calls import BALL, BOX, PINNED, POINT, Call, GetCall, NearestCall, RegionCall, State
+from kdstore.query.few import HINTS, BlockHint, FewRecords, fetch_records
+from kdstore.query.filter import Filter
 from kdstore.query.in_region import balls, boxes
 from kdstore.query.nearest import find_nearest
 from kdstore.query.scope import FIRST, USUAL_K, search_for
 from kdstore.query.shortlist import Request
 from kdstore.query.sinks import Hits
 from kdstore.query.traversal import find_in_regions
-from kdstore.results import Ints, Neighbors
-from kdstore.storage.layout import Layout
+from kdstore.records import labels
+from kdstore.storage.layout import INLINE_PAYLOAD_BYTES, LABELS
 
 _MOST_HITS = 4096
-_MOST_AMONG = 2**16
+# For each kind of call about a region: its shape, and whether it lists what it finds.
+_REGIONS = {
+    "within": (BALL, True),
+    "count_within": (BALL, False),
+    "box": (BOX, True),
+    "count_box": (BOX, False),
+    "find": (POINT, True),
+}
 
-_LEFT_TO_GENERAL_PATH = InvalidInputError, DamagedPageError, QueueFullError
-_new_tuple = tuple.__new__  # twice as quick as calling Neighbors
-
-
-class _Buffers:
-    """A reader's arrays for one query, and kernels that are bound to them."""
-
-    def __init__(self, layout: Layout) -> None:
-        dim, self.space = layout.dim, layout.space
-        self.leaf, self.like = np.zeros(layout.page_bytes, np.uint8), np.empty(1, layout.dtype)
-        self.lower, self.upper, self.radius = np.empty(dim), np.empty(dim), np.empty(1)
-        self.ids, self.distances = np.empty(_MOST_HITS + LANES, np.int64), np.empty(_MOST_HITS + LANES)
-        self.nearest_distances, self.nearest_ids, self.count = self.distances, self.ids, np.empty(1, np.int64)
-        self.request = Request(self.lower, self.distances, self.ids)
-        self.regions: dict[tuple[bool, bool], Callable[[], int]] = {}
-        self.nearest: Callable[[], int]
-        self.k = self.serial = 0
+Prepared = tuple[kernel_on_objects, Call, Callable[[], object]]  # the call's kernel, its struct, and its search
 
 
-def nearest(reader: Reader, point: Any, k: int) -> Neighbors | None:
-    try:
-        buffers = reader.single or _new_buffers(reader)
-        if buffers.k != k or not buffers.serial == reader.serial == (reader.writer or reader.committed).serial:
-            if not 0 < k <= min(reader.header.count, USUAL_K):
-                return None
-            _bind_nearest(reader, buffers, k)
-        buffers.lower[...] = point
-        buffers.nearest()
-        return _new_tuple(Neighbors, (buffers.nearest_distances.copy(), buffers.nearest_ids.copy()))
-    except _LEFT_TO_GENERAL_PATH:
-        return None
-    finally:
-        reader.release()
+class Single:
+    """A reader's single calls."""
+
+    def __init__(self) -> None:
+        self.state = State(wanted=np.zeros(1, np.uint8))
+        self.calls: dict[str, tuple[Callable[[tuple[Call, int, float]], Any], Call]] = {}
 
 
-def nearest_limited(
-    reader: Reader, point: Any, k: int, max_distance: float, max_checks: int, among: Ints | None
-) -> Neighbors | None:
-    try:
-        if not 0 < k <= USUAL_K or (among is not None and (max_checks or len(among) > _MOST_AMONG)):
-            return None
-        buffers, search = reader.single or _new_buffers(reader), search_for(reader, k)
-        buffers.lower[...], request = point, buffers.request
-        request.k, request.max_distance, request.max_checks = k, max_distance, max_checks
-        if among is None:
-            find_nearest(reader.gil, buffers.space, search, NO_FILTER, request, FIRST, 0, 1)
-        else:
-            records = np.sort(among), len(among), buffers.leaf, buffers.like
-            find_nearest_among(reader.gil, buffers.space, search, NO_FILTER, request, *records)
-        count = buffers.distances[:k].searchsorted(math.inf)
-        return _new_tuple(Neighbors, (buffers.distances[:count].copy(), buffers.ids[:count].copy()))
-    except _LEFT_TO_GENERAL_PATH:
-        return None
-    finally:
-        reader.release()
+def answer(reader: Reader, kind: str, arguments: tuple[Any, ...]) -> Any:
+    """Make a call on a reader whose state is pinned. None means that the general path must answer."""
+    single = reader.single = reader.single or Single()
+    reader.aim()
+    if not reader.ready:
+        _describe_state(reader, single.state)
+        reader.ready = single.calls
+    if kind not in single.calls:
+        prepare = _prepare_get if kind == "get" else _prepare_region if kind in _REGIONS else _prepare_nearest
+        kernel, call, search = prepare(reader, kind)
+        call.set(state=single.state, dim=reader.layout.dim, search=_held(call, search))
+        single.calls[kind] = kernel.unchecked(call, 0, PINNED), call
+    function, call = single.calls[kind]
+    return function((call, id(arguments), PINNED))
 
 
-def region(reader: Reader, lower: Any, upper: Any, radius: float | None, is_listed: bool) -> Any:
-    """Return the count or the contents of a box, or of a ball whose centre is given as both corners."""
-    try:
-        buffers, is_ball = reader.single or _new_buffers(reader), radius is not None
-        find = buffers.regions.get((is_ball, is_listed)) or _bind_region(reader, buffers, is_ball, is_listed)
-        reader.aim()
-        buffers.lower[...], buffers.upper[...] = lower, upper
-        if is_ball:
-            buffers.radius[0] = radius
-        elif buffers.space.wraps and not buffers.space.is_plain_box(buffers.lower.tolist(), buffers.upper.tolist()):
-            return None
-        find()
-        count = buffers.count.item(0)
-        if not is_listed:
-            return count
-        if count > _MOST_HITS:
-            return None
-        ids = buffers.ids[:count].copy()
-        return _new_tuple(Neighbors, (buffers.distances[:count].copy(), ids)) if is_ball else ids
-    except _LEFT_TO_GENERAL_PATH:
-        return None
-    finally:
-        reader.release()
+def _describe_state(reader: Reader, state: State) -> None:
+    environment, count = reader.environment, labels.count_stored(reader)
+    if count >= len(state.wanted):
+        state.wanted = np.zeros(2 * count, np.uint8)
+    state.labels, state.label_codes, state.label_count = id(environment.labels), id(environment.label_codes), count
+    state.serial = reader.serial
+    if reader.writer is None:
+        state.txn_id = txn_id = reader.committed.txn_id
+        state.slot, state.next_txn_id, state.retired = environment.addresses_for_pinning(txn_id)
 
 
-def _new_buffers(reader: Reader) -> _Buffers:
-    reader.single = buffers = _Buffers(reader.layout)
-    return buffers
+def _held(call: Call, value: object) -> int:
+    """Return an object's address, and keep the object for as long as the call."""
+    vars(call).setdefault("objects", []).append(value)
+    return id(value)
 
 
-def _bind_nearest(reader: Reader, buffers: _Buffers, k: int) -> None:
-    search = search_for(reader, k)
-    if buffers.k != k:
-        buffers.nearest_distances, buffers.nearest_ids = buffers.distances[:k], buffers.ids[:k]
-        request = Request(buffers.lower, buffers.distances, buffers.ids, k, math.inf)
-        buffers.nearest = find_nearest.bound(reader.gil, buffers.space, search, NO_FILTER, request, FIRST, 0, 1)
-    buffers.k, buffers.serial = k, reader.serial
+def _prepare_nearest(reader: Reader, kind: str) -> Prepared:
+    layout, point = reader.layout, np.empty(reader.layout.dim)
+    request = Request(point, np.empty(USUAL_K + LANES), np.empty(USUAL_K + LANES, np.int64))
+    call = NearestCall(point=point, filter=Filter(), request=request, among=Among())
+    shared = reader.gil, layout.space, search_for(reader), call.filter, request
+    if kind == "nearest":
+        return calls.nearest, call, find_nearest.bound(*shared, FIRST, 0, 1)
+    leaf, like = np.zeros(layout.page_bytes, np.uint8), np.empty(1, layout.dtype)
+    return calls.nearest, call, find_nearest_among.bound(*shared, call.among, leaf, like)
 
 
-def _bind_region(reader: Reader, buffers: _Buffers, is_ball: bool, is_listed: bool) -> Callable[[], int]:
-    shape = (balls(buffers.lower, buffers.radius) if is_ball else boxes(buffers.lower, buffers.upper)).new()
-    space = buffers.space if is_ball else reader.plain_space
-    hits = Hits(
-        room=_MOST_HITS if is_listed else -1, ids=buffers.ids, distances=buffers.distances, counts=buffers.count
-    )
-    find = find_in_regions.bound(reader.gil, space, search_for(reader), NO_FILTER, shape, hits, FIRST, 0, 1)
-    buffers.regions[is_ball, is_listed] = find
-    return find
+def _prepare_region(reader: Reader, kind: str) -> Prepared:
+    layout, (shape, is_listed) = reader.layout, _REGIONS[kind]
+    point, extent, room = np.empty(layout.dim), np.empty(layout.dim), _MOST_HITS * is_listed
+    ids, distances = np.empty(room + LANES, np.int64), np.empty(room * (shape == BALL) + LANES)
+    hits = Hits(room=room or -1, ids=ids, distances=distances, counts=np.empty(1, np.int64))
+    call = RegionCall(point=point, filter=Filter(), shape=shape, extent=extent, hits=hits)
+    call.is_float32 = layout.dtype == np.float32
+    if shape != BALL and layout.space.wraps:
+        call.check = _held(call, calls.require_plain_box.bound(layout.space, point, extent))
+    space, regions = (layout.space, balls) if shape == BALL else (reader.plain_space, boxes)
+    shared = reader.gil, space, search_for(reader), call.filter
+    return calls.in_region, call, find_in_regions.bound(*shared, regions(point, extent).new(), hits, FIRST, 0, 1)
+
+
+def _prepare_get(reader: Reader, kind: str) -> Prepared:
+    layout = reader.layout
+    rows = Rows.blank(FEW_IDS, layout.dim, layout.dtype, [LABELS], FEW_IDS * INLINE_PAYLOAD_BYTES)
+    call = GetCall(records=rows.view(kind=FewRecords))
+    call.records.set(room=FEW_IDS, dtype_object=_held(call, layout.dtype), point_bytes=layout.point_bytes)
+    call.records.hints = private_zeros(HINTS, BlockHint.dtype)
+    return calls.get, call, fetch_records.bound(reader.gil, reader.pager, call.records)

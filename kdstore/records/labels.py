@@ -78,6 +78,11 @@ def find_codes(reader: Reader, labels: Iterable[Label]) -> list[int]:
     return [code for code in found if code]
 
 
+def count_stored(reader: Reader) -> int:
+    """Return how many labels the reader's state has, without those that its transaction has added."""
+    return reader.header.labels - len(_drafted(reader))
+
+
 def _add(reader: Reader, writer: Writer, distinct: list[Label], row: int = 0) -> Array:
     """Return the codes for None and for each label, and add new labels to the dictionary.
 
@@ -119,7 +124,7 @@ def _drafted_between(reader: Reader, least: int, greatest: int) -> list[Label]:
 
 def _load(reader: Reader) -> int:
     """See that the environment has all stored labels of the reader's state, and return their number."""
-    stored = reader.header.labels - len(_drafted(reader))
+    stored = count_stored(reader)
     if len(reader.environment.labels) <= stored:
         _read_up_to(reader, stored)
     return stored
@@ -127,10 +132,9 @@ def _load(reader: Reader) -> int:
 
 def _code_of(reader: Reader, label: Label) -> int:
     """Return the label's code, or 0 if it has none. The labels must be loaded."""
-    drafted = _drafted(reader)
     code = reader.environment.label_codes.get(label, 0)
     # The environment may know later states, in which the draft's codes went to other labels.
-    return code if 0 < code <= reader.header.labels - len(drafted) else drafted.get(label, 0)
+    return code if 0 < code <= count_stored(reader) else _drafted(reader).get(label, 0)
 
 
 def _require_type(reader: Reader, label: Label, row: int) -> None:

@@ -1,7 +1,7 @@
 """Payloads in rows. A large one overflows to a key of its own, and its row holds a reference to it."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -17,7 +17,7 @@ from kdstore.storage import keys
 from kdstore.storage.layout import INLINE_PAYLOAD_BYTES
 
 # A reference is this byte, which begins no msgpack value, then the key and the payload's length.
-_MARK = 0xC1
+REFERENCE_MARK = 0xC1
 _REFERENCE = struct.Struct("<Bqi")
 _REFERENCES = np.dtype([("mark", "u1"), ("key", "<i8"), ("size", "<i4")])
 
@@ -43,7 +43,7 @@ def references(rows: Rows) -> tuple[Ints, Array]:
     if rows.offsets is None or rows.payloads is None:
         return np.empty(0, np.int64), np.empty(0, _REFERENCES)
     large = np.flatnonzero(rows.payload_sizes() == _REFERENCE.size)
-    large = large[rows.payloads[rows.offsets[large]] == _MARK]
+    large = large[rows.payloads[rows.offsets[large]] == REFERENCE_MARK]
     return large, rows.payloads[rows.offsets[large, None] + np.arange(_REFERENCE.size)].view(_REFERENCES).ravel()
 
 
@@ -51,10 +51,15 @@ def decode(reader: Reader, rows: Rows) -> list[Any]:
     if rows.offsets is None:
         return [None] * len(rows)
     packed = packed_in(rows)
-    large = [row for row, value in enumerate(packed) if len(value) == _REFERENCE.size and value[0] == _MARK]
+    large = [row for row, value in enumerate(packed) if len(value) == _REFERENCE.size and value[0] == REFERENCE_MARK]
     if large:
         for row, content in zip(large, reader.documents([_REFERENCE.unpack(packed[i])[1] for i in large]), strict=True):
             packed[row] = content
+    return unpack(packed)
+
+
+def unpack(packed: Sequence[bytes | None]) -> list[Any]:
+    """Return the payloads that these msgpack values stand for. An empty one is None."""
     try:
         return [msgpack.unpackb(value, strict_map_key=False) if value else None for value in packed]
     except (ValueError, TypeError) as error:
@@ -88,4 +93,4 @@ def stored_form(writer: Writer, value: bytes) -> bytes:
     key = keys.PAYLOADS + writer.header.next_payload
     writer.header.next_payload += 1
     writer.put_document(key, value)
-    return _REFERENCE.pack(_MARK, key, len(value))
+    return _REFERENCE.pack(REFERENCE_MARK, key, len(value))

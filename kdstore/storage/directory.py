@@ -40,8 +40,8 @@ class Directory:
     def __init__(self, path: str) -> None:
         self.path = path
         self._pointer = os.fsencode(os.path.join(path, POINTER_FILE))
-        self._environment: Environment | None = None
-        self._trusted_until = 0.0
+        self.environment: Environment | None = None
+        self.trusted_until = 0.0
         self._is_synced = False
 
     def has_store(self) -> bool:
@@ -88,13 +88,13 @@ class Directory:
     def pin(self, pin: Pin) -> tuple[Environment, Snapshot]:
         """Pin the newest commit of the current generation."""
         while True:
-            environment = self._environment
+            environment = self.environment
             if environment is None or environment.retired[0] or not environment.handle.is_open:
                 environment = self.current()
-            elif monotonic() > self._trusted_until:
+            elif monotonic() > self.trusted_until:
                 if not self._seems_current(environment):
                     environment = self.current()
-                self._trusted_until = monotonic() + _TRUST_SECONDS
+                self.trusted_until = monotonic() + _TRUST_SECONDS
             snapshot = environment.pin(pin)
             # Asked after pinning, so that whoever retires a generation sees every reader that goes on with it.
             if not environment.retired[0] or (self._holds(environment) and self._points_at(environment.path)):
@@ -102,13 +102,13 @@ class Directory:
             pin.clear()
 
     def current(self) -> Environment:
-        if (previous := self._environment) is not None:
+        if (previous := self.environment) is not None:
             previous.handle.free_if_abandoned()
-        self._environment = None
+        self.environment = None
         while True:
             path = self.current_path()
             try:
-                self._environment = environment = Environment.at(path)
+                self.environment = environment = Environment.at(path)
                 return environment
             except Error as error:
                 if self.current_path() != path:
@@ -140,14 +140,14 @@ class Directory:
             return min(self._generations_with_data(), key=_creation_time, default=None)
 
     def lock(self, timeout: float | None) -> WriteLock:
-        environment = self._environment
+        environment = self.environment
         if environment is not None and not environment.handle.writable:
             raise ReadOnlyError(f"this user cannot write to {self.path}")
         return WriteLock(self.path, timeout)
 
     def environment_for_writer(self) -> Environment:
         """Return the current generation, with whatever a killed writer left behind cleared away."""
-        environment = self._environment
+        environment = self.environment
         with translated(self.path):
             has_debris = len(os.listdir(self.path)) > _USUAL_ENTRIES
             # With no other generation beside it, the pointer can name no other.
@@ -174,7 +174,7 @@ class Directory:
         with translated(self.path):
             if not (self._holds(environment) and self._pointer_content() == environment.name):
                 raise replaced(self.path)
-        self._trusted_until = monotonic() + _TRUST_SECONDS
+        self.trusted_until = monotonic() + _TRUST_SECONDS
 
     def new_generation(self, layout: Layout, fill: Callable[[Environment], Result], model: str | None = None) -> Result:
         """Make an empty generation, let `fill` write it, and then make it current. Needs the write lock.
@@ -199,7 +199,7 @@ class Directory:
             return result
 
         def clear_away() -> None:
-            self._environment = None
+            self.environment = None
             with suppress(Error, OSError):  # what cannot be removed waits for the next writer
                 if os.getpid() == process and not self._points_at(path):
                     generation.remove(path)

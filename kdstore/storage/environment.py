@@ -46,7 +46,7 @@ class Environment:
         self._words, self._txn_id_at = self._metas.view.cast("q"), survey.txn_id_words(handle.page_size)
         self._meta_pages = [self._metas.view[at : at + survey.META_BYTES] for at in (0, handle.page_size)]
         self._signatures = [page[:_SIGNATURE_BYTES].tobytes() for page in self._meta_pages]
-        self._newest: Snapshot | None = None
+        self.newest: Snapshot | None = None
 
     @staticmethod
     def at(path: str) -> "Environment":
@@ -60,7 +60,7 @@ class Environment:
 
     def pin(self, pin: Pin) -> Snapshot:
         """Pin the newest commit that is on disk. The pin must be clear."""
-        snapshot = self._newest
+        snapshot = self.newest
         if snapshot is not None:
             txn_id = snapshot.txn_id
             self._hold(pin, txn_id)
@@ -71,6 +71,11 @@ class Environment:
             while (snapshot := self._try_to_pin(pin)) is None:
                 pass
         return snapshot
+
+    def addresses_for_pinning(self, txn_id: int) -> tuple[int, int, int]:
+        """Return where a kernel finds its slot, if there is one, the id of the next commit, and the `retired` flag."""
+        next_txn_id = self._metas.address + self._words.itemsize * self._txn_id_at[~txn_id & 1]
+        return self.handle.readers.slot_for_kernels(), next_txn_id, self.handle.flag.address
 
     def latest(self) -> Snapshot:
         """Return the newest commit, for the holder of the write lock, who needs no pin."""
@@ -108,7 +113,7 @@ class Environment:
             if make_seal is not None and isinstance(handle.readers, Slots):
                 snapshot.seal = make_seal(snapshot)
                 handle.readers.store_seal(snapshot.seal.pack(snapshot.meta.content))
-            self._newest = snapshot
+            self.newest = snapshot
             return snapshot
 
         def announce() -> None:
@@ -145,7 +150,7 @@ class Environment:
             raise self._damaged()
         txn_id = shown - data.is_byte_locked(shown)
         self._hold(pin, txn_id)
-        meta, snapshot = survey.read_meta(view, page_size, txn_id), self._newest
+        meta, snapshot = survey.read_meta(view, page_size, txn_id), self.newest
         if snapshot is None or snapshot.meta != meta:
             snapshot = self._snapshot_of(meta)
             snapshot.seal = Seal.unpack(self.handle.readers.stored_seal(), meta.content)
@@ -155,7 +160,7 @@ class Environment:
             return None
         if not is_sound:
             raise self._damaged()
-        self._newest = snapshot
+        self.newest = snapshot
         return snapshot
 
     def _passes_for_newest(self, snapshot: Snapshot) -> bool:
@@ -183,7 +188,7 @@ class Environment:
 
     def is_intact(self) -> bool:
         """False if the file was cut or overwritten. Commits replace a meta page only by one with a later id."""
-        newest, size = self._newest, file_size(self.handle.data.fd)
+        newest, size = self.newest, file_size(self.handle.data.fd)
         if size < (self._metas.capacity if newest is None else len(newest.data)):
             return False
         first, second = map(bytes, self._meta_pages)

@@ -33,8 +33,8 @@ class Handle:
         flag = _open_shared(flag_path := os.path.join(folder, RETIRED_FILE), self.writable)
         if os.fstat(flag.fd).st_size != 1:
             raise CorruptStoreError(f"{flag_path} is damaged: it should hold one byte")
-        self._flag = Mapping(flag.fd, 1)
-        self.retired = self._flag.view  # shared by all processes: nonzero means "read the pointer"
+        self.flag = Mapping(flag.fd, 1)
+        self.retired = self.flag.view  # shared by all processes: nonzero means "read the pointer"
         self.readers = readers.Slots(folder) if self.writable else readers.ByteLocks(folder)
         if self.writable:
             self._require_one_table(readers_path)

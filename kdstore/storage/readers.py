@@ -84,6 +84,7 @@ class Slots:
         self._all_slots = np.frombuffer(self._slots, np.int64)[:-_LINE_SLOTS]
         self._free: list[int] = []
         self._own_blocks: set[int] = set()
+        self._kernel_slot = 0
         self._claiming = threading.RLock()  # threads share the descriptor, and so its locks
 
     def take_alone(self) -> bool:
@@ -91,10 +92,7 @@ class Slots:
         return self.file.lock_byte(_IN_USE_AT, fcntl.F_WRLCK)
 
     def hold(self, pin: Pin, txn_id: int) -> None:
-        try:
-            slot = self._free.pop()
-        except IndexError:
-            slot = self._claim_block()
+        slot = self._take_slot()
         pin.claim.place, pin.claim.readers = slot, self
         self._slots[slot] = txn_id + 1
 
@@ -104,7 +102,15 @@ class Slots:
 
     def is_idle(self) -> bool:
         """Tell whether this process uses none of its slots."""
-        return len(self._free) == len(self._own_blocks) * _LINE_SLOTS
+        has_idle_kernel_slot = self._kernel_slot > 0 and self._slots[self._kernel_slot] == 0
+        return len(self._free) + has_idle_kernel_slot == len(self._own_blocks) * _LINE_SLOTS
+
+    def slot_for_kernels(self) -> int:
+        """Return the address of the slot in which kernels pin, one at a time; or 0 if the table is full."""
+        if not self._kernel_slot:
+            with self._claiming, suppress(BusyError):
+                self._kernel_slot = self._kernel_slot or self._take_slot()
+        return self._kernel_slot and self._mapping.address + self._slots.itemsize * self._kernel_slot
 
     def pinned(self) -> list[int]:
         """Return the transaction id that each live reader holds, and clear the slots of dead ones."""
@@ -138,6 +144,12 @@ class Slots:
             with open(self.file.fd, "wb", closefd=False) as table:
                 table.write(BLANK_TABLE)
         return self.file.lock_byte(_IN_USE_AT, fcntl.F_RDLCK)
+
+    def _take_slot(self) -> int:
+        try:
+            return self._free.pop()
+        except IndexError:
+            return self._claim_block()
 
     def _claim_block(self) -> int:
         """Return the first slot of a new block, and list the others as free."""
@@ -189,6 +201,9 @@ class ByteLocks:
 
     def is_idle(self) -> bool:
         return True
+
+    def slot_for_kernels(self) -> int:
+        return 0
 
     def pinned(self) -> list[int]:
         """Return the transaction id that each live reader with a slot holds."""

@@ -3,14 +3,14 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Final, Literal, TypeVar
 
 import numpy as np
 
 from kdstore import query, records, tree
 from kdstore.errors import InvalidInputError
 from kdstore.inputs import arguments
-from kdstore.inputs.arguments import FLOAT64, as_choice, as_count, as_flag, as_id_filter, as_ids, as_queries, as_workers
+from kdstore.inputs.arguments import FEW_IDS, as_choice, as_count, as_flag, as_id_filter, as_ids, as_queries, as_workers
 from kdstore.inputs.labels import as_labels
 from kdstore.results import Batch, Cells, Floats, Groups, Neighbors
 from kdstore.storage.layout import Layout
@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from kdstore.storage.header import Header
 
 Item = TypeVar("Item")
+
+_RAISE: Final = "raise"
+_NUMBERS = float, int, np.number
 
 
 class Reads(ABC):
@@ -66,10 +69,17 @@ class Reads(ABC):
         with self._read() as reader:
             return shape == () and bool(records.table.contains(reader, ids)[0])
 
-    def get(self, ids: Any, *, payloads: bool = True, missing: Literal["raise", "skip"] = "raise") -> Batch:
+    def get(self, ids: Any, *, payloads: bool = True, missing: Literal["raise", "skip"] = _RAISE) -> Batch:
         """Return the records with these ids, flat and in the order asked."""
-        as_choice(missing, "missing", "raise", "skip")
-        wanted, payloads = as_ids(ids, least=-1)[0], as_flag(payloads, "payloads")
+        if missing is not _RAISE:
+            as_choice(missing, "missing", "raise", "skip")
+        payloads = payloads is True or as_flag(payloads, "payloads")
+        batch: Batch | None = self._single("get", (ids, payloads))
+        if batch is not None:
+            if any(batch.payloads):
+                batch.payloads[:] = records.payloads.unpack(batch.payloads)
+            return batch
+        wanted = as_ids(ids, least=-1)[0]
         with self._read() as reader:
             return query.retrieval.get(reader, wanted, payloads, missing == "skip")
 
@@ -89,18 +99,14 @@ class Reads(ABC):
 
         With `max_checks`, the search is Best-Bin-First, and stops after comparing about that many points.
         """
-        is_simple = type(k) is int and labels is exclude is None and self._is_one(x, workers)
-        if is_simple and among is max_checks is None and max_distance is math.inf:
-            neighbors = query.single.nearest(self._read(), x, k)
-            if neighbors is not None:
-                return neighbors
+        if among is not None:
+            among = as_id_filter(among, "among")
+        given = x, workers, labels, exclude, k, max_distance, max_checks, among
+        neighbors: Neighbors | None = self._single("nearest" if among is None else "among", given)
+        if neighbors is not None:
+            return neighbors
         reach = arguments.as_distance(max_distance, "max_distance", may_be_infinite=True)
         budget = 0 if max_checks is None else as_count(max_checks, "max_checks")
-        if is_simple:
-            among = None if among is None else as_id_filter(among, "among")
-            neighbors = query.single.nearest_limited(self._read(), x, k, reach, budget, among)
-            if neighbors is not None:
-                return neighbors
         (queries, is_single), k, workers = as_queries(x, self._layout), as_count(k, "k"), as_workers(workers)
         with self._scope(self._read(), labels, among, exclude, workers) as scope:
             if not is_single:
@@ -123,30 +129,39 @@ class Reads(ABC):
         workers: int = -1,
     ) -> Any:
         """Return the records at most `radius` away: `Neighbors` for one query, `Groups` for many."""
-        return self._in_balls(
-            x, radius, labels, among, exclude, workers, True, sort is not False and as_flag(sort, "sort")
-        )
+        sort = sort is not False and as_flag(sort, "sort")
+        if among is None and (found := self._single("within", (x, workers, labels, exclude, radius))) is not None:
+            return _by_distance(found) if sort else found
+        return self._in_balls(x, radius, labels, among, exclude, workers, True, sort)
 
     def count_within(
         self, x: Any, radius: Any, *, labels: Any = None, among: Any = None, exclude: Any = None, workers: int = -1
     ) -> Any:
         """Return how many records `within` would give: an int for one query, an array for many."""
+        if among is None and (count := self._single("count_within", (x, workers, labels, exclude, radius))) is not None:
+            return count
         return self._in_balls(x, radius, labels, among, exclude, workers, False)
 
     def box(
         self, lo: Any, hi: Any, *, labels: Any = None, among: Any = None, exclude: Any = None, workers: int = -1
     ) -> Any:
         """Return the ids in a box, edges included, in any order; `Groups` for many boxes."""
+        if among is None and (ids := self._single("box", (lo, workers, labels, exclude, hi))) is not None:
+            return ids
         return self._in_boxes(lo, hi, labels, among, exclude, workers, True)
 
     def count_box(
         self, lo: Any, hi: Any, *, labels: Any = None, among: Any = None, exclude: Any = None, workers: int = -1
     ) -> Any:
         """Return how many records `box` would give: an int for one box, an array for many."""
+        if among is None and (count := self._single("count_box", (lo, workers, labels, exclude, hi))) is not None:
+            return count
         return self._in_boxes(lo, hi, labels, among, exclude, workers, False)
 
     def find(self, point: Any, *, labels: Any = None, among: Any = None, exclude: Any = None, workers: int = -1) -> Any:
         """Return the ids of the records exactly at a point; `Groups` for many points."""
+        if among is None and (ids := self._single("find", (point, workers, labels, exclude, None))) is not None:
+            return ids
         points, is_single = as_queries(point, self._layout, "point")
         if self.dtype == np.float32:
             with np.errstate(over="ignore"):
@@ -225,10 +240,6 @@ class Reads(ABC):
     def _in_balls(
         self, x: Any, radius: Any, labels: Any, among: Any, exclude: Any, workers: int, listed: bool, sort: bool = False
     ) -> Any:
-        if not sort and labels is among is exclude is None and self._is_one(x, workers) and _is_radius(radius):
-            answer = query.single.region(self._read(), x, x, radius, listed)
-            if answer is not None:
-                return answer
         (centres, is_single), workers = as_queries(x, self._layout), as_workers(workers)
         balls = query.in_region.balls(centres, arguments.as_radii(radius, len(centres)))
         with self._scope(self._read(), labels, among, exclude, workers) as scope:
@@ -239,10 +250,6 @@ class Reads(ABC):
         return Neighbors(groups.distances, groups.ids) if is_single and groups.distances is not None else groups
 
     def _in_boxes(self, lo: Any, hi: Any, labels: Any, among: Any, exclude: Any, workers: int, listed: bool) -> Any:
-        if labels is among is exclude is None and self._is_one(lo, workers) and self._is_one(hi, workers):
-            answer = query.single.region(self._read(), lo, hi, None, listed)
-            if answer is not None:
-                return answer
         lower, upper, offsets, is_single = arguments.as_boxes(lo, hi, self._layout)
         boxes, workers = query.in_region.boxes(lower, upper), as_workers(workers)
         with self._scope(self._read(), labels, among, exclude, workers) as scope:
@@ -255,14 +262,12 @@ class Reads(ABC):
             return groups.ids
         return groups if offsets is None else Groups(groups.ids, groups.offsets[offsets])
 
-    def _is_one(self, x: Any, workers: Any) -> bool:
-        """Tell whether this is plainly one point. It is quicker than `as_queries`, and may say no in doubt."""
-        kind, dim = type(x), self._layout.dim
-        if kind is np.ndarray:
-            is_one = x.ndim == 1 and len(x) == dim and (x.dtype is FLOAT64 or x.dtype.char in "flqiB")
-        else:
-            is_one = (kind is list or kind is tuple) and len(x) == dim and all(map(_is_float, x))
-        return is_one and type(workers) is int and (workers == -1 or workers > 0)
+    def _single(self, kind: str, arguments: tuple[Any, ...]) -> Any:
+        """Answer one query with plain arguments, in one kernel. None means that the general path must answer."""
+        if not _may_be_single(arguments[0], FEW_IDS if kind == "get" else self._layout.dim):
+            return None
+        with self._read() as reader:
+            return query.single.answer(reader, kind, arguments)
 
     def _one_query(self, x: Any) -> Floats:
         query, is_single = as_queries(x, self._layout)
@@ -289,11 +294,18 @@ class Reads(ABC):
                 raise
 
 
-_is_float = float.__instancecheck__
+def _may_be_single(first: Any, most: int) -> bool:
+    """Tell whether a call's first argument may be one point or a few ids. A batch should compile nothing for those."""
+    if type(first) is np.ndarray:
+        return first.ndim == 1 and len(first) <= most
+    if type(first) is list or type(first) is tuple:
+        return 0 < len(first) <= most and isinstance(first[0], _NUMBERS)
+    return isinstance(first, _NUMBERS)
 
 
-def _is_radius(radius: Any) -> bool:
-    return (isinstance(radius, float) or type(radius) is int) and 0 <= radius < 1e300
+def _by_distance(neighbors: Neighbors) -> Neighbors:
+    order = np.lexsort(neighbors[::-1])
+    return Neighbors(neighbors.distances[order], neighbors.ids[order])
 
 
 def _holding(scope: "Scope", chunks: Iterator[Iterable[Item]]) -> Iterator[Item]:

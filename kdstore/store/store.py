@@ -113,6 +113,25 @@ class Store(Writes):
             raise
         return reader
 
+    def _single(self, kind: str, arguments: tuple[Any, ...]) -> Any:
+        """Let the kernel pin for itself, if an idle reader is turned to the newest commit that this process knows."""
+        directory, pool = self._directory, self._pool
+        if directory is not None and (environment := directory.environment) is not None and environment.handle.is_open:
+            try:
+                reader = pool.pop()
+            except IndexError:
+                return super()._single(kind, arguments)
+            # These two names keep the files mapped until the kernel returns.
+            newest, ready, answer = environment.newest, reader.ready, NotImplemented
+            if newest is not None and reader.serial == newest.serial and kind in ready:
+                function, call = ready[kind]
+                answer = function((call, id(arguments), directory.trusted_until))
+            if len(pool) < pool.room:
+                pool.append(reader)
+            if answer is not NotImplemented:
+                return answer
+        return super()._single(kind, arguments)
+
     def _header(self) -> Header:
         pin = Pin()
         try:
