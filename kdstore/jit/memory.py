@@ -183,6 +183,13 @@ def view(code: Code, pointer: Any, offset: Any, like: Any) -> Any:
     return _at(code.builder, pointer, code.cast(offset, code.given[1], types.int64))
 
 
+@primitive(lambda start, end: types.int64)
+def bytes_between(code: Code, *pointers: Any) -> Any:
+    """Return the bytes from one pointer to another."""
+    start, end = (code.builder.ptrtoint(pointer, WORD) for pointer in pointers)
+    return code.builder.sub(end, start)
+
+
 def struct_view(struct: type[Struct]) -> Any:
     """Return a function like `view`, which gives a pointer to structs."""
     define = primitive(lambda pointer, offset: numba_type(structs.PointerTo(struct))(pointer, types.int64))

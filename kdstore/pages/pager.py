@@ -6,7 +6,7 @@ import numpy as np
 
 from kdstore.jit.compiling import compile_calls, compiled, inlined, kernel
 from kdstore.jit.gil import Gil, let_go, let_go_if_late
-from kdstore.jit.memory import prefetch, view
+from kdstore.jit.memory import bytes_between, prefetch, view
 from kdstore.jit.simd import lowest_bit, swap_bytes
 from kdstore.jit.structs import Bytes, Int64s, Struct
 from kdstore.jit.system import nanoseconds, start_reading
@@ -33,6 +33,7 @@ class CacheSlot(Struct):
     key: int
     state: int
     page: Bytes
+    proof: int  # the checksum that the page had when it was verified, plus `Pager.mapping`
 
 
 class Pager(Struct):
@@ -47,6 +48,7 @@ class Pager(Struct):
     has_records: bool
     blank: Bytes  # the one block of a record table that has none stored
     file: Bytes
+    mapping: int  # a serial number for `file`; 0 for a writer, who trusts no page that was verified in another state
     file_bytes: int
     btree_page_bytes: int
     btree_root: int
@@ -69,14 +71,19 @@ def has_bit(bits: Int64s, number: int) -> bool:
 
 
 @inlined
+def _is_in_use(pager: Pager, at: int) -> bool:
+    page = at // pager.btree_page_bytes
+    return page <= pager.last_page and not has_bit(pager.free, page)
+
+
+@inlined
 def seek(pager: Pager, key: int) -> tuple[int, int, int]:
     # One slow page may only mean that the thread was interrupted.
     if pager.coldness > _SLOW_PAGE:
         let_go(pager.gil)
     found, at, length = btree.seek(pager.file, pager.file_bytes, pager.btree_page_bytes, pager.btree_root, key)
     # One wrong bit in a link can lead to an older version of the value, whose own checksum is right.
-    page = at // pager.btree_page_bytes
-    if at >= 0 and pager.last_page > 0 and (page > pager.last_page or has_bit(pager.free, page)):
+    if at >= 0 and pager.last_page > 0 and not _is_in_use(pager, at):
         at = btree.DAMAGED
     return found, at, length
 
@@ -94,15 +101,31 @@ def fetch(pager: Pager, entry: Entry) -> Bytes:
     slot = pager.cache[entry.page & CACHE_SLOTS - 1]
     is_cached = slot.key == entry.page and slot.state == pager.state
     if not is_cached or head_of(slot.page).height != entry.height or head_of(slot.page).count != entry.count:
-        slot.page = _find_tree_page(pager, entry)
-        slot.key, slot.state = entry.page, pager.state
+        _remember(pager, slot, entry.page, _find_tree_page(pager, slot, entry))
     return slot.page
 
 
 @inlined
-def fetch_ahead(pager: Pager, entry: Entry, start: int, stop: int) -> None:
+def _remember(pager: Pager, slot: CacheSlot, key: int, page: Bytes) -> None:
+    slot.key, slot.state, slot.page, slot.proof = key, pager.state, page, head_of(page).checksum + pager.mapping
+
+
+@inlined
+def _is_unchanged(pager: Pager, slot: CacheSlot, key: int) -> bool:
+    """Tell whether a page that was verified in another state is also this state's.
+
+    LMDB frees a value that it replaces, and overwrites a free page before it uses it again.
+    """
+    at = bytes_between(pager.file, slot.page)
+    if slot.key != key or pager.mapping == 0 or not 0 <= at <= pager.file_bytes - pager.layout.page_bytes:
+        return False
+    return pager.last_page > 0 and _is_in_use(pager, at) and slot.proof == head_of(slot.page).checksum + pager.mapping
+
+
+@inlined
+def fetch_ahead(pager: Pager, number: int, start: int, stop: int) -> None:
     """Ask the processor for some bytes of a page that will be wanted. A slot that holds another does no harm."""
-    page = pager.cache[entry.page & CACHE_SLOTS - 1].page
+    page = pager.cache[number & CACHE_SLOTS - 1].page
     for at in range(start, stop, 64):
         prefetch(page + at)
 
@@ -121,17 +144,19 @@ def read_ahead(pager: Pager, entries: Entries, chosen: int) -> None:
 
 
 @compiled
-def _find_tree_page(pager: Pager, entry: Entry) -> Bytes:
+def _find_tree_page(pager: Pager, slot: CacheSlot, entry: Entry) -> Bytes:
     overlay, layout = pager.overlay, pager.layout
     pager.suspect = entry.page
     index = index_of(overlay, entry.page)
     if index >= 0:
         page = overlay.places[index].page
     else:
-        key, at, length = seek(pager, entry.page)
-        page = _verified(pager, entry.page, at if key == entry.page else btree.ABSENT, length)
-        if not _is_sound_tree_page(layout, page):
-            raise DamagedPageError("its fields are out of range")
+        page = slot.page
+        if not _is_unchanged(pager, slot, entry.page):
+            key, at, length = seek(pager, entry.page)
+            page = _verified(pager, entry.page, at if key == entry.page else btree.ABSENT, length)
+            if not _is_sound_tree_page(layout, page):
+                raise DamagedPageError("its fields are out of range")
         if head_of(page).count != entry.count:
             raise DamagedPageError("its count differs from its parent's")
     if head_of(page).height != entry.height:
@@ -157,10 +182,12 @@ def fetch_block(pager: Pager, record_id: int) -> tuple[Bytes, int]:
         raise DamagedPageError("it is missing")
     slot = pager.cache[key & CACHE_SLOTS - 1]
     if slot.key != key or slot.state != pager.state:
-        page = _verified(pager, key, at, length)
-        if not is_sound_block(layout, page, key - RECORDS):
-            raise DamagedPageError("its fields are out of range")
-        slot.key, slot.state, slot.page = key, pager.state, page
+        page = slot.page
+        if not _is_unchanged(pager, slot, key):
+            page = _verified(pager, key, at, length)
+            if not is_sound_block(layout, page, key - RECORDS):
+                raise DamagedPageError("its fields are out of range")
+        _remember(pager, slot, key, page)
     # Ranges leave no gaps, so a lost block cannot pass for absent ids.
     if head_of(slot.page).first_id > record_id:
         raise DamagedPageError("it is missing")

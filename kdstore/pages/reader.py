@@ -116,6 +116,7 @@ class Reader:
         pager, self.serial, self.ready = self._pager, 0, {}
         self._root[0] = header.root, header.count, 0, -1, header.height, 0, 0, 0, 0, 0, 0
         pager.state, pager.has_records = serial, header.record_pages > 0
+        pager.mapping = snapshot.mapping.serial if self.writer is None else 0
         pager.overlay = NO_OVERLAY if self.writer is None else self.writer.overlay
         if self._file_serial != snapshot.serial:
             free_list, meta = audit.free_list(snapshot), snapshot.meta

@@ -63,11 +63,13 @@ def descend(search: NeighborSearch, point: Float64s) -> None:
         node = entries[0].right
         while node > 0:
             split = entries[node]
-            goes_left = (point[split.axis] <= split.value) | _parts_equal_points(entries, split, cell)
+            goes_left = point[split.axis] <= split.value
+            if search.has_met_heap:
+                goes_left |= _parts_equal_points(entries, split, cell)
             cell[2 * split.axis + goes_left] = split.value
             node = split.left if goes_left else split.right
         step += 1
-        if search.is_sparse and entries[~node].height < 2:
-            fetch_ahead(pager, entries[~node], 0, BYTES_AHEAD)
+        if search.is_sparse and (entries[~node].height == 1 or (entries[~node].height == 0 and not search.home_count)):
+            fetch_ahead(pager, entries[~node].page, 0, BYTES_AHEAD)
         path[step].entry, path[step].child, path[step].page = entries[~node], ~node, fetch(pager, entries[~node])
     search.path_length = step + 1

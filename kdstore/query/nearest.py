@@ -7,6 +7,7 @@ from kdstore.jit.gil import Gil, kernel_with_gil, let_go_if_late
 from kdstore.jit.memory import prefetch
 from kdstore.jit.simd import (
     LANES,
+    count_bits,
     counting,
     load,
     lowest_bit,
@@ -29,6 +30,8 @@ from kdstore.query.search import (
     Frame,
     begin_call,
     box_of,
+    fetch_home_ahead,
+    fetch_leaf_ahead,
     is_time_to_return,
     loosened,
     measure_children,
@@ -39,6 +42,7 @@ from kdstore.query.sorting import LAST_KEY
 from kdstore.space.base import Space
 from kdstore.storage.layout import MAX_FANOUT
 
+_CHILDREN_AHEAD = 6
 _CLEARLY_LESS = 1 - 2.0**-20  # a distance times this is less than it, whatever the rounding
 
 
@@ -60,6 +64,11 @@ def _open_frame(space: Space, search: NeighborSearch, depth: int, branch: Bytes,
     frame.branch, frame.pending = branch, _open(space, search, branch, gaps) & ~done
     for at in range(0, head_of(branch).size, LANES):
         store(keys + at, top_halves(load(gaps + at)) & -MAX_FANOUT | counting(at))
+    # Translating a far page's address takes as long as reading it, and several can be translated at once.
+    pending = frame.pending if search.is_sparse else 0
+    for _ in range(min(count_bits(pending), _CHILDREN_AHEAD)):
+        fetch_ahead(search.pager, entries_of(search.pager.layout, branch)[lowest_bit(pending)].page, 0, 1)
+        pending &= pending - 1
 
 
 @inlined
@@ -120,8 +129,10 @@ def _search_below(space: Space, search: NeighborSearch, branch: Bytes, done: int
             continue
         if may_tie(search, gaps[child]) and _drop_if_beaten(space, search, frame, child, gaps):
             continue
-        if search.is_sparse and entry.height < 2:
-            fetch_ahead(pager, entry, 0, BYTES_AHEAD)
+        if search.is_sparse and entry.height == 1:
+            fetch_ahead(pager, entry.page, 0, BYTES_AHEAD)
+        elif search.is_sparse and entry.height == 0:
+            fetch_leaf_ahead(space, search, entry.page)
         if entry.height == 0:
             _scan(space, search, entry, fetch(pager, entry))
         else:
@@ -179,7 +190,7 @@ def find_nearest(
 ) -> int:
     """Answer the queries `order[at:stop]`, or as many as one call has time for. Returns where it stopped."""
     begin_call(search, filter, stop - at)
-    search.path_length, is_empty = 0, search.pager.root[0].count == 0
+    search.path_length, search.has_met_heap, is_empty = 0, False, search.pager.root[0].count == 0
     for position in range(at, stop):
         if is_time_to_return(search):
             return position
@@ -188,6 +199,7 @@ def find_nearest(
         prefetch(request.points + ahead * space.dim)
         prefetch(request.distances + ahead * request.k)
         prefetch(request.ids + ahead * request.k)
+        fetch_home_ahead(space, search, position)
         begin(space, search, request, order[position])
         if not is_empty and request.max_checks == EXACT:
             _backtrack(space, search)

@@ -91,8 +91,7 @@ class Balls(Region):
         return space.measured_axes()
 
     def select(self, space: Space, search: Search, leaf: Bytes, first: int, axes: int) -> int:
-        measure_leaf(space, search, leaf)
-        count = rows_within(search, leaf)
+        count = rows_within(search, leaf, measure_leaf(space, search, leaf))
         return self.settle_edge(space, search, leaf, count) if space.is_approximate_at(self.radius) else count
 
     @out_of_line

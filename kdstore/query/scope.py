@@ -32,6 +32,7 @@ FIRST = np.zeros(1, np.int64)  # the order of a batch of one
 
 _LEAST_TO_SORT = 128
 _MOST_IN_A_TASK = 2**20
+_SMALL_BATCH = 4096  # up to this many queries, turning readahead on and off is a cost that shows
 _LARGE_RESULT_BYTES, _SHARE_FOR_A_RESULT = 64 << 20, 0.8
 # Effort is counted in nearest-neighbour queries in three dimensions. Each further one multiplies it, until the search
 # is a scan, which compares about this many coordinates for each unit.
@@ -88,22 +89,39 @@ class Scope:
             effort *= min(_GROWTH_A_DIMENSION ** min(dim - 3, 20), 1 + header.count * dim / _COORDINATES_A_QUERY)
         if count < _LEAST_TO_SORT and count * effort <= _LEAST_EFFORT_OF_A_SCAN:
             return [work(Task(reader, np.arange(count), None))]
-        threads = max(1, min(machine.threads(self.workers), count, int(count * effort / _EFFORT_FOR_A_THREAD)))
+        threads = min(count, int(count * effort / _EFFORT_FOR_A_THREAD))
+        threads = min(threads, machine.threads(self.workers)) if threads > 1 else 1
+        is_scan = count * effort > max(_LEAST_EFFORT_OF_A_SCAN, header.leaf_pages / _LEAVES_A_QUERY)
+        if count <= _SMALL_BATCH and threads == 1 and not (is_scan and _may_be_cold(reader)):
+            return [_do_in_order(work, reader, points, 0, None)]
         tasks = threads * -(-count // (threads * _MOST_IN_A_TASK))
         stop = Stop() if threads > 1 else None
 
         def run(task: int) -> Result:
             start, end = count * task // tasks, count * (task + 1) // tasks
             with reader.another() as own:
-                if end - start < _LEAST_TO_SORT or header.height == 0:
-                    return work(Task(own, np.arange(start, end), stop))
-                order = route(own, points[start:end])[0].order
-                order += start
-                return work(Task(own, order, stop))
+                return _do_in_order(work, own, points[start:end], start, stop)
 
-        is_scan = count * effort > max(_LEAST_EFFORT_OF_A_SCAN, header.leaf_pages / _LEAVES_A_QUERY)
         with reader.snapshot.mapping.reading_ahead(is_scan):
             return in_parallel(run, range(tasks), threads, stop)
+
+
+def _may_be_cold(reader: Reader) -> bool:
+    return reader.search is None or reader.pager.coldness > 0
+
+
+def _do_in_order(
+    work: Callable[[Task], Result], reader: Reader, points: Floats, start: int, stop: Stop | None
+) -> Result:
+    """Do the work on some queries of a batch, from `start` on, in the order of their home leaves."""
+    if len(points) < _LEAST_TO_SORT or reader.header.height == 0:
+        return work(Task(reader, np.arange(start, start + len(points)), stop))
+    search, found = search_for(reader), route(reader, points)[0]
+    try:
+        search.homes, search.home_count = found.spare, len(points)
+        return work(Task(reader, found.order + start if start else found.order, stop))
+    finally:
+        search.home_count = search.homes = 0
 
 
 def search_for(reader: Reader, k: int = 1) -> NeighborSearch:

@@ -7,16 +7,31 @@ from kdstore.errors import InvalidInputError
 from kdstore.jit.compiling import compiled, inlined
 from kdstore.jit.compress import append_places
 from kdstore.jit.gil import FEW_QUERIES, let_go
-from kdstore.jit.simd import LANES, bits, convert, first_lanes, load, minimum, splat, store, where
-from kdstore.jit.structs import Bytes, Float64s, Int32s, Lanes, Pointer, Struct
+from kdstore.jit.memory import prefetch
+from kdstore.jit.simd import (
+    LANES,
+    bits,
+    convert,
+    count_bits,
+    first_lanes,
+    load,
+    lowest_bit,
+    minimum,
+    splat,
+    store,
+    where,
+)
+from kdstore.jit.structs import Bytes, Float64s, Int32s, Int64s, Lanes, Pointer, Struct
 from kdstore.jit.system import nanoseconds
 from kdstore.pages.page import Entries, coordinates_of, head_of
-from kdstore.pages.pager import Pager
+from kdstore.pages.pager import BYTES_AHEAD, CACHE_SLOTS, Pager, fetch_ahead
 from kdstore.query.filter import Filter
 from kdstore.space.base import UNBOUNDED, Box, Space
+from kdstore.storage.layout import BODY_AT
 
 QUERIES_AHEAD = 4  # a batch prefetches the query that is this many further on
 
+_FEW_LANES = 2  # are quicker to look through row by row than all are as vectors
 # A kernel returns to Python after about this long, so that Ctrl-C is heard.
 _NANOSECONDS_A_CALL = 50_000_000
 _CHECKS_A_CLOCK_READING = 20_000
@@ -43,6 +58,8 @@ class Search(Struct):
     is_whole: bool
     may_lose_sums: bool
     is_sparse: bool
+    homes: Int64s  # the number of each query's home leaf, in the batch's order; they only guide prefetching
+    home_count: int
     limit: float  # no greater reduced distance can match
     checks: int  # points compared; it only ever counts up
     next_reading: int  # the value of `checks` at which to read the clock
@@ -77,6 +94,26 @@ def begin_call(search: Search, filter: Filter, queries: int) -> None:
     search.next_reading, search.deadline = search.checks + _CHECKS_A_CLOCK_READING, 0
     if queries > FEW_QUERIES:
         let_go(search.pager.gil)
+
+
+@inlined
+def fetch_home_ahead(space: Space, search: Search, position: int) -> None:
+    """Ask for the next query's home leaf, which then comes from memory while this query is answered."""
+    pager, homes = search.pager, search.homes
+    if position + QUERIES_AHEAD < search.home_count and homes[position + 1] != homes[position]:
+        prefetch(pager.cache + (homes[position + QUERIES_AHEAD] & CACHE_SLOTS - 1))
+        fetch_ahead(pager, homes[position + 2], 0, 1)
+        fetch_leaf_ahead(space, search, homes[position + 1])
+
+
+@inlined
+def fetch_leaf_ahead(space: Space, search: Search, number: int) -> None:
+    """Ask for a leaf's head and for the coordinates that are measured."""
+    first, axes = space.measured_axes()
+    axis_bytes = search.pager.layout.capacity * space.itemsize
+    start = BODY_AT + first * axis_bytes
+    fetch_ahead(search.pager, number, 0, 1)
+    fetch_ahead(search.pager, number, start, start + min(axes * axis_bytes, BYTES_AHEAD))
 
 
 @inlined
@@ -150,7 +187,7 @@ def _measure_rows(space: Space, search: Search, coordinates: Pointer, stride: in
 
 @inlined
 def measure_leaf(space: Space, search: Search, leaf: Bytes) -> Lanes:
-    """Fill `search.reduced`. Returns the least in each lane, as they were before any lost sum was mended."""
+    """Fill `search.reduced`. Returns the least in each lane."""
     first, count, stride = space.measured_axes()[0], head_of(leaf).count, head_of(leaf).size
     coordinates, reduced = coordinates_of(space, leaf) + first * stride, search.reduced
     point, least = search.point + first, splat(math.inf, reduced)
@@ -168,15 +205,31 @@ def measure_leaf(space: Space, search: Search, leaf: Bytes) -> Lanes:
     search.has_lost_sums = search.may_lose_sums != 0 and space.mend_rows(
         points_of(space, leaf), search.point, search.reduced, count, search.limit, least
     )
+    return least_of(reduced, 0, count, LANES) if search.has_lost_sums else least
+
+
+@inlined
+def least_of(reduced: Float64s, start: int, stop: int, step: int) -> Lanes:
+    least = splat(math.inf, reduced)
+    while start < stop:
+        least, start = minimum(least, load(reduced + start)), start + step
     return least
 
 
 @inlined
-def rows_within(search: Search, leaf: Bytes) -> int:
+def rows_within(search: Search, leaf: Bytes, least: Lanes) -> int:
     """List the measured rows that are within the limit in `search.rows`, and return how many."""
-    rows, reduced, limit, found = search.rows, search.reduced, search.limit, 0
-    for at in range(0, head_of(leaf).count, LANES):
-        found += append_places(rows + found, at, load(reduced + at) <= limit)
+    rows, reduced, limit, count, found = search.rows, search.reduced, search.limit, head_of(leaf).count, 0
+    lanes = bits(least <= limit)
+    if count_bits(lanes) > _FEW_LANES:
+        for at in range(0, count, LANES):
+            found += append_places(rows + found, at, load(reduced + at) <= limit)
+        return found
+    while lanes:
+        for at in range(0, count, LANES):
+            rows[found] = row = at + lowest_bit(lanes)
+            found += reduced[row] <= limit
+        lanes &= lanes - 1
     return found
 
 

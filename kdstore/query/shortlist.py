@@ -10,13 +10,14 @@ import math
 import numpy as np
 
 from kdstore.jit.compiling import compiled, inlined
-from kdstore.jit.compress import append
+from kdstore.jit.compress import append, append_places
 from kdstore.jit.memory import copy, view
 from kdstore.jit.simd import (
     LANES,
     bits,
     count_bits,
     first_lanes,
+    largest,
     load,
     mask_of,
     minimum,
@@ -24,11 +25,12 @@ from kdstore.jit.simd import (
     splat,
     store,
     top_halves,
+    where,
 )
 from kdstore.jit.structs import Bytes, Float64s, Int32s, Int64s, Lanes, Struct
 from kdstore.pages.leaf import extent, ids_of
 from kdstore.pages.page import Entries, Entry, head_of
-from kdstore.query.search import Search, loosened, measure_leaf, refine, rows_within, set_point
+from kdstore.query.search import Search, least_of, loosened, measure_leaf, refine, rows_within, set_point
 from kdstore.query.sorting import LAST_KEY, Ranking, insertion_sort, rank, settle, sort_keys
 from kdstore.space.base import UNBOUNDED, Space
 from kdstore.storage.keys import MAX_ID
@@ -76,6 +78,7 @@ class Shortlist(Search):
     distances: Float64s  # the pile, and before it the top half of each lane's least
     ids: Int64s
     ranking: Ranking
+    has_met_heap: bool  # whether this call has scanned a leaf of equal points
 
 
 def room_for(k: int, leaf_capacity: int) -> int:
@@ -128,27 +131,31 @@ def loses_to_worst(search: Shortlist, entry: Entry, least_distance: float) -> bo
 def scan(space: Space, search: Shortlist, leaf: Bytes) -> None:
     """Put the leaf's records on the list, where they are good enough."""
     least = measure_leaf(space, search, leaf)
-    if search.filter.is_active or search.request.is_resumed or search.has_lost_sums:
-        _strike_out(space, search, leaf)
-        least = splat(math.inf, search.reduced)
-        for at in range(0, head_of(leaf).count, LANES):
-            least = minimum(load(search.reduced + at), least)
     if bits(least <= search.limit) == 0:
         return
+    if search.filter.is_active or search.request.is_resumed:
+        _strike_out(space, search, leaf, rows_within(search, leaf, least))
+        least = least_of(search.reduced, 0, head_of(leaf).count, LANES)
+        if bits(least <= search.limit) == 0:
+            return
     if search.lanes:
         _tighten(search, least, head_of(leaf).count)
-    _pile_up(space, search, leaf)
-    k = search.k
+    count, k = rows_within(search, leaf, least), search.k
+    if count == head_of(leaf).count:
+        search.has_met_heap |= smallest(least) == largest(least)
+    if count > 2 * k + LANES // 2 and k <= LANES and not space.needs_refining(search.has_lost_sums):
+        count = _thin_out_ties(search, ids_of(search.pager.layout, leaf), head_of(leaf).count, count)
+    _pile_up(space, search, leaf, count)
     if search.size >= k and (search.checks >= search.next_cut or search.size > 3 * k + 2 * LANES):
         _cut(space, search)
 
 
 @compiled
-def _strike_out(space: Space, search: Shortlist, leaf: Bytes) -> None:
+def _strike_out(space: Space, search: Shortlist, leaf: Bytes, count: int) -> None:
     """Give an infinite reduced distance to the rows that the filter rejects, or that a stream has passed."""
     request, layout = search.request, search.pager.layout
     rows, reduced, kept = search.rows, search.reduced, search.refined
-    count = search.filter.keep(layout, leaf, rows, rows_within(search, leaf))
+    count = search.filter.keep(layout, leaf, rows, count)
     is_refined = request.is_resumed and space.needs_refining(search.has_lost_sums)
     if is_refined:
         refine(space, search, leaf, count, kept)
@@ -173,9 +180,7 @@ def _tighten(search: Shortlist, least: Lanes, count: int) -> None:
     else:
         for first in range(0, lanes, LANES):
             if lanes > LANES:
-                least = splat(math.inf, reduced)
-                for at in range(first, count, lanes):
-                    least = minimum(load(reduced + at), least)
+                least = least_of(reduced, first, count, lanes)
             tops = minimum(top_halves(least), load(minima + first))
             store(minima + first, tops)
             store(keys + first, tops)
@@ -187,10 +192,33 @@ def _tighten(search: Shortlist, least: Lanes, count: int) -> None:
             search.limit, search.is_tight = limit, True
 
 
+@compiled
+def _thin_out_ties(search: Shortlist, ids: Int64s, leaf_count: int, count: int) -> int:
+    """Take rows off `search.rows` that tie with k others and have later ids, and return how many are left."""
+    rows, reduced, whole, least_ids = search.rows, search.reduced, leaf_count & -LANES, splat(MAX_ID, ids)
+    tie = reduced[rows[count // 2]]  # most often, that of a heap of equal points
+    for at in range(0, whole, LANES):
+        least_ids = minimum(where(load(reduced + at) == tie, load(ids + at), MAX_ID), least_ids)
+    has_tie = least_ids < MAX_ID
+    if count_bits(bits(has_tie)) < search.k:
+        return count
+    last_id = smallest(least_ids) if search.k == 1 else largest(where(has_tie, least_ids, 0))
+    search.limit = limit = min(search.limit, loosened(tie))
+    count = 0
+    for at in range(0, whole, LANES):
+        lanes = load(reduced + at)
+        is_beaten = (lanes == tie) & (last_id < load(ids + at))
+        count += append_places(rows + count, at, (lanes <= limit) ^ is_beaten)
+    for row in range(whole, leaf_count):
+        rows[count] = row
+        count += reduced[row] <= limit
+    return count
+
+
 @inlined
-def _pile_up(space: Space, search: Shortlist, leaf: Bytes) -> None:
-    """Add the rows that are within the limit."""
-    count, rows, reduced = rows_within(search, leaf), search.rows, search.reduced
+def _pile_up(space: Space, search: Shortlist, leaf: Bytes, count: int) -> None:
+    """Add the first `count` of `search.rows`."""
+    rows, reduced = search.rows, search.reduced
     added, added_ids, ids = _pile(search) + search.size, search.ids + search.size, ids_of(search.pager.layout, leaf)
     for i in range(count):
         added[i], added_ids[i] = reduced[rows[i]], ids[rows[i]]

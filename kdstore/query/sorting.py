@@ -156,13 +156,16 @@ def _sort_close_stretches(ranking: Ranking, count: int, k: int) -> None:
     if k <= _MOST_INSERTED:
         insertion_sort(distances, ids, count, k)
         return
+    is_sorted = True
     for stop in range(1, count + 1):
-        if stop == count or (ranking.step > 0 and not _are_close(keys[stop - 1], keys[stop], ranking.step)):
-            if min(stop, k) - start <= _MOST_INSERTED:
-                insertion_sort(distances + start, ids + start, stop - start, k - start)
-            else:
-                quicksort(ranking.sorter, distances + start, ids + start, stop - start)
-            start = stop
+        if stop < count and (ranking.step == 0 or _are_close(keys[stop - 1], keys[stop], ranking.step)):
+            is_sorted &= precedes(distances[stop - 1], ids[stop - 1], distances[stop], ids[stop])
+            continue
+        if not is_sorted and min(stop, k) - start <= _MOST_INSERTED:
+            insertion_sort(distances + start, ids + start, stop - start, k - start)
+        elif not is_sorted:
+            quicksort(ranking.sorter, distances + start, ids + start, stop - start)
+        start, is_sorted = stop, True
 
 
 @compiled

@@ -34,8 +34,8 @@ def _open(space: Space, search: Search, region: Region, frame: Frame, branch: By
             unread &= unread - 1
             first, axes = region.axes_to_read(space, search, frame, child)
             start = BODY_AT + first * axis_bytes
-            fetch_ahead(pager, frame.entries[child], 0, 1)
-            fetch_ahead(pager, frame.entries[child], start, start + min(axes, _MOST_AXES_AHEAD) * axis_bytes)
+            fetch_ahead(pager, frame.entries[child].page, 0, 1)
+            fetch_ahead(pager, frame.entries[child].page, start, start + min(axes, _MOST_AXES_AHEAD) * axis_bytes)
 
 
 @compiled

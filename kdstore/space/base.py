@@ -105,7 +105,7 @@ class Space(Struct):
         """Return the reduced distances to 16 points. The type of `point` is that of the arithmetic."""
         total = simd.splat(0, point)
         for axis in range(axes):
-            total = self.accumulate(total, simd.convert(simd.load(coordinates + axis * stride), point) - point[axis])
+            total = self.accumulate(total, point[axis] - simd.convert(simd.load(coordinates + axis * stride), point))
         return total
 
     def to_boxes(self, lows: Pointer, highs: Pointer, stride: int, axes: int, point: Pointer) -> Lanes:

@@ -1,6 +1,7 @@
 """Memory maps and small reads through the C library, where Python's own calls fall short."""
 
 import ctypes
+import itertools
 import mmap
 import os
 import weakref
@@ -18,6 +19,8 @@ _libc.lseek.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int]
 _libc.lseek.restype = ctypes.c_int64
 
 _LEAST_ROOM_TO_GROW_BYTES = 4 << 20
+
+_serials = itertools.count(1)
 
 
 def file_size(fd: int) -> int:
@@ -54,6 +57,7 @@ class Mapping:
         self.address = _checked(_libc.mmap(None, capacity, access, mmap.MAP_SHARED, fd, 0))
         weakref.finalize(self, _libc.munmap, self.address, self.capacity).atexit = False
         self.view = memoryview((ctypes.c_ubyte * self.capacity).from_address(self.address)).cast("B")
+        self.serial = next(_serials)  # unlike its address, no later map has it
         self._scans: set[object] = set()
         self._advise()
 

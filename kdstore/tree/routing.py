@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from kdstore.jit.compiling import compiled, kernel
+from kdstore.jit.compiling import compiled, inlined, kernel
 from kdstore.jit.gil import FEW_QUERIES, Gil, kernel_with_gil, let_go
 from kdstore.jit.memory import copy
 from kdstore.jit.structs import Float64s, Int64s, Struct
@@ -35,11 +35,18 @@ class Route(Struct):
     ids: Int64s
     has_ids: bool  # a query has none, and goes left on a tie
     order: Int64s
-    spare: Int64s
+    spare: Int64s  # after `route_to_leaves`, the leaf that each of `order` reaches
     stack: Int64s
     visits: Visits
     visited: int
     room: int  # for visits
+
+
+@inlined
+def _goes_left(route: Route, row: int, coordinate: float, value: float, split: Entry) -> bool:
+    if route.has_ids and coordinate == value:
+        return bool(route.ids[row] < split.tie)
+    return coordinate <= value
 
 
 @compiled
@@ -48,15 +55,13 @@ def _distribute(route: Route, entries: Entries, parent: int, start: int, stop: i
     order, spare, stack, width = route.order, route.spare, route.stack, route.width
     node, depth = entries[0].right, 0
     while True:
-        while node > 0 and start < stop:
+        while node > 0 and stop - start > 1:
             split = entries[node]
             coordinates, value = route.points + split.axis, split.value
             left, right = start, 0
             for i in range(start, stop):
                 row = order[i]
-                goes_left = coordinates[row * width] < value
-                if coordinates[row * width] == value:
-                    goes_left = not route.has_ids or route.ids[row] < split.tie
+                goes_left = _goes_left(route, row, coordinates[row * width], value, split)
                 order[left] = spare[right] = row
                 left += goes_left
                 right += not goes_left
@@ -66,6 +71,11 @@ def _distribute(route: Route, entries: Entries, parent: int, start: int, stop: i
                 depth += 2
             node, stop = split.left, left
         if start < stop:
+            row = order[start]
+            while node > 0:
+                split = entries[node]
+                goes_left = _goes_left(route, row, route.points[row * width + split.axis], split.value, split)
+                node = split.left if goes_left else split.right
             if route.visited == route.room:
                 raise DamagedPageError("it is reached by more than one path")
             visit = route.visits[route.visited]
@@ -93,6 +103,9 @@ def route_to_leaves(gil: Gil, pager: Pager, route: Route, count: int, reached: E
             for new in range(first, route.visited):
                 reached[new] = entries[route.visits[new].child]
         index += 1
+    for leaf in range(index):
+        for position in range(route.visits[leaf].start, route.visits[leaf].stop if reached[leaf].height == 0 else 0):
+            route.spare[position] = reached[leaf].page
     return index
 
 

@@ -1,8 +1,23 @@
 """Choosing splits: reorders records, axis by axis, into the parts of a new subtree."""
 
+import math
+
 from kdstore.errors import CorruptStoreError
 from kdstore.jit.compiling import compiled, inlined, kernel
 from kdstore.jit.memory import copy, view
+from kdstore.jit.simd import (
+    LANES,
+    bits,
+    count_bits,
+    first_lanes,
+    largest,
+    load,
+    maximum,
+    minimum,
+    smallest,
+    splat,
+    where,
+)
 from kdstore.jit.structs import Float64s, Int64s, Pointer, Struct
 from kdstore.pages.leaf import Transposed
 from kdstore.pages.page import Entries, Entry, LayoutView
@@ -14,6 +29,8 @@ EXACT_ROWS = 8192
 _SAMPLE_ROWS = 1024
 _ATTEMPTS = 16
 LEAST_SIDE_DIVISOR = 4  # a split that leaves under a quarter on one side is tried again, with another sample
+_LEAST_SHARE = 0.3  # of a side, when a split is moved; it leaves a sample room to err
+_LEAST_RUN = 8  # a shorter one costs searches less than the emptier leaves would
 # The sample that chooses an axis grows with the records and the dimensions, between these sizes.
 _LEAST_AXIS_SAMPLES, _MOST_AXIS_SAMPLES, _ROWS_AN_AXIS_SAMPLE = 24, 256, 128
 
@@ -48,6 +65,24 @@ def _widest_axis(coordinates: Pointer, stride: int, count: int, dim: int) -> int
     return widest
 
 
+@compiled
+def _between_values(values: Float64s, count: int, rank: int) -> float:
+    """Move a split out of a run of equal values, unless that is too uneven. Searches then find the run on one side."""
+    value, lower, upper = values[rank], splat(-math.inf, values), splat(math.inf, values)
+    below = above = 0
+    for at in range(0, count, LANES):
+        lanes, valid = load(values + at), first_lanes(count - at)
+        is_below, is_above = (lanes < value) & valid, (value < lanes) & valid
+        below, above = below + count_bits(bits(is_below)), above + count_bits(bits(is_above))
+        lower, upper = where(is_below, maximum(lower, lanes), lower), where(is_above, minimum(upper, lanes), upper)
+    before, after, left = largest(lower), value, below
+    if rank - below > count - above - rank:
+        before, after, left = value, smallest(upper), count - above
+    middle = before / 2 + after / 2
+    is_worth_it = count - below - above >= _LEAST_RUN and min(left, count - left) >= _LEAST_SHARE * count
+    return float(middle if is_worth_it and before < middle < after else value)
+
+
 @inlined
 def _split(
     space: Space,
@@ -76,14 +111,17 @@ def _split(
                 row = _scattered(attempt * samples + i, count)
                 values[i], ids[i] = along[row], row_ids[row]
         select(sorter, values, ids, samples, rank)
-        choose_sides(sorter, along, row_ids, count, values[rank], ids[rank])
+        value, tie = values[rank], ids[rank]
+        if attempt == 0 and values[rank - 1] == value:
+            value = _between_values(values, samples, rank)
+        choose_sides(sorter, along, row_ids, count, value, tie)
         for other in range(layout.tree_dim):
             move_to_sides(sorter, coordinates + other * rows.stride, count)
         if rows.columns:
             move_to_sides(sorter, rows.origins + start, count)
         left = move_to_sides(sorter, row_ids, count)
         if LEAST_SIDE_DIVISOR * min(left, count - left) >= count:
-            right.count, right.axis, right.value, right.tie = count - left, axis, values[rank], ids[rank]
+            right.count, right.axis, right.value, right.tie = count - left, axis, value, tie
             return
     raise CorruptStoreError("stored records repeat an id or have no position")
 
