@@ -8,7 +8,7 @@ from kdstore.axes import named_axes, store_order
 from kdstore.errors import InvalidInputError
 from kdstore.extras import needing
 from kdstore.inputs.arguments import as_choice, as_count, show
-from kdstore.inputs.arrays import as_array, column_names, require_no_unit
+from kdstore.inputs.arrays import as_array, column_names, names_in_each, require_no_unit
 from kdstore.results import Array, Batch, Floats, Ints, Neighbors
 from kdstore.store.reads import Reads
 from kdstore.store.store import Store
@@ -92,8 +92,9 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
     def _validate(self, X: Any, **options: Any) -> Any:
         """Refuse quantities first, since scikit-learn's validation drops their units."""
         require_no_unit(X, "X")
-        if isinstance(X, (list, tuple)):
-            as_array(X, "X", "fiub")  # refuses a unit on a row or a number
+        # Converting a list refuses a unit on a row or a number. If it is not all numbers, scikit-learn says so.
+        if isinstance(X, (list, tuple)) and (array := as_array(X, "X", "fiub")).dtype.kind in "fiub":
+            X = array
         return validate_data(self, X, **options)
 
     def _fill(self, X: Array, given: Any, labels: Any = None) -> None:
@@ -316,7 +317,7 @@ def _names_in(X: Any) -> tuple[Any, ...]:
     """Return the names of the columns of a frame, or of a list of named rows."""
     if not isinstance(X, (list, tuple)):
         return tuple(column_names(X, is_one_row=False))
-    names = {tuple(column_names(row, is_one_row=True)) for row in X}
+    names = set(names_in_each(X))
     if len(names) > 1 and any(any(named_axes(each)) for each in names):
         raise InvalidInputError("the rows of X do not all name their coordinates alike: give them in one order")
     return names.pop() if len(names) == 1 else ()

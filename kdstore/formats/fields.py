@@ -9,10 +9,11 @@ import numpy as np
 
 from kdstore.axes import GLOBE
 from kdstore.errors import InvalidInputError
-from kdstore.formats.table import Column
+from kdstore.formats.table import FileColumn
+from kdstore.inputs import limits
 from kdstore.inputs.labels import MAX_LABEL_BYTES
 from kdstore.results import Array, Floats, Ints, Label
-from kdstore.space.base import GREATEST_COORDINATE
+from kdstore.space import NAMED, Space
 from kdstore.space.geo import Geo
 from kdstore.storage.keys import MAX_ID
 
@@ -24,7 +25,7 @@ _WHOLE_NUMBER = re.compile(r"\s*([0-9]{1,30})([.,]0*)?\s*")
 _GROUPED_THOUSANDS = re.compile(r"\s*[+-]?[1-9][0-9]{0,2},[0-9]{3}\s*")
 
 
-def values(column: Column) -> list[Any]:
+def values(column: FileColumn) -> list[Any]:
     """Return a column as Python's own values."""
     return column if isinstance(column, list) else list(column.tolist())
 
@@ -48,7 +49,7 @@ def looks_numeric(text: str) -> bool:
     return any(parse_number(text, decimal) is not None for decimal in ".,")
 
 
-def decimal_mark(columns: Iterable[Column], geo: bool) -> str:
+def decimal_mark(columns: Iterable[FileColumn], geo: bool) -> str:
     """Find the decimal mark of text columns, where their fields leave no doubt."""
     texts = [text for column in columns for text in column[:1000]]
     commas = [text for text in texts if "," in text and looks_numeric(text)]
@@ -62,7 +63,7 @@ def decimal_mark(columns: Iterable[Column], geo: bool) -> str:
     return ","
 
 
-def to_numbers(column: Column, decimal: str | None, complain: Complain) -> Array:
+def to_numbers(column: FileColumn, decimal: str | None, complain: Complain) -> Array:
     """Convert a column to numbers. `decimal` is None unless every field is text."""
     if isinstance(column, np.ndarray) and column.dtype.kind in "fiu":
         return column
@@ -88,32 +89,28 @@ def _not_a_number(field: object, decimal: str | None) -> str:
     return f"{show(field)} is not a number"
 
 
-def unfit(points: Array, dtype: str, geo: bool) -> Iterator[tuple[int, int, str]]:
+def unfit(points: Array, dtype: str, metric: str | float) -> Iterator[tuple[int, int, str]]:
     """Yield the row, axis and fault of each coordinate that a store would refuse, or would alter unasked."""
-    tests: list[tuple[Array, str]] = []
-    if points.dtype.kind == "f":
-        tests.append((np.isfinite(points), "is not finite"))
-    elif points.dtype.itemsize == 8:
-        tests.append(((points <= 2**53) & (points >= -(2**53)), "is too large to keep exactly"))
-    if geo:
-        lows, highs = Geo().limits()
-        is_in_range = (points >= lows) & (points <= highs)
-        for axis, name in enumerate(GLOBE):
-            problem = f"is not a {name}, {lows[axis]:g} to {highs[axis]:g}"
-            tests.append((is_in_range | (np.arange(len(GLOBE)) != axis), problem))
-    elif points.dtype == np.float64:
-        tests.append((np.abs(points) <= GREATEST_COORDINATE, f"is beyond ±{GREATEST_COORDINATE:g}"))
-    if dtype == "float32" and points.dtype == np.float64:
-        tests.append((np.abs(points) <= np.finfo(np.float32).max, "is too large for float32"))
-    if dtype == "uint8" and points.dtype != np.uint8:
-        tests.append((points == np.clip(np.floor(points), 0, 255), "is not a whole number from 0 to 255"))
-    for passed, problem in tests:
-        if not passed.all():
-            for row, axis in np.argwhere(~passed).tolist():
-                yield row, axis, f"{show(points[row, axis])} {problem}"
+    if points.dtype.kind != "f" and points.dtype.itemsize == 8:
+        for row, axis in np.argwhere((points > 2**53) | (points < -(2**53))).tolist():
+            yield row, axis, f"{show(points[row, axis])} is too large to keep exactly"
+    space = NAMED.get(str(metric), Space)()
+    for rule, is_kept in limits.judge(points, space, np.dtype(dtype)):
+        for row, axis in np.argwhere(~is_kept).tolist():
+            yield row, axis, f"{show(points[row, axis])} {_breach(rule, space, dtype, axis)}"
 
 
-def to_ids(column: Column, complain: Complain) -> Ints:
+def _breach(rule: limits.Rule, space: Space, dtype: str, axis: int) -> str:
+    """Say how a coordinate on this axis breaks the rule."""
+    if rule is not limits.Rule.IN_RANGE:
+        return "is not finite" if rule is limits.Rule.FINITE else "is not a whole number from 0 to 255"
+    lows, highs = space.limits()
+    if isinstance(space, Geo):
+        return f"is not a {GLOBE[axis]}, {lows[axis]:g} to {highs[axis]:g}"
+    return "is too large for float32" if dtype == "float32" else f"is beyond ±{max(highs):g}"
+
+
+def to_ids(column: FileColumn, complain: Complain) -> Ints:
     if isinstance(column, np.ndarray) and column.dtype.kind == "i" and (column >= 0).all():
         return column.astype(np.int64)
     ids = []
@@ -136,7 +133,7 @@ def _whole(field: object) -> int | None:
     return field if type(field) is int else None
 
 
-def label_type(column: Column, text: bool) -> str | None:
+def label_type(column: FileColumn, text: bool) -> str | None:
     """Choose the type of a column's labels. Text makes int labels only if that loses nothing, so 00501 stays text."""
     present = [field for field in values(column) if field not in (None, "")]
     if not present:
@@ -146,7 +143,7 @@ def label_type(column: Column, text: bool) -> str | None:
     return "str" if isinstance(present[0], str) else "int"
 
 
-def to_labels(column: Column, kind: str | None, text: bool, complain: Complain) -> Sequence[Label | None]:
+def to_labels(column: FileColumn, kind: str | None, text: bool, complain: Complain) -> Sequence[Label | None]:
     labels: list[Label | None] = []
     for position, field in enumerate(values(column)):
         label: Label | None = None

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from kdstore.errors import InvalidInputError
 from kdstore.formats.columns import choose_roles
 from kdstore.formats.rows import Shape, record_columns
-from kdstore.formats.table import Chunk, Column, ReadOptions, Table, chunk_rows
+from kdstore.formats.table import Chunk, FileColumn, ReadOptions, Table, chunk_rows
 from kdstore.formats.writers import to_arrow
 from kdstore.results import Batch
 
@@ -69,7 +69,7 @@ def _chunk(batch: Any, exact: int | None, start: int) -> Chunk:
     return Chunk(range(start, start + len(batch)), lambda at: _column(batch.column(at)), payloads=payloads)
 
 
-def _column(array: Any) -> Column:
+def _column(array: Any) -> FileColumn:
     if _is_numbers(array):
         return np.asarray(array)
     if pa.types.is_fixed_size_list(array.type) or pa.types.is_list(array.type) or pa.types.is_large_list(array.type):

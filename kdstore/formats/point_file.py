@@ -171,7 +171,7 @@ class PointFile(AbstractContextManager["PointFile"]):
         if points.shape[1] != self.dim:
             raise InvalidInputError(f"the vectors from row {chunk.rows[0]} on are not all {self.dim} numbers")
         column_of_axis = np.repeat(roles.coords, self._widths)
-        for position, axis, problem in fields.unfit(points, self.dtype, self.metric == "geo"):
+        for position, axis, problem in fields.unfit(points, self.dtype, self.metric):
             complain(column_of_axis[axis])(position, problem + self._range_hint)
         if text and len(points) and self._ends_in_total(chunk, points):
             complain(roles.coords[0])(len(points) - 1, "it is the total of the rows above, not a point")

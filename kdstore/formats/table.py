@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from kdstore.results import Array
 
-Column = list[Any] | Array
+FileColumn = list[Any] | Array
 ColumnName = str | int
 """A column's name, or its number counted from 1."""
 
@@ -46,7 +46,7 @@ class Chunk:
     """Holds some rows of a table. Columns are fetched on demand, as decoding one may be dear."""
 
     rows: Sequence[int]
-    column: Callable[[int], Column]
+    column: Callable[[int], FileColumn]
     matrix: Array | None = None  # every column at once, where that is how the file holds them
     payloads: list[Any] | None = None  # whole payloads, where the file has them and they are wanted
     faults: Sequence[RowFault] = ()  # rows that could not be split into columns

@@ -7,25 +7,21 @@ import math
 import operator
 import reprlib
 from collections.abc import Iterable, Mapping, Set
-from itertools import cycle
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kdstore import axes
 from kdstore.errors import InvalidInputError
-from kdstore.inputs import arrays
+from kdstore.inputs import arrays, limits
 from kdstore.inputs.arrays import as_array
 from kdstore.results import Array, Floats, Groups, Ints, Neighbors, OnProgress, ignore_progress
-from kdstore.space.base import GREATEST_COORDINATE
 from kdstore.storage.keys import MAX_ID
 from kdstore.storage.layout import Layout
 
 FLOAT64 = np.dtype(np.float64)
 FEW_IDS = 64  # so many records are fetched in one kernel
-_FEW_NUMBERS = 64
 _BOOLS = bool, np.bool_
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class Corners(NamedTuple):
@@ -123,7 +119,7 @@ def as_matrix(values: Any, layout: Layout, what: str, first_row: int = 0) -> tup
 
 def as_queries(values: Any, layout: Layout, what: str = "query") -> tuple[Floats, bool]:
     queries, is_single = _as_floats(values, layout, what)
-    _require_in_range(queries, layout, what, 0, GREATEST_COORDINATE)
+    _require_in_range(queries, layout, what, 0, FLOAT64)
     layout.space.wrap(queries)
     return queries, is_single
 
@@ -132,30 +128,19 @@ def as_points(values: Any, layout: Layout, first_row: int = 0) -> tuple[Array, b
     """Return points to store, as the store's dtype, and whether they were given as one."""
     array, is_single = as_matrix(values, layout, "point", first_row)
     array = np.array(array, np.float64 if layout.space.wraps else None, order="C")
-    greatest = _FLOAT32_MAX if layout.dtype == np.float32 else GREATEST_COORDINATE
-    _require_in_range(array, layout, "point", first_row, greatest)
-    if layout.dtype == np.uint8 and array.dtype != np.uint8:
-        is_byte = (array >= 0) & (array <= 255) & (array % 1 == 0)
-        refuse_unless(is_byte, array, "point", "a uint8 store holds whole numbers from 0 to 255", first_row)
+    _require_in_range(array, layout, "point", first_row, layout.dtype)
     layout.space.wrap(array)
     return np.ascontiguousarray(array, layout.dtype), is_single
 
 
-def _require_in_range(array: Array, layout: Layout, what: str, first_row: int, greatest: float) -> None:
-    lows, highs = layout.space.limits(greatest)
-    if array.size > _FEW_NUMBERS:
-        parts = zip(lows, array.T if len(lows) > 1 else [array], highs, strict=True)
-        is_clear = all(low <= float(part.min()) and float(part.max()) <= high for low, part, high in parts)
-    elif highs == [greatest]:
-        # For so few, Python takes less time than one call of NumPy's.
-        is_clear = math.hypot(*array.ravel().tolist()) <= greatest
-    else:
-        values = array.ravel().tolist()
-        is_clear = all(map(operator.le, cycle(lows), values)) and all(map(operator.le, values, cycle(highs)))
-    if not is_clear:
-        refuse_unless(np.isfinite(array), array, what, "coordinates must be finite", first_row)
-        rule = layout.space.rule_on_limits.format(greatest=greatest)
-        refuse_unless((np.array(lows) <= array) & (array <= np.array(highs)), array, what, rule, first_row)
+def _require_in_range(array: Array, layout: Layout, what: str, first_row: int, dtype: np.dtype[Any]) -> None:
+    for rule, is_kept in limits.judge(array, layout.space, dtype):
+        words = {
+            limits.Rule.FINITE: "coordinates must be finite",
+            limits.Rule.IN_RANGE: layout.space.rule_on_limits.format(greatest=limits.greatest_in(dtype)),
+            limits.Rule.BYTE: "a uint8 store holds whole numbers from 0 to 255",
+        }
+        refuse_unless(is_kept, array, what, words[rule], first_row)
 
 
 def as_boxes(lo: Any, hi: Any, layout: Layout) -> Corners:
@@ -307,10 +292,8 @@ def _as_floats(values: Any, layout: Layout, what: str) -> tuple[Floats, bool]:
 
 
 def _order_in_each(rows: Any, layout: Layout) -> Ints:
-    """Return the order of the axes in each of a list's rows, or once for all if they are named tuples of one type."""
-    if isinstance(rows[0], tuple) and len({*map(type, rows)}) == 1:
-        rows = rows[:1]
-    names = [tuple(arrays.column_names(row, True) or range(layout.dim)) for row in rows]
+    """Return the order of the axes in each of a list's rows, or once for all."""
+    names = [each or tuple(range(layout.dim)) for each in arrays.names_in_each(rows)]
     orders = {each: axes.store_order(each, layout.dim, layout.metric == "geo") for each in set(names)}
     return np.array([orders[each] for each in names])
 

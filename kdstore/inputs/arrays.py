@@ -98,6 +98,13 @@ def column_names(values: Any, is_one_row: bool) -> Sequence[Any]:
     return list(values.names) if hasattr(type(values), "levels") else ()  # a pandas MultiIndex
 
 
+def names_in_each(rows: Sequence[Any]) -> list[tuple[Any, ...]]:
+    """Return the names of the coordinates in each of a list's rows, or once for all if they are tuples of one type."""
+    if rows and isinstance(rows[0], tuple) and len({*map(type, rows)}) == 1:
+        rows = rows[:1]
+    return [tuple(column_names(row, is_one_row=True)) for row in rows]
+
+
 def is_sliceable(values: Any, dim: int) -> bool:
     """Return whether these are points that can be read a part at a time. Dask would compute each part afresh."""
     if field_names(values):

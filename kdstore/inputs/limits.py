@@ -1,0 +1,49 @@
+"""Which coordinates a store takes. Calls and files are held to the same rules, and each has its own words for them."""
+
+import math
+import operator
+from enum import Enum, auto
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+
+from kdstore.results import Array
+from kdstore.space.base import GREATEST_COORDINATE, Space
+
+_FEW_NUMBERS = 64
+_FLOAT32, _UINT8 = np.dtype(np.float32), np.dtype(np.uint8)
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class Rule(Enum):
+    FINITE = auto()
+    IN_RANGE = auto()
+    BYTE = auto()
+
+
+def greatest_in(dtype: np.dtype[Any]) -> float:
+    """Return the greatest coordinate that any space allows in this dtype."""
+    return _FLOAT32_MAX if dtype == _FLOAT32 else GREATEST_COORDINATE
+
+
+def judge(points: Array, space: Space, dtype: np.dtype[Any]) -> list[tuple[Rule, Array]]:
+    """Return the rules that points for this dtype may break, each with a mask of the coordinates that keep it."""
+    greatest, verdicts = greatest_in(dtype), []
+    lows, highs = space.limits(greatest)
+    if points.size > _FEW_NUMBERS:
+        parts = zip(lows, points.T if len(lows) > 1 else [points], highs, strict=True)
+        is_clear = all(low <= float(part.min()) and float(part.max()) <= high for low, part, high in parts)
+    elif highs == [greatest]:
+        # For so few, Python takes less time than one call of NumPy's.
+        is_clear = math.hypot(*points.ravel().tolist()) <= greatest
+    else:
+        values = points.ravel().tolist()
+        is_clear = all(map(operator.le, cycle(lows), values)) and all(map(operator.le, values, cycle(highs)))
+    if not is_clear:
+        verdicts.append((Rule.FINITE, np.isfinite(points)))
+        verdicts.append((Rule.IN_RANGE, (np.array(lows) <= points) & (points <= np.array(highs))))
+    if dtype == _UINT8 and points.dtype != _UINT8:
+        with np.errstate(invalid="ignore"):  # infinity has no remainder
+            verdicts.append((Rule.BYTE, (points >= 0) & (points <= 255) & (points % 1 == 0)))
+    return verdicts
