@@ -52,7 +52,7 @@ ACCESSES = {
     "clear": (lambda values, at: clear(values + at, 4), 4),
     "load": (lambda values, at: simd.smallest(simd.load(values + at)), 16),
     "store": (lambda values, at: simd.store(values + at, simd.splat(1, values)), 16),
-    "append": (lambda values, at: compress.append(values + at, simd.splat(1, values), simd.mask_of(-1)), 16),
+    "append": (lambda values, at: compress.append(values + at, simd.splat(1, values), -1), 16),
 }
 
 

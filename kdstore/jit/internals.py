@@ -55,6 +55,14 @@ class Code:
         declared = ir.FunctionType(result, [value.type for value in values])
         return self.builder.call(cgutils.get_or_insert_function(self.builder.module, declared, name), values)
 
+    def instruction(self, text: str, constraints: str, value: Any) -> Any:
+        """Emit one instruction that makes a word of a value, where LLVM would choose worse ones."""
+        binding.initialize_native_asmparser()
+        call = self.builder.asm(ir.FunctionType(WORD, [value.type]), text, constraints, [value], side_effect=False)
+        call.attributes.add("readnone")
+        call.attributes.add("nounwind")
+        return call
+
     def call_fragment(self, fragment: Any, values: Any, clean_up: Callable[[], None] = lambda: None) -> Any:
         """Call a compiled function. What `clean_up` emits runs after it, even if it raises."""
         context, builder, signature = self.context, self.builder, fragment.signature

@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import models, register_model
 
-from kdstore.jit.internals import FALSE, INT32, WORD, Code, Emit, emit_calls, primitive, target, type_calls
+from kdstore.jit.internals import FALSE, INT32, WORD, Code, Emit, Rule, emit_calls, primitive, target, type_calls
 from kdstore.jit.memory import checked, size_of
 from kdstore.jit.shield import shielded
 
@@ -36,9 +36,10 @@ Operation = Callable[[Code, Any, Any, Any], Any]
 
 
 class LanesType(types.Type):  # type: ignore[misc]
-    def __init__(self, item: Any) -> None:
-        self.item = item
-        super().__init__(f"Lanes_{item}")
+    def __init__(self, item: Any, compared_bits: int = 0) -> None:
+        """A mask remembers the width of the items that were compared, since most processors keep it that wide."""
+        self.item, self.compared_bits = item, compared_bits
+        super().__init__(f"Lanes_{item}_{compared_bits}")
 
 
 @register_model(LanesType)
@@ -62,7 +63,7 @@ def shuffle(code: Code, left: Any, right: Any, indexes: Any) -> Any:
     return code.builder.shuffle_vector(left, right, ir.Constant(ir.VectorType(INT32, len(indexes)), indexes))
 
 
-def spread(code: Code, value: Any, given: Any, lanes: LanesType) -> Any:
+def _spread(code: Code, value: Any, given: Any, lanes: LanesType) -> Any:
     if isinstance(given, LanesType):
         return value
     vector = ir.Constant(code.llvm_type(lanes), ir.Undefined)
@@ -80,7 +81,7 @@ def _lane_by_lane(operation: Operation) -> Emit:
     def emit(code: Code, left: Any, right: Any) -> Any:
         given = code.given[-2:]
         lanes = _lanes_among(*given)
-        return operation(code, lanes.item, spread(code, left, given[0], lanes), spread(code, right, given[1], lanes))
+        return operation(code, lanes.item, _spread(code, left, given[0], lanes), _spread(code, right, given[1], lanes))
 
     return emit
 
@@ -89,8 +90,8 @@ def _is_float(item: Any) -> bool:
     return isinstance(item, types.Float)
 
 
-def _define(function: Any, operation: Operation, result: Any = None) -> None:
-    type_calls(function, lambda *given: _lanes_among(*given) and (result or _lanes_among(*given)))
+def _define(function: Any, operation: Operation, result: Rule = lambda lanes: lanes) -> None:
+    type_calls(function, lambda *given: _lanes_among(*given) and result(_lanes_among(*given)))
     for operands in ((LanesType, LanesType), (LanesType, types.Number), (types.Number, LanesType)):
         emit_calls(function, _lane_by_lane(operation), *operands)
 
@@ -113,18 +114,18 @@ for _name in ("add", "sub", "mul", "and_", "or_", "xor"):
     _define(getattr(operator, _name), partial(_calculate, _name))
 _define(operator.lshift, partial(_calculate, "shl"))
 for _function, _name in ((operator.lt, "<"), (operator.le, "<="), (operator.eq, "==")):
-    _define(_function, partial(_compare, _name), _MASK)
+    _define(_function, partial(_compare, _name), lambda lanes: LanesType(types.boolean, lanes.item.bitwidth))
 
 
 def _reduction(symbol: str) -> Any:
     @primitive(lambda lanes: lanes.item)
-    def reduce(code: Code, lanes: Any) -> Any:
+    def fold(code: Code, lanes: Any) -> Any:
         while (half := lanes.type.count // 2) > 0:
             low, high = (shuffle(code, lanes, lanes, range(at, at + half)) for at in (0, half))
             lanes = _choose(symbol, code, code.result, low, high)
         return code.builder.extract_element(lanes, INT32(0))
 
-    return reduce
+    return fold
 
 
 _on_lanes = primitive(_lanes_among)
@@ -158,7 +159,7 @@ def store(code: Code, pointer: Any, lanes: Any) -> None:
 @primitive(lambda value, pointer: LanesType(pointer.item))
 def splat(code: Code, value: Any, pointer: Any) -> Any:
     """Put `value` in every lane, as the type that `pointer` is to."""
-    return spread(code, value, code.given[0], code.result)
+    return _spread(code, value, code.given[0], code.result)
 
 
 @primitive(lambda lanes, pointer: LanesType(pointer.item))
@@ -205,13 +206,21 @@ def exchange(code: Code, lanes: Any, partner: Any) -> Any:
 @primitive(lambda start: _INT32_LANES)
 def counting(code: Code, start: Any) -> Any:
     """Return start, start + 1, ... as int32."""
-    return code.builder.add(spread(code, start, code.given[0], _INT32_LANES), _STEPS)
+    return code.builder.add(_spread(code, start, code.given[0], _INT32_LANES), _STEPS)
 
 
 @primitive(lambda mask: types.int64)
 def bits(code: Code, mask: Any) -> Any:
     """Turn a mask into a number, with bit i for lane i."""
-    return code.builder.zext(code.builder.bitcast(mask, ir.IntType(mask.type.count)), WORD)
+    builder = code.builder
+    if INSTRUCTION_SET != "AVX2" or code.given[0].compared_bits != 64:
+        return builder.zext(builder.bitcast(mask, ir.IntType(LANES)), WORD)
+    # LLVM would pack the four registers into one, which takes three times as long as reading each one's signs.
+    wide, number = builder.sext(mask, ir.VectorType(WORD, LANES)), WORD(0)
+    for at in range(0, LANES, 4):
+        signs = code.instruction("vmovmskpd $1, ${0:k}", "=r,x", shuffle(code, wide, wide, range(at, at + 4)))
+        number = builder.add(number, builder.shl(signs, WORD(at)))
+    return number
 
 
 @primitive(lambda number: _MASK(types.int64))
@@ -222,7 +231,14 @@ def mask_of(code: Code, number: Any) -> Any:
 @primitive(lambda count: _MASK)
 def first_lanes(code: Code, count: Any) -> Any:
     """Return a mask of the first `count` lanes, or of all."""
-    return code.builder.icmp_signed("<", _STEPS, spread(code, count, code.given[0], _INT32_LANES))
+    return code.builder.icmp_signed("<", _STEPS, _spread(code, count, code.given[0], _INT32_LANES))
+
+
+@primitive(lambda count: types.int64(types.int64))
+def first_bits(code: Code, count: Any) -> Any:
+    """Return `bits(first_lanes(count))`, without a vector. The count must not be negative."""
+    count = code.call("llvm.umin.i64", WORD, count, WORD(LANES))
+    return code.builder.sub(code.builder.shl(WORD(1), count), WORD(1))
 
 
 _on_a_word = primitive(lambda number: types.int64(types.int64))

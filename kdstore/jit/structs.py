@@ -34,6 +34,7 @@ Int16 = Annotated[int, np.int16]
 Int32 = Annotated[int, np.int32]
 Lanes = Any  # a vector: see `simd`
 
+_HUGE_PAGE = 2 << 20
 # An array object and a ctypes object both begin with their data pointer.
 DATA_AT = object.__basicsize__
 # All of memory from its second word on, so that reading that pointer is one subscript.
@@ -152,7 +153,17 @@ def bytes_at(address: int, size: int) -> memoryview:
     return _bytes[start : start + size]
 
 
-def aligned(count: int, dtype: type = np.float64) -> np.ndarray[Any, Any]:
-    """Return an empty array of 8-byte numbers that starts on a cache line."""
-    array: np.ndarray[Any, Any] = np.empty(count + 8, dtype)
-    return array[-address_of(array) % 64 // 8 :][:count]
+def aligned(count: int, dtype: type = np.float64, step: int = 64) -> np.ndarray[Any, Any]:
+    """Return an empty array of 8-byte numbers that starts on a cache line, or on another multiple of `step` bytes."""
+    array: np.ndarray[Any, Any] = np.empty(count + step // 8, dtype)
+    return array[-address_of(array) % step // 8 :][:count]
+
+
+def quick_to_fill(count: int, dtype: type = np.float64) -> np.ndarray[Any, Any]:
+    """Return an empty array of 8-byte numbers. A large one lies in whole huge pages, if NumPy can have them.
+
+    Faulting small pages in would take a fifth of a batch's time. NumPy asks for huge ones from 4 MiB on.
+    """
+    if 8 * count < _HUGE_PAGE // 2:
+        return np.empty(count, dtype)
+    return aligned(count + -count % (_HUGE_PAGE // 8), dtype, _HUGE_PAGE)[:count]

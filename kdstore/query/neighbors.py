@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from kdstore.jit.structs import quick_to_fill
 from kdstore.query import sweep
 from kdstore.query.bins import QueueFullError
 from kdstore.query.nearest import find_nearest
@@ -25,7 +26,8 @@ _VOTES_AT_A_TIME = 2**19
 
 def nearest(scope: Scope, points: Floats, k: int, max_distance: float = math.inf, max_checks: int = EXACT) -> Neighbors:
     require_room(16 * k * max(1, len(points)), "ask for fewer queries at a time, or stream with iter_nearest")
-    result = Neighbors(np.empty((len(points), k)), np.empty((len(points), k), np.int64))
+    size = len(points) * k
+    result = Neighbors(quick_to_fill(size).reshape(-1, k), quick_to_fill(size, np.int64).reshape(-1, k))
     request = Request(points, *result, k, max_distance, max_checks)
 
     def answer(task: Task) -> None:

@@ -3,8 +3,8 @@
 from kdstore.errors import InvalidInputError
 from kdstore.jit.compress import append_places
 from kdstore.jit.memory import prefetch
-from kdstore.jit.simd import LANES, bits, convert, first_lanes, load, lowest_bit, maximum, splat
-from kdstore.jit.structs import Bytes, Float64s, Lanes, Struct, out_of_line
+from kdstore.jit.simd import LANES, bits, convert, first_bits, load, lowest_bit, maximum, splat
+from kdstore.jit.structs import Bytes, Float64s, Struct, out_of_line
 from kdstore.pages.page import head_of
 from kdstore.query.search import (
     Frame,
@@ -62,6 +62,7 @@ class Balls(Region):
 
     def choose(self, space: Space, search: Search, query: int, upcoming: int) -> None:
         prefetch(self.centres + upcoming * space.dim)
+        prefetch(self.radii + upcoming)
         set_point(space, search, self.centres + query * space.dim)
         radius = self.radii[query]
         if radius != self.radius:
@@ -114,7 +115,8 @@ class Balls(Region):
             return
         rows, reduced = search.rows, search.reduced
         for i in range(count):
-            distances[i] = space.to_distance(reduced[rows[i]])
+            distances[i] = reduced[rows[i]]
+        space.to_distances(distances, count)
 
 
 class Boxes(Region):
@@ -133,19 +135,19 @@ class Boxes(Region):
             if not self.lower[axis] <= self.upper[axis]:
                 raise InvalidInputError("a box is out of order")  # only a single call brings one
 
-    def overlaps(self, boxes: Box, at: int, first: int, axes: int) -> Lanes:
-        """Return a mask of 16 boxes that meet this one; with their corners swapped, of those that lie inside it."""
+    def overlaps(self, boxes: Box, at: int, first: int, axes: int) -> int:
+        """Return a bit for each of 16 boxes that meets this one; with their corners swapped, that lies inside it."""
         (lows, highs, stride), lower, upper, outside = boxes, self.lower, self.upper, splat(0, self.lower)
         for axis in range(first, first + axes):
             above = convert(load(lows + at + axis * stride), lower) - upper[axis]
             below = lower[axis] - convert(load(highs + at + axis * stride), lower)
             outside = maximum(outside, maximum(above, below))
-        return outside <= 0
+        return int(bits(outside <= 0))
 
     def children(self, boxes: Box, size: int, dim: int) -> int:
         found = 0
         for at in range(0, size, LANES):
-            found |= bits(self.overlaps(boxes, at, 0, dim) & first_lanes(size - at)) << at
+            found |= (self.overlaps(boxes, at, 0, dim) & first_bits(size - at)) << at
         return found
 
     def meets(self, space: Space, search: Search, branch: Bytes) -> int:
@@ -168,7 +170,7 @@ class Boxes(Region):
     def rows_inside(self, space: Space, search: Search, leaf: Bytes, first: int, axes: int) -> int:
         points, count, rows, found = points_of(space, leaf), head_of(leaf).count, search.rows, 0
         for at in range(0, count, LANES):
-            found += append_places(rows + found, at, self.overlaps(points, at, first, axes) & first_lanes(count - at))
+            found += append_places(rows + found, at, self.overlaps(points, at, first, axes) & first_bits(count - at))
         return found
 
     def select(self, space: Space, search: Search, leaf: Bytes, first: int, axes: int) -> int:

@@ -169,12 +169,12 @@ def measure_children(space: Space, search: Search, branch: Bytes, gaps: Float64s
             start = first * stride + at
             lanes = space.to_boxes(lows + start, highs + start, stride, axes, search.point + first)
         store(gaps + at, lanes)
-        within |= bits((lanes <= limit) & first_lanes(size - at)) << at
+        within |= bits(lanes <= limit) << at
     if search.may_lose_sums and space.mend_boxes((lows, highs, stride), search.point, gaps, size, limit):
         within = 0
         for at in range(0, size, LANES):
-            within |= bits((load(gaps + at) <= limit) & first_lanes(size - at)) << at
-    return within
+            within |= bits(load(gaps + at) <= limit) << at
+    return int(within & ~(-2 << size - 1))
 
 
 @inlined
@@ -223,7 +223,7 @@ def rows_within(search: Search, leaf: Bytes, least: Lanes) -> int:
     lanes = bits(least <= limit)
     if count_bits(lanes) > _FEW_LANES:
         for at in range(0, count, LANES):
-            found += append_places(rows + found, at, load(reduced + at) <= limit)
+            found += append_places(rows + found, at, bits(load(reduced + at) <= limit))
         return found
     while lanes:
         for at in range(0, count, LANES):

@@ -16,10 +16,9 @@ from kdstore.jit.simd import (
     LANES,
     bits,
     count_bits,
-    first_lanes,
+    first_bits,
     largest,
     load,
-    mask_of,
     minimum,
     smallest,
     splat,
@@ -40,7 +39,8 @@ EXACT = 0  # in place of `max_checks`
 
 _MOST_LANES = 64
 _MOST_K_BY_LANES = 42  # of L lanes, the k-th least lets L ln(L / (L - k)) rows through, so a third are to spare
-_LEAST_TOP, _INFINITE_TOP = 1 << 20, 0x7FF << 20  # halves of floats: subnormal ones are slow to compute with
+# Top halves of floats. Below 2**-960, a step is less than what `loosened` adds for underflow.
+_LEAST_TOP, _GREATEST_TOP = 1023 - 960 << 20, (0x7FF << 20) - 3
 _CHECKS_A_CUT = 2000  # cutting the pile back costs a small share of comparing this many points
 
 
@@ -186,8 +186,9 @@ def _tighten(search: Shortlist, least: Lanes, count: int) -> None:
             store(keys + first, tops)
         sort_keys(keys, lanes)
         top = keys[search.k - 1]
-    if top < _INFINITE_TOP:
-        limit = loosened(np.int64(max(top + 1, _LEAST_TOP) << 32).view(np.float64))
+    if top <= _GREATEST_TOP:
+        # One step up passes the bottom half, and another all that `loosened` would add.
+        limit = np.int64(max(top + 2, _LEAST_TOP) << 32).view(np.float64)
         if limit < search.limit:
             search.limit, search.is_tight = limit, True
 
@@ -208,7 +209,7 @@ def _thin_out_ties(search: Shortlist, ids: Int64s, leaf_count: int, count: int) 
     for at in range(0, whole, LANES):
         lanes = load(reduced + at)
         is_beaten = (lanes == tie) & (last_id < load(ids + at))
-        count += append_places(rows + count, at, (lanes <= limit) ^ is_beaten)
+        count += append_places(rows + count, at, bits((lanes <= limit) ^ is_beaten))
     for row in range(whole, leaf_count):
         rows[count] = row
         count += reduced[row] <= limit
@@ -297,7 +298,7 @@ def _bound_on_kth(distances: Float64s, size: int, k: int) -> float:
             break
         guess, up_to_guess = low + (high - low) * ((aim - up_to_low) / (up_to_high - up_to_low)), 0
         for at in range(0, size, LANES):
-            up_to_guess += count_bits(bits((load(distances + at) <= guess) & first_lanes(size - at)))
+            up_to_guess += count_bits(bits(load(distances + at) <= guess) & first_bits(size - at))
         if up_to_guess >= k:
             high, up_to_high = guess, up_to_guess
         else:
@@ -311,7 +312,7 @@ def _drop_beyond_worst(search: Shortlist) -> None:
     for at in range(0, size, LANES):
         some_distances, some_ids = load(distances + at), load(ids + at)
         beyond = precedes(search.worst, search.worst_id, some_distances, some_ids)
-        chosen = mask_of(~bits(beyond)) & first_lanes(size - at)
+        chosen = ~bits(beyond) & first_bits(size - at)
         append(ids + kept, some_ids, chosen)
         kept += append(distances + kept, some_distances, chosen)
     search.size = kept

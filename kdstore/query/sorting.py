@@ -14,7 +14,7 @@ from kdstore.jit.simd import (
     bits,
     counting,
     exchange,
-    first_lanes,
+    first_bits,
     load,
     mask_of,
     maximum,
@@ -119,7 +119,7 @@ def rank(ranking: Ranking, values: Float64s, ids: Int64s, count: int, greatest: 
     for at in range(0, count, LANES):
         tops = maximum(top_halves(load(values + at)), start) - start
         size += append(
-            keys + size, tops << _PLACE_BITS & -step | counting(at), (tops <= _SPAN) & first_lanes(count - at)
+            keys + size, tops << _PLACE_BITS & -step | counting(at), bits(tops <= _SPAN) & first_bits(count - at)
         )
     store(keys + size, splat(LAST_KEY, keys))
     sort_keys(keys, size)
@@ -145,7 +145,7 @@ def settle(ranking: Ranking, count: int, k: int) -> None:
     """Finish sorting what `rank` has copied in, which must be distances by now. Only the first k need be right."""
     distances, unsure = ranking.distances, 0
     for at in range(0, count - 1, LANES):
-        unsure |= bits((load(distances + at + 1) <= load(distances + at)) & first_lanes(count - 1 - at))
+        unsure |= bits(load(distances + at + 1) <= load(distances + at)) & first_bits(count - 1 - at)
     if unsure:
         _sort_close_stretches(ranking, count, k)
 

@@ -117,8 +117,9 @@ class Space(Struct):
 
     def gaps(self, lows: Pointer, highs: Pointer, coordinate: Pointer) -> Lanes:
         """Return how far a coordinate lies outside each of 16 intervals."""
-        above = simd.convert(simd.load(lows), coordinate) - coordinate[0]
-        return simd.maximum(simd.maximum(above, coordinate[0] - simd.convert(simd.load(highs), coordinate)), 0)
+        value = coordinate[0]
+        above = simd.maximum(value, simd.convert(simd.load(lows), coordinate)) - value
+        return simd.maximum(above, value - simd.convert(simd.load(highs), coordinate))
 
     def to_distance(self, reduced: float) -> float:
         return reduced

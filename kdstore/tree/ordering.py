@@ -10,7 +10,7 @@ import numpy as np
 from kdstore.jit.compiling import compiled, inlined
 from kdstore.jit.compress import append
 from kdstore.jit.memory import copy, view
-from kdstore.jit.simd import LANES, bits, convert, count_bits, first_lanes, load, mask_of
+from kdstore.jit.simd import LANES, bits, convert, count_bits, first_bits, load
 from kdstore.jit.structs import Float64s, Int64s, Lanes, Pointer, Struct, aligned
 
 STACK_SIZE = 128  # more than can be waiting, when each step leaves a fraction of the items
@@ -54,8 +54,8 @@ def move_to_sides(sorter: Sorter, items: Pointer, count: int) -> int:
     whole = count & -LANES
     for at in range(0, whole, LANES):
         lanes, chosen = load(items + at), sides[at >> 4]
-        left += append(items + left, lanes, mask_of(chosen))
-        right += append(spare + right, lanes, mask_of(~chosen))
+        left += append(items + left, lanes, chosen)
+        right += append(spare + right, lanes, ~chosen)
     for at in range(whole, count):
         goes_left = sides[whole >> 4] >> at - whole & 1
         items[left] = spare[right] = items[at]
@@ -81,12 +81,12 @@ def _partition(sorter: Sorter, values: Float64s, ids: Int64s, count: int) -> int
 @compiled
 def _sort_few(values: Float64s, ids: Int64s, count: int, sorter: Sorter) -> None:
     """Sort one vector of pairs. Each pair's place is the number of pairs that precede it."""
-    all_values, all_ids, valid = load(values), load(ids), first_lanes(count)
+    all_values, all_ids, valid = load(values), load(ids), first_bits(count)
     old_values, old_ids = sorter.spare, view(sorter.spare, 8 * LANES, ids)
     copy(old_values, values, LANES)
     copy(old_ids, ids, LANES)
     for i in range(count):
-        place = count_bits(bits(valid & precedes(all_values, all_ids, old_values[i], old_ids[i])))
+        place = count_bits(valid & bits(precedes(all_values, all_ids, old_values[i], old_ids[i])))
         values[place], ids[place] = old_values[i], old_ids[i]
 
 
