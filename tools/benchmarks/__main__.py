@@ -5,7 +5,8 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,6 @@ from benchmarks.rows import Row, Skipped
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 RESULTS = DOCS / "benchmarks.json"
-# `compare` takes its turns between two processes, and repeats whole rows, so each library needs less time in one.
-COMPARING = {"rounds": 2, "turn_seconds": 0.04, "with_peers": False}
 FOLDER, FILE = click.Path(file_okay=False, path_type=Path), click.Path(dir_okay=False, path_type=Path)
 
 suites_argument = click.argument("names", nargs=-1, type=click.Choice(suites.ALL), metavar="[SUITE]...")
@@ -42,6 +41,14 @@ def run_options(command: Callable[..., None]) -> Callable[..., None]:
     for option in reversed(RUN_OPTIONS):
         command = option(command)
     return command
+
+
+@contextmanager
+def new_bench(scratch: Path, cache: Path | None, **settings: Any) -> Iterator[Bench]:
+    scratch.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="bench-", dir=scratch) as folder:
+        yield (bench := Bench(Path(folder), cache or Path(folder, "peers"), **settings))
+        bench.release(keep=())
 
 
 def chosen(rows: list[Row], texts: tuple[str, ...], skipped: tuple[str, ...]) -> list[Row]:
@@ -83,8 +90,6 @@ def run(
     names: tuple[str, ...],
     texts: tuple[str, ...],
     skipped: tuple[str, ...],
-    scratch: Path,
-    cache: Path | None,
     native: bool,
     path: Path | None,
     **settings: Any,
@@ -93,10 +98,8 @@ def run(
     results = Results(path or (RESULTS if settings["scale"] == 1 and not native else None))
     here = machine.describe(machine.choose_instructions(native))
     click.echo(f"{here['hardware']}, with kernels compiled for {here['instructions']}\n")
-    scratch.mkdir(parents=True, exist_ok=True)
     count, failed = 0, []
-    with tempfile.TemporaryDirectory(prefix="bench-", dir=scratch) as folder:
-        bench = Bench(Path(folder), cache or Path(folder, "peers"), **settings)
+    with new_bench(**settings) as bench:
         for name in names or suites.USUAL:
             rows, start = list(suites.load(name).rows(bench)), time.perf_counter()
             if not (wanted := chosen(rows, texts, skipped)):
@@ -112,7 +115,6 @@ def run(
                 click.echo(report.lines(title, summary))
             click.echo(f"== {name}: {time.perf_counter() - start:.0f} s\n")
             bench.release(keep=COMMON)
-        bench.release(keep=())
     finish(count, failed)
 
 
@@ -140,8 +142,6 @@ def compare_with(
     names: tuple[str, ...],
     texts: tuple[str, ...],
     skipped: tuple[str, ...],
-    scratch: Path,
-    cache: Path | None,
     native: bool,
     passes: int,
     **settings: Any,
@@ -151,10 +151,8 @@ def compare_with(
     Each row shows its figure now over its figure then: the median of its passes, and their range.
     """
     click.echo(f"Kernels are compiled for {machine.choose_instructions(native)}. Above 1 is slower than {revision}.")
-    scratch.mkdir(parents=True, exist_ok=True)
     count, failed = 0, []
-    with tempfile.TemporaryDirectory(prefix="bench-", dir=scratch) as folder:
-        bench = Bench(Path(folder), cache or Path(folder, "peers"), **settings, **COMPARING)
+    with new_bench(**settings, turn_seconds=compare.TURN_SECONDS, with_peers=False) as bench:
         old_tree = compare.check_out(revision, bench.cache)
         with compare.version(DOCS.parent, bench) as now, compare.version(old_tree, bench) as then:
             for name in names or suites.COMPARED:

@@ -15,6 +15,8 @@ from typing import Any
 from benchmarks.report import number
 
 TOOLS = Path(__file__).resolve().parents[1]
+# The machine's speed changes little in this time, and a shorter turn would be spent on refilling the caches.
+TURN_SECONDS = 0.03
 # Smaller differences than this are lost in the noise.
 TOLERANCE = 1.05
 SLOWER = "SLOWER"

@@ -5,6 +5,7 @@ import pickle
 import sys
 import time
 import traceback
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -13,8 +14,8 @@ from benchmarks import suites, timing
 from benchmarks.datasets import COMMON
 from benchmarks.rows import Row, Skipped
 
-# The machine's speed changes little in this time, and a shorter one would be spent on refilling the caches.
-TURN_SECONDS = 0.03
+# A round of these takes seconds, so a pass has only one.
+SLOW_SUITES = ("loads", "commands", "files")
 
 
 def main() -> None:
@@ -37,9 +38,10 @@ def main() -> None:
         """List the rows anew for each pass, since rows that share a measurement keep it."""
         if number == 0:
             bench.release(keep=COMMON)
-        return {row.name: row for row in suites.load(suite).rows(bench)}
+        settings = replace(bench, rounds=1) if suite in SLOW_SUITES else bench
+        return {row.name: row for row in suites.load(suite).rows(settings)}
 
-    timing.before_timing.append(lambda: time.perf_counter() - resumed > TURN_SECONDS and reply(None))
+    timing.before_timing.append(lambda: time.perf_counter() - resumed > bench.turn_seconds and reply(None))
     answer: Any = kdstore.__file__
     while True:
         suite, name, number = reply(answer)

@@ -50,9 +50,8 @@ def rows(bench: Bench) -> Iterator[Row]:
 
 
 def measure(bench: Bench, command: str) -> Figures:
-    seconds = once(bench, command)
     # The first run of a command may compile.
-    return Figures(min(seconds, once(bench, command)), "s")
+    return Figures(min(once(bench, command) for _ in range(min(bench.rounds, 2))), "s")
 
 
 def once(bench: Bench, command: str) -> float:
