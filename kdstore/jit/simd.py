@@ -164,7 +164,7 @@ def splat(code: Code, value: Any, pointer: Any) -> Any:
 
 @primitive(lambda lanes, pointer: LanesType(pointer.item))
 def convert(code: Code, lanes: Any, pointer: Any) -> Any:
-    """Widen the lanes to the type that `pointer` is to. Floats become integers only in dead code."""
+    """Widen the lanes to the type that `pointer` is to. Floats lose their fractions on the way to integers."""
     builder, source, target, vector = code.builder, code.given[0].item, code.result.item, code.llvm_type(code.result)
     if source == target:
         return lanes

@@ -35,10 +35,11 @@ def nearest(scope: Scope, points: Floats, k: int, max_distance: float = math.inf
             places = np.linspace(0, len(task.order) - 1, sweep.PILOT_QUERIES).astype(np.int64)
             search = search_for(task.reader, k)
             checks_before = search.checks
-            _through_tree(scope, task._replace(order=task.order[places]), request)
+            pilots = task.order[places]
+            _through_tree(scope, task._replace(order=pilots), request)
             task = task._replace(order=np.delete(task.order, places))
-            if sweep.is_quicker(task, points, search.checks - checks_before):
-                return sweep.answer(task, request)
+            if sweep.is_quicker(task, search.checks - checks_before):
+                return sweep.answer(task, request, pilots)
         _through_tree(scope, task, request)
 
     scope.share_out(points, 1 + k * _EFFORT_A_NEIGHBOR + _EFFORT_OF_A_FILTER * scope.filter.is_active, answer)
