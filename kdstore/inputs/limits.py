@@ -33,7 +33,9 @@ def judge(points: Array, space: Space, dtype: np.dtype[Any]) -> list[tuple[Rule,
     lows, highs = space.limits(greatest)
     if points.size > _FEW_NUMBERS:
         parts = zip(lows, points.T if len(lows) > 1 else [points], highs, strict=True)
-        is_clear = all(low <= float(part.min()) and float(part.max()) <= high for low, part, high in parts)
+        is_clear = all(
+            low <= part.item(part.argmin()) and part.item(part.argmax()) <= high for low, part, high in parts
+        )
     elif highs == [greatest]:
         # For so few, Python takes less time than one call of NumPy's.
         is_clear = math.hypot(*points.ravel().tolist()) <= greatest

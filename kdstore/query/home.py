@@ -10,6 +10,7 @@ from kdstore.pages.page import Entries, Entry
 from kdstore.pages.pager import BYTES_AHEAD, fetch, fetch_ahead
 from kdstore.query.bins import BinQueue
 from kdstore.query.shortlist import Shortlist
+from kdstore.space.base import Space
 
 
 class Step(Struct):
@@ -28,9 +29,9 @@ class NeighborSearch(Shortlist):
 
 
 @inlined
-def margin_in(search: NeighborSearch, step: int, point: Float64s) -> float:
+def margin_in(space: Space, search: NeighborSearch, step: int, point: Float64s) -> float:
     """Return how far the point is inside that step's cell, which is negative if it is outside."""
-    dim, margin = search.pager.layout.dim, math.inf
+    dim, margin = space.dim, math.inf
     cell = search.cells + 2 * dim * step
     for axis in range(dim):
         margin = min(margin, min(point[axis] - cell[2 * axis], cell[2 * axis + 1] - point[axis]))
@@ -46,11 +47,11 @@ def _parts_equal_points(entries: Entries, split: Entry, cell: Float64s) -> bool:
 
 
 @compiled
-def descend(search: NeighborSearch, point: Float64s) -> None:
+def descend(space: Space, search: NeighborSearch, point: Float64s) -> None:
     """Follow the splits to the query's home leaf, from the last cell that it shares with the query before."""
-    pager, path, bounds = search.pager, search.path, 2 * search.pager.layout.dim
+    pager, path, bounds = search.pager, search.path, 2 * space.dim
     step = search.path_length - 1
-    while step > 0 and margin_in(search, step, point) < 0:
+    while step > 0 and margin_in(space, search, step, point) < 0:
         step -= 1
     if step < 0:
         step, path[0].entry, path[0].page = 0, pager.root[0], fetch(pager, pager.root[0])

@@ -144,16 +144,16 @@ def _search_below(space: Space, search: NeighborSearch, branch: Bytes, done: int
 def _backtrack(space: Space, search: NeighborSearch) -> None:
     """Scan the home leaf, then climb until the ball around the query lies inside the cell that is done."""
     path, step, point = search.path, search.path_length - 1, search.point
-    margin = margin_in(search, step, point) if step >= 0 else -1.0
+    margin = margin_in(space, search, step, point) if step >= 0 else -1.0
     if margin < 0:
-        descend(search, point)
+        descend(space, search, point)
         step = search.path_length - 1
-        margin = margin_in(search, step, point)
+        margin = margin_in(space, search, step, point)
     _scan(space, search, path[step].entry, path[step].page)
     while step > 0 and space.clearance(margin, point) <= loosened(search.limit):
         _search_below(space, search, path[step - 1].page, path[step].child)
         step -= 1
-        margin = margin_in(search, step, point)
+        margin = margin_in(space, search, step, point)
 
 
 @compiled

@@ -1,6 +1,7 @@
 """What one call searches: a tree, a filter, and the threads that may share a batch."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -92,15 +93,15 @@ class Scope:
         threads = min(count, int(count * effort / _EFFORT_FOR_A_THREAD))
         threads = min(threads, machine.threads(self.workers)) if threads > 1 else 1
         is_scan = count * effort > max(_LEAST_EFFORT_OF_A_SCAN, header.leaf_pages / _LEAVES_A_QUERY)
-        if count <= _SMALL_BATCH and threads == 1 and not (is_scan and _may_be_cold(reader)):
-            return [_do_in_order(work, reader, points, 0, None)]
         tasks = threads * -(-count // (threads * _MOST_IN_A_TASK))
+        if count <= _SMALL_BATCH and tasks == 1 and not (is_scan and _may_be_cold(reader)):
+            return [_in_order(work, reader, points, 0, None)]
         stop = Stop() if threads > 1 else None
 
         def run(task: int) -> Result:
             start, end = count * task // tasks, count * (task + 1) // tasks
-            with reader.another() as own:
-                return _do_in_order(work, own, points[start:end], start, stop)
+            with reader.another() if task else nullcontext(reader) as own:
+                return _in_order(work, own, points[start:end], start, stop)
 
         with reader.snapshot.mapping.reading_ahead(is_scan):
             return in_parallel(run, range(tasks), threads, stop)
@@ -110,9 +111,7 @@ def _may_be_cold(reader: Reader) -> bool:
     return reader.search is None or reader.pager.coldness > 0
 
 
-def _do_in_order(
-    work: Callable[[Task], Result], reader: Reader, points: Floats, start: int, stop: Stop | None
-) -> Result:
+def _in_order(work: Callable[[Task], Result], reader: Reader, points: Floats, start: int, stop: Stop | None) -> Result:
     """Do the work on some queries of a batch, from `start` on, in the order of their home leaves."""
     if len(points) < _LEAST_TO_SORT or reader.header.height == 0:
         return work(Task(reader, np.arange(start, start + len(points)), stop))

@@ -31,7 +31,7 @@ from kdstore.storage.layout import BODY_AT
 
 QUERIES_AHEAD = 4  # a batch prefetches the query that is this many further on
 
-_FEW_LANES = 2  # are quicker to look through row by row than all are as vectors
+_FEW_LANES = 3  # are quicker to look through row by row than all are as vectors
 # A kernel returns to Python after about this long, so that Ctrl-C is heard.
 _NANOSECONDS_A_CALL = 50_000_000
 _CHECKS_A_CLOCK_READING = 20_000

@@ -269,13 +269,11 @@ def _write_best(space: Space, search: Shortlist, distances: Float64s, ids: Int64
         if not search.is_reduced or not search.is_tight:
             greatest = extent(pile, pile, size)[1]
         size, best, best_ids = rank(ranking, pile, search.ids, size, greatest, k), ranking.distances, ranking.ids
-    if search.is_reduced and size == 1:
-        best[0] = space.to_distance(best[0])
-    elif search.is_reduced:
+    if search.is_reduced:
         space.to_distances(best, size)
-    if k == 1:
+    if size > 1 and k == 1:
         insertion_sort(best, best_ids, size, 1)
-    else:
+    elif size > 1:
         settle(ranking, size, k)
     size = min(size, k)
     while size > 0 and best[size - 1] > search.worst:

@@ -135,7 +135,7 @@ def rank(ranking: Ranking, values: Float64s, ids: Int64s, count: int, greatest: 
 
 
 @inlined
-def _are_close(key: int, later_key: int, step: int) -> bool:
+def _are_close(key: Lanes, later_key: Lanes, step: int) -> Lanes:
     """Tell whether two keys may be in the wrong order. Reduced distances a step apart can give one distance."""
     return later_key - key < 2 * step
 
@@ -143,10 +143,11 @@ def _are_close(key: int, later_key: int, step: int) -> bool:
 @inlined
 def settle(ranking: Ranking, count: int, k: int) -> None:
     """Finish sorting what `rank` has copied in, which must be distances by now. Only the first k need be right."""
-    distances, unsure = ranking.distances, 0
-    for at in range(0, count - 1, LANES):
-        unsure |= bits(load(distances + at + 1) <= load(distances + at)) & first_bits(count - 1 - at)
-    if unsure:
+    keys, step = ranking.keys, ranking.step
+    is_unsure = step == 0
+    for at in range(0, count - 1 if step else 0, LANES):
+        is_unsure |= bits(_are_close(load(keys + at), load(keys + at + 1), step)) & first_bits(count - 1 - at) != 0
+    if is_unsure:
         _sort_close_stretches(ranking, count, k)
 
 

@@ -14,6 +14,7 @@ _TINY_COORDINATE = _TINY_DISTANCE * 2.0**54
 _MAGNIFICATION = 2.0**600
 # A higher power would magnify the rounding of a distance beyond what searches allow for.
 _GREATEST_SUMMED_POWER = 256
+_FEW_ROOTS = 6
 _SPLITTER = 2.0**27 + 1  # Veltkamp's: it rounds a float to 26 bits
 
 
@@ -35,8 +36,12 @@ class Euclidean(PowerSum):
         return math.sqrt(reduced)
 
     def to_distances(self, values: Float64s, count: int) -> None:
-        for at in range(0, count, simd.LANES):
+        # A vector of roots takes as long as a few single ones.
+        whole = count + simd.LANES - _FEW_ROOTS - 1 & -simd.LANES
+        for at in range(0, whole, simd.LANES):
             simd.store(values + at, simd.root(simd.load(values + at)))
+        for i in range(whole, count):
+            values[i] = math.sqrt(values[i])
 
     def to_reduced(self, distance: float) -> float:
         square = distance * distance

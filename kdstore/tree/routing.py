@@ -43,28 +43,23 @@ class Route(Struct):
 
 
 @inlined
-def _goes_left(route: Route, row: int, coordinate: float, value: float, split: Entry) -> bool:
-    if route.has_ids and coordinate == value:
-        return bool(route.ids[row] < split.tie)
-    return coordinate <= value
+def _goes_left(route: Route, has_ids: bool, row: int, coordinate: float, value: float, tie: int) -> bool:
+    return bool(route.ids[row] < tie if has_ids and coordinate == value else coordinate <= value)
 
 
 @compiled
 def _distribute(route: Route, entries: Entries, parent: int, start: int, stop: int) -> None:
     """Reorder part of the batch by child, and add a visit for each child that gets any."""
     order, spare, stack, width = route.order, route.spare, route.stack, route.width
-    node, depth = entries[0].right, 0
+    node, depth, has_ids = entries[0].right, 0, route.has_ids != 0
     while True:
         while node > 0 and stop - start > 1:
             split = entries[node]
-            coordinates, value = route.points + split.axis, split.value
-            left, right = start, 0
+            coordinates, value, tie, left = route.points + split.axis, split.value, split.tie, start
             for i in range(start, stop):
-                row = order[i]
-                goes_left = _goes_left(route, row, coordinates[row * width], value, split)
-                order[left] = spare[right] = row
-                left += goes_left
-                right += not goes_left
+                order[left] = spare[i - left] = row = order[i]
+                left += _goes_left(route, has_ids, row, coordinates[row * width], value, tie)
+            right = stop - left
             if right > 0:
                 copy(order + left, spare, right)
                 stack[depth], stack[depth + 1] = split.right, stop
@@ -74,7 +69,9 @@ def _distribute(route: Route, entries: Entries, parent: int, start: int, stop: i
             row = order[start]
             while node > 0:
                 split = entries[node]
-                goes_left = _goes_left(route, row, route.points[row * width + split.axis], split.value, split)
+                goes_left = _goes_left(
+                    route, has_ids, row, route.points[row * width + split.axis], split.value, split.tie
+                )
                 node = split.left if goes_left else split.right
             if route.visited == route.room:
                 raise DamagedPageError("it is reached by more than one path")
