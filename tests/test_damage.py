@@ -63,6 +63,37 @@ def test_check_reads_afresh_what_this_process_has_already_read(path):
     assert db.check() == []
 
 
+def test_a_write_verifies_afresh_what_reads_have_verified(path):
+    db = kdstore.open(path)
+    records = contents(db)
+    for key, (at, length) in stored_values(path).items():
+        if key < 0 or keys.FIRST_PAGE <= key <= keys.LAST_PAGE:
+            with flipped(path, at + length // 2, 3), pytest.raises(kdstore.CorruptStoreError, match="checksum"):
+                db.upsert([record.point for record in records.values()], list(records))
+            assert contents(db) == records
+
+
+def test_a_page_that_another_process_rewrote_is_verified_again(path):
+    db = kdstore.open(path)
+    for turn in range(6):  # LMDB soon puts new pages where verified ones were
+        contents(db)
+        before = stored_values(path)
+        in_child(lambda turn=turn: kdstore.open(path).upsert(points(1, turn), [2]).tolist())
+        for key, (at, length) in stored_values(path).items():
+            if key <= keys.LAST_PAGE and key != keys.HEADER and before.get(key) != (at, length):
+                with flipped(path, at + length // 2, 3), pytest.raises(kdstore.CorruptStoreError, match="checksum"):
+                    contents(db)
+
+
+def test_a_reader_that_missed_some_commits_reads_no_replaced_page(path):
+    reader, writer, random = kdstore.open(path), kdstore.open(path), np.random.default_rng(0)
+    for commits in 1, 2, 3, 1, 5, 2, 8, 3, 4, 1:
+        for _ in range(commits):
+            # Labels change no count, so only its place in the file tells an old page from a new one.
+            writer.update(random.integers(2, 12), labels=f"label {random.integers(5)}")
+        assert contents(reader) == sound_contents(path)
+
+
 def test_a_flipped_bit_in_any_stored_value_is_reported(path):
     probe, random = Probe(path), np.random.default_rng(0)
 

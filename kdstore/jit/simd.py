@@ -19,10 +19,11 @@ from kdstore.jit.shield import shielded
 
 def instruction_set_of(triple: str, processor: str, features: str) -> str:
     """Name the best vector instructions that LLVM is sure to accept for a target, or return "other"."""
+    listed = features.split(",")
     if triple.startswith(("aarch64", "arm64")):
-        return "other" if "-neon" in features.split(",") else "NEON"
+        return "other" if "-neon" in listed else "NEON"
     for name, feature, level in ("AVX-512", "avx512f", "x86-64-v4"), ("AVX2", "avx2", "x86-64-v3"):
-        if f"+{feature}" in features.split(",") or (processor == level and f"-{feature}" not in features.split(",")):
+        if (f"+{feature}" in listed or processor == level) and not {f"-{feature}", "-avx2", "-avx"} & {*listed}:
             return name
     return "other"
 

@@ -9,8 +9,9 @@ from kdstore.pages.page import coordinates_of, head_of
 from kdstore.pages.pager import fetch_block
 from kdstore.query.filter import Filter
 from kdstore.query.home import NeighborSearch
+from kdstore.query.scan import scan
 from kdstore.query.search import begin_call
-from kdstore.query.shortlist import Request, begin, finish, scan
+from kdstore.query.shortlist import Request, begin, finish
 from kdstore.space.base import Space
 
 

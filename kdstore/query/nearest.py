@@ -25,6 +25,7 @@ from kdstore.pages.page import Entry, head_of
 from kdstore.pages.pager import BYTES_AHEAD, fetch, fetch_ahead
 from kdstore.query.filter import Filter
 from kdstore.query.home import NeighborSearch, descend, margin_in
+from kdstore.query.scan import scan
 from kdstore.query.search import (
     QUERIES_AHEAD,
     Frame,
@@ -37,7 +38,7 @@ from kdstore.query.search import (
     measure_children,
     tightened,
 )
-from kdstore.query.shortlist import EXACT, Request, begin, finish, loses_to_worst, may_tie, scan
+from kdstore.query.shortlist import EXACT, Request, begin, finish, loses_to_worst, may_tie
 from kdstore.query.sorting import LAST_KEY
 from kdstore.space.base import Space
 from kdstore.storage.layout import MAX_FANOUT

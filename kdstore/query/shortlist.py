@@ -1,8 +1,7 @@
 """The candidates for the k nearest neighbours, and the limit that they set on the rest of the search.
 
-Rows within the limit go on a pile, unsorted. For a small k, each of some lanes keeps the least of the rows that pass
-through it. Each lane holds another record, so the k-th least of them is a limit, which costs little to find. The pile
-is sorted once, at the end, unless it grows crowded or the search grows long: it is then cut back to k.
+They lie on a pile, unsorted. It is sorted once, at the end, unless it grows crowded or the search grows long: it is
+then cut back to k.
 """
 
 import math
@@ -10,27 +9,22 @@ import math
 import numpy as np
 
 from kdstore.jit.compiling import compiled, inlined
-from kdstore.jit.compress import append, append_places
+from kdstore.jit.compress import append
 from kdstore.jit.memory import copy, view
 from kdstore.jit.simd import (
     LANES,
     bits,
     count_bits,
     first_bits,
-    largest,
     load,
-    minimum,
-    smallest,
     splat,
     store,
-    top_halves,
-    where,
 )
-from kdstore.jit.structs import Bytes, Float64s, Int32s, Int64s, Lanes, Struct
-from kdstore.pages.leaf import extent, ids_of
-from kdstore.pages.page import Entries, Entry, head_of
-from kdstore.query.search import Search, least_of, loosened, measure_leaf, refine, rows_within, set_point
-from kdstore.query.sorting import LAST_KEY, Ranking, insertion_sort, rank, settle, sort_keys
+from kdstore.jit.structs import Float64s, Int32s, Int64s, Struct
+from kdstore.pages.leaf import extent
+from kdstore.pages.page import Entries, Entry
+from kdstore.query.search import Search, loosened, set_point
+from kdstore.query.sorting import LAST_KEY, Ranking, insertion_sort, rank, settle
 from kdstore.space.base import UNBOUNDED, Space
 from kdstore.storage.keys import MAX_ID
 from kdstore.tree.ordering import precedes
@@ -39,8 +33,6 @@ EXACT = 0  # in place of `max_checks`
 
 _MOST_LANES = 64
 _MOST_K_BY_LANES = 42  # of L lanes, the k-th least lets L ln(L / (L - k)) rows through, so a third are to spare
-# Top halves of floats. Below 2**-960, a step is less than what `loosened` adds for underflow.
-_LEAST_TOP, _GREATEST_TOP = 1023 - 960 << 20, (0x7FF << 20) - 3
 _CHECKS_A_CUT = 2000  # cutting the pile back costs a small share of comparing this many points
 
 
@@ -86,12 +78,12 @@ def room_for(k: int, leaf_capacity: int) -> int:
 
 
 @inlined
-def _minima(search: Shortlist) -> Int32s:
+def minima_of(search: Shortlist) -> Int32s:
     return view(search.distances, 0, np.int32)
 
 
 @inlined
-def _pile(search: Shortlist) -> Float64s:
+def pile_of(search: Shortlist) -> Float64s:
     return search.distances + _MOST_LANES // 2
 
 
@@ -112,7 +104,7 @@ def begin(space: Space, search: Shortlist, request: Request, query: int) -> None
     if request.max_distance < UNBOUNDED:
         _set_worst(space, search, request.max_distance, MAX_ID)
     for at in range(0, _MOST_LANES, LANES):
-        store(_minima(search) + at, splat(LAST_KEY, _minima(search)))
+        store(minima_of(search) + at, splat(LAST_KEY, minima_of(search)))
 
 
 @inlined
@@ -127,123 +119,19 @@ def loses_to_worst(search: Shortlist, entry: Entry, least_distance: float) -> bo
     return bool(precedes(search.worst, search.worst_id, least_distance, entry.least_id))
 
 
-@compiled
-def scan(space: Space, search: Shortlist, leaf: Bytes) -> None:
-    """Put the leaf's records on the list, where they are good enough."""
-    least = measure_leaf(space, search, leaf)
-    if bits(least <= search.limit) == 0:
-        return
-    if search.filter.is_active or search.request.is_resumed:
-        _strike_out(space, search, leaf, rows_within(search, leaf, least))
-        least = least_of(search.reduced, 0, head_of(leaf).count, LANES)
-        if bits(least <= search.limit) == 0:
-            return
-    if search.lanes:
-        _tighten(search, least, head_of(leaf).count)
-    count, k = rows_within(search, leaf, least), search.k
-    if count == head_of(leaf).count:
-        search.has_met_heap |= smallest(least) == largest(least)
-    if count > 2 * k + LANES // 2 and k <= LANES and not space.needs_refining(search.has_lost_sums):
-        count = _thin_out_ties(search, ids_of(search.pager.layout, leaf), head_of(leaf).count, count)
-    _pile_up(space, search, leaf, count)
-    if search.size >= k and (search.checks >= search.next_cut or search.size > 3 * k + 2 * LANES):
-        _cut(space, search)
-
-
-@compiled
-def _strike_out(space: Space, search: Shortlist, leaf: Bytes, count: int) -> None:
-    """Give an infinite reduced distance to the rows that the filter rejects, or that a stream has passed."""
-    request, layout = search.request, search.pager.layout
-    rows, reduced, kept = search.rows, search.reduced, search.refined
-    count = search.filter.keep(layout, leaf, rows, count)
-    is_refined = request.is_resumed and space.needs_refining(search.has_lost_sums)
-    if is_refined:
-        refine(space, search, leaf, count, kept)
-    for i in range(count):
-        passes = not request.is_resumed
-        if request.is_resumed:
-            distance = kept[i] if is_refined else space.to_distance(reduced[rows[i]])
-            passes = precedes(request.after_distance, request.after_id, distance, ids_of(layout, leaf)[rows[i]])
-        kept[i] = reduced[rows[i]] if passes else math.inf
-    for at in range(0, head_of(leaf).count, LANES):
-        store(reduced + at, splat(math.inf, reduced))
-    for i in range(count):
-        reduced[rows[i]] = kept[i]
-
-
 @inlined
-def _tighten(search: Shortlist, least: Lanes, count: int) -> None:
-    """Pass the leaf's rows through the lanes, and lower the limit to their k-th least."""
-    minima, keys, reduced, lanes = _minima(search), search.ranking.keys, search.reduced, search.lanes
-    if search.k == 1:
-        top = smallest(top_halves(least))
-    else:
-        for first in range(0, lanes, LANES):
-            if lanes > LANES:
-                least = least_of(reduced, first, count, lanes)
-            tops = minimum(top_halves(least), load(minima + first))
-            store(minima + first, tops)
-            store(keys + first, tops)
-        sort_keys(keys, lanes)
-        top = keys[search.k - 1]
-    if top <= _GREATEST_TOP:
-        # One step up passes the bottom half, and another all that `loosened` would add.
-        limit = np.int64(max(top + 2, _LEAST_TOP) << 32).view(np.float64)
-        if limit < search.limit:
-            search.limit, search.is_tight = limit, True
-
-
-@compiled
-def _thin_out_ties(search: Shortlist, ids: Int64s, leaf_count: int, count: int) -> int:
-    """Take rows off `search.rows` that tie with k others and have later ids, and return how many are left."""
-    rows, reduced, whole, least_ids = search.rows, search.reduced, leaf_count & -LANES, splat(MAX_ID, ids)
-    tie = reduced[rows[count // 2]]  # most often, that of a heap of equal points
-    for at in range(0, whole, LANES):
-        least_ids = minimum(where(load(reduced + at) == tie, load(ids + at), MAX_ID), least_ids)
-    has_tie = least_ids < MAX_ID
-    if count_bits(bits(has_tie)) < search.k:
-        return count
-    last_id = smallest(least_ids) if search.k == 1 else largest(where(has_tie, least_ids, 0))
-    search.limit = limit = min(search.limit, loosened(tie))
-    count = 0
-    for at in range(0, whole, LANES):
-        lanes = load(reduced + at)
-        is_beaten = (lanes == tie) & (last_id < load(ids + at))
-        count += append_places(rows + count, at, bits((lanes <= limit) ^ is_beaten))
-    for row in range(whole, leaf_count):
-        rows[count] = row
-        count += reduced[row] <= limit
-    return count
-
-
-@inlined
-def _pile_up(space: Space, search: Shortlist, leaf: Bytes, count: int) -> None:
-    """Add the first `count` of `search.rows`."""
-    rows, reduced = search.rows, search.reduced
-    added, added_ids, ids = _pile(search) + search.size, search.ids + search.size, ids_of(search.pager.layout, leaf)
-    for i in range(count):
-        added[i], added_ids[i] = reduced[rows[i]], ids[rows[i]]
-    if space.needs_refining(search.has_lost_sums):
-        _take_roots(space, search)
-        refine(space, search, leaf, count, added)
-    elif not search.is_reduced:
-        space.to_distances(added, count)
-    search.size += count
-
-
-@inlined
-def _take_roots(space: Space, search: Shortlist) -> None:
+def take_roots(space: Space, search: Shortlist) -> None:
     if search.is_reduced:
-        space.to_distances(_pile(search), search.size)
+        space.to_distances(pile_of(search), search.size)
         search.is_reduced = False
 
 
 @compiled
-def _cut(space: Space, search: Shortlist) -> None:
+def cut(space: Space, search: Shortlist) -> None:
     """Cut the pile back to k or a few more, and make the limit as low as they allow."""
-    k, pile = search.k, _pile(search)
+    k, pile = search.k, pile_of(search)
     if search.lanes == 0:
-        _take_roots(space, search)
+        take_roots(space, search)
         if search.is_tight and search.size < k + k // 4 + LANES:
             return
         bound, search.is_tight = _bound_on_kth(pile, search.size, k), True
@@ -262,7 +150,7 @@ def _cut(space: Space, search: Shortlist) -> None:
 @compiled
 def _write_best(space: Space, search: Shortlist, distances: Float64s, ids: Int64s) -> int:
     """Write the pile's best in order, and return how many: k, or all that are no farther than the worst."""
-    ranking, pile, size, k = search.ranking, _pile(search), search.size, search.k
+    ranking, pile, size, k = search.ranking, pile_of(search), search.size, search.k
     best, best_ids = pile, search.ids
     if size > 1 and k > 1:
         greatest = search.limit
@@ -306,7 +194,7 @@ def _bound_on_kth(distances: Float64s, size: int, k: int) -> float:
 
 @inlined
 def _drop_beyond_worst(search: Shortlist) -> None:
-    distances, ids, size, kept = _pile(search), search.ids, search.size, 0
+    distances, ids, size, kept = pile_of(search), search.ids, search.size, 0
     for at in range(0, size, LANES):
         some_distances, some_ids = load(distances + at), load(ids + at)
         beyond = precedes(search.worst, search.worst_id, some_distances, some_ids)

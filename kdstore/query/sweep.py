@@ -19,8 +19,9 @@ from kdstore.pages.pager import fetch
 from kdstore.pages.reader import Reader
 from kdstore.query.home import NeighborSearch
 from kdstore.query.rough import LEAST_DIAGONAL, Grid, compare, encode, grid_for, width_for
+from kdstore.query.scan import scan
 from kdstore.query.scope import Task
-from kdstore.query.shortlist import Request, begin, finish, room_for, scan
+from kdstore.query.shortlist import Request, begin, finish, room_for
 from kdstore.results import Array, Floats, Ints
 from kdstore.space.base import Space
 from kdstore.space.norms import Euclidean
