@@ -10,6 +10,8 @@ from kdstore.pages.reader import Reader
 from kdstore.records import labels
 from kdstore.results import Ints, Label
 
+_FEW_EXCLUDED = 16  # they set a quarter of the bits of a word at most
+
 
 class Filter(Struct):
     is_active: bool
@@ -27,12 +29,16 @@ class Filter(Struct):
     def keep(self, layout: LayoutView, leaf: Bytes, rows: Int32s, count: int) -> int:
         """Keep those of the listed rows that pass, and return how many."""
         ids, codes, is_coded, kept = ids_of(layout, leaf), codes_of(layout, leaf), has_codes(layout, leaf), 0
+        # A few excluded ids leave most bits clear, and a row whose bit is clear needs no search.
+        id_bits = 0 if self.excluded_count <= _FEW_EXCLUDED else -1
+        for i in range(self.excluded_count if id_bits == 0 else 0):
+            id_bits |= 1 << (self.excluded[i] & 63)
         for i in range(count):
             row, passes = rows[i], True
             if self.wanted_count > 0:
                 code = codes[row] if is_coded else 0
                 passes = 0 <= code < self.wanted_count and self.wanted[code] != 0
-            if self.excluded_count > 0 and passes:
+            if id_bits != 0 and passes and id_bits >> (ids[row] & 63) & 1:
                 passes = not contains(self.excluded, self.excluded_count, ids[row])
             rows[kept] = row
             kept += passes

@@ -121,10 +121,10 @@ class Store(Writes):
                 reader = pool.pop()
             except IndexError:
                 return super()._single(kind, arguments)
-            # These two names keep the files mapped until the kernel returns.
-            newest, ready, answer = environment.newest, reader.ready, NotImplemented
-            if newest is not None and reader.serial == newest.serial and kind in ready:
-                function, call = ready[kind]
+            # `environment` and `newest` keep the files mapped until the kernel returns.
+            newest, ready, answer = environment.newest, reader.ready.get(kind), NotImplemented
+            if ready is not None and newest is not None and reader.serial == newest.serial:
+                function, call = ready
                 answer = function((call, id(arguments), directory.trusted_until))
             if len(pool) < pool.room:
                 pool.append(reader)
