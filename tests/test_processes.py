@@ -23,9 +23,9 @@ from soaking.children import Child
 from soaking.ledger import Ledger
 
 import kdstore
+from kdstore.storage.commit import Commit
 from kdstore.storage.environment import Environment
 from kdstore.storage.readers import MAX_READERS, Slots
-from kdstore.storage.snapshot import Snapshot
 
 folder = harness.folder
 fork = multiprocessing.get_context("fork")
@@ -364,7 +364,7 @@ def test_a_reader_that_arrives_as_a_removed_generation_is_cut_touches_none_of_it
             Environment,
             "_snapshot_of",
             lambda self, meta: (
-                Snapshot(self._mapping, sizes[0], meta) if self.handle.is_removed() else snapshot_of(self, meta)
+                Commit(self._mapping, sizes[0], meta) if self.handle.is_removed() else snapshot_of(self, meta)
             ),
         )
         return len(kdstore.open(db.path))

@@ -21,12 +21,12 @@ from kdstore.pages.rows import Rows
 from kdstore.records import labels, table
 from kdstore.results import Array
 from kdstore.storage import btree, documents, keys, survey
+from kdstore.storage.commit import Commit
 from kdstore.storage.faults import translated
 from kdstore.storage.files import DATA_FILE, SETTINGS_FILE
 from kdstore.storage.header import Header
 from kdstore.storage.layout import LMDB_HEADER, OS_PAGE
 from kdstore.storage.mapping import Mapping
-from kdstore.storage.snapshot import Snapshot
 from kdstore.tree.walk import rows_of
 
 _VALUE = np.dtype([("key", np.int64), ("at", np.int64), ("length", np.int64)])
@@ -44,7 +44,7 @@ class DamagedFile:
         meta, self.is_newest = _newest_meta(mapping.view[:size])
         if not self.is_newest:
             self.faults.append("LMDB's meta pages are damaged, so the last commit may be missing")
-        self.snapshot = Snapshot(mapping, size, meta)
+        self.snapshot = Commit(mapping, size, meta)
         self.snapshot.free_list = audit.UNKNOWN  # this class judges what is free
         self._data, self._page_size = self.snapshot.data, meta.page_size
         self._indexed = np.fromiter(survey.values(self._data, meta.page_size, meta.root, self.faults.append), _VALUE)

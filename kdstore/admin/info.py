@@ -6,12 +6,12 @@ import msgpack
 import numpy as np
 
 from kdstore.storage import keys
+from kdstore.storage.commit import Commit
 from kdstore.storage.directory import Directory
 from kdstore.storage.faults import translated
 from kdstore.storage.header import FORMAT, Header
 from kdstore.storage.layout import LMDB_HEADER
 from kdstore.storage.readers import Pin
-from kdstore.storage.snapshot import Snapshot
 
 _LEAST_GAIN_BYTES = 256 << 10
 
@@ -67,7 +67,7 @@ def _spare_pages(header: Header) -> float:
     return max(0, header.leaf_pages - leaves) + max(0, header.record_pages - blocks)
 
 
-def _label_type(snapshot: Snapshot) -> str | None:
+def _label_type(snapshot: Commit) -> str | None:
     if not snapshot.header.labels:
         return None
     return type(msgpack.unpackb(snapshot.document(keys.LABEL_CHUNKS))[0]).__name__

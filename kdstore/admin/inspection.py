@@ -10,8 +10,8 @@ from kdstore.pages.reader import Reader
 from kdstore.records.columns import KINDS
 from kdstore.results import Array
 from kdstore.storage import btree, keys
+from kdstore.storage.commit import Commit
 from kdstore.storage.layout import BODY_AT, HEAD_AT
-from kdstore.storage.snapshot import Snapshot
 from kdstore.tree.outline import Outline, children_of
 from kdstore.tree.walk import pages_under, rows_of
 
@@ -65,12 +65,12 @@ def decode_page(reader: Reader, page: int) -> dict[str, Any]:
     }
 
 
-def head_at(snapshot: Snapshot, at: int) -> np.void:
+def head_at(snapshot: Commit, at: int) -> np.void:
     """Return the head of the page at that place in the file, unverified."""
     return np.frombuffer(snapshot.data, Head.dtype, 1, at + HEAD_AT).copy()[0]  # type: ignore[no-any-return]
 
 
-def entry_for(snapshot: Snapshot, page: int, at: int) -> Array:
+def entry_for(snapshot: Commit, page: int, at: int) -> Array:
     """Return an entry by which to fetch a page without its parent."""
     head, entry = head_at(snapshot, at), np.zeros(1, Entry.dtype)
     entry["page"], entry["count"], entry["height"] = page, head["count"], head["height"]

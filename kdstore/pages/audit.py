@@ -11,8 +11,8 @@ from kdstore.pages import lmdb_walk as kernels
 from kdstore.pages.lmdb_walk import EVERYTHING, MARK_FREE, NEAR_KEYS, WHOLE_INDEX
 from kdstore.results import Ints
 from kdstore.storage import documents
+from kdstore.storage.commit import Commit
 from kdstore.storage.seal import Seal
-from kdstore.storage.snapshot import Snapshot
 
 _NO_KEYS = np.empty(0, np.int64)
 _MESSAGES = {
@@ -38,7 +38,7 @@ UNKNOWN = FreeList(_NO_KEYS, Seal(0, 0), [], is_trusted=False)
 class _Walk:
     """One run of the kernel over a commit, and what it found."""
 
-    def __init__(self, snapshot: Snapshot, scope: int, free: Ints, **given: Any) -> None:
+    def __init__(self, snapshot: Commit, scope: int, free: Ints, **given: Any) -> None:
         meta, data = snapshot.meta, snapshot.data
         scratch = np.zeros(kernels.SCRATCH_WORDS + len(free), np.int64)
         self.audit = audit = kernels.Audit(
@@ -53,18 +53,18 @@ class _Walk:
             self.problems.append(f"{lost} of LMDB's pages are neither in use nor listed as free")
 
 
-def free_list(snapshot: Snapshot) -> FreeList:
+def free_list(snapshot: Commit) -> FreeList:
     """Return the commit's free list, which is read once in each process."""
     if snapshot.free_list is None:
         snapshot.free_list = _read_free_list(snapshot)
     return snapshot.free_list  # type: ignore[no-any-return]
 
 
-def make_seal(snapshot: Snapshot) -> Seal:
+def make_seal(snapshot: Commit) -> Seal:
     return free_list(snapshot).seal
 
 
-def audit_file(snapshot: Snapshot) -> tuple[Ints, list[str]]:
+def audit_file(snapshot: Commit) -> tuple[Ints, list[str]]:
     """Test that each page of the file is used once or is free. Returns every stored key, sorted, and the problems."""
     free, room = _read_free_list(snapshot), len(snapshot.data) // snapshot.meta.page_size
     while True:
@@ -74,7 +74,7 @@ def audit_file(snapshot: Snapshot) -> tuple[Ints, list[str]]:
             return np.sort(stored[:room]), list(dict.fromkeys(free.problems + walk.problems))
 
 
-def require_safe_to_change(snapshot: Snapshot, put: Sequence[Ints], deleted: Sequence[Ints]) -> None:
+def require_safe_to_change(snapshot: Commit, put: Sequence[Ints], deleted: Sequence[Ints]) -> None:
     """Refuse a commit of these keys if LMDB could crash in it, or overwrite a page that is in use.
 
     The seal vouches for the free list, so it is enough to test the index near the keys. In any doubt, all of it is.
@@ -94,7 +94,7 @@ def require_safe_to_change(snapshot: Snapshot, put: Sequence[Ints], deleted: Seq
         raise CorruptStoreError(f"{problems[0]}, so nothing was written: compact, restore or salvage the store")
 
 
-def _read_free_list(snapshot: Snapshot) -> FreeList:
+def _read_free_list(snapshot: Commit) -> FreeList:
     bits = np.zeros(snapshot.meta.last_page // 64 + 1, np.int64)
     walk = _Walk(snapshot, MARK_FREE, bits)
     # Where the list is what is damaged, the pages that it names can still be read.
@@ -102,7 +102,7 @@ def _read_free_list(snapshot: Snapshot) -> FreeList:
     return FreeList(bits, walk.seal, walk.problems, is_trusted)
 
 
-def _are_sound_documents(snapshot: Snapshot, values: Ints) -> bool:
+def _are_sound_documents(snapshot: Commit, values: Ints) -> bool:
     try:
         for key, at, length in values.tolist():
             documents.unseal(key, snapshot.data[at : at + length])

@@ -14,9 +14,9 @@ from kdstore.pages.stream import Stream
 from kdstore.pages.writer import Puts, Writer
 from kdstore.results import Array, Ints
 from kdstore.storage import keys
+from kdstore.storage.commit import Commit, new_serial
 from kdstore.storage.environment import Environment
 from kdstore.storage.header import Header
-from kdstore.storage.snapshot import Snapshot, new_serial
 
 _SPARE_PAGES = 256  # so many replaced pages are not worth freeing
 
@@ -24,7 +24,7 @@ _SPARE_PAGES = 256  # so many replaced pages are not worth freeing
 class Draft(Writer):
     """Holds changes in RAM, which readers of the draft see at once and which `commit` stores together."""
 
-    def __init__(self, environment: Environment, snapshot: Snapshot, header: Header, memory: int) -> None:
+    def __init__(self, environment: Environment, snapshot: Commit, header: Header, memory: int) -> None:
         super().__init__(environment, snapshot, header, memory)
         self._dropped: list[Ints] = []
         self._held: list[tuple[Ints, Array]] = []  # keys and pages as they were put; the overlay points into them
@@ -40,7 +40,7 @@ class Draft(Writer):
         return cls(environment, snapshot, snapshot.header.copy(), memory)
 
     @staticmethod
-    def in_memory(environment: Environment, snapshot: Snapshot, header: Header, base: Writer | None = None) -> "Draft":
+    def in_memory(environment: Environment, snapshot: Commit, header: Header, base: Writer | None = None) -> "Draft":
         """Return a draft with an empty tree and no limit on memory, for a temporary tree that is never committed.
 
         It has the records and labels of `header`. If that is a draft's, pass the draft as `base`, to see its changes.

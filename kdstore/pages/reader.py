@@ -16,18 +16,18 @@ from kdstore.pages.writer import NO_OVERLAY, Writer
 from kdstore.results import Array
 from kdstore.space.base import Space
 from kdstore.storage import keys
+from kdstore.storage.commit import Commit
 from kdstore.storage.environment import Environment
 from kdstore.storage.header import Header
 from kdstore.storage.layout import Layout
 from kdstore.storage.readers import Pin
-from kdstore.storage.snapshot import Snapshot
 
 
 class Reader:
     """Attach it, and use it in a `with` block, which gives it back to its pool."""
 
     environment: Environment
-    committed: Snapshot
+    committed: Commit
     writer: Writer | None
 
     def __init__(self, layout: Layout, pool: Pool) -> None:
@@ -48,7 +48,7 @@ class Reader:
         self.gil = new_gil()
         self._pager = Pager(gil=self.gil, layout=self.layout_view, cache=cache, root=self._root, blank=blank)
 
-    def attach(self, environment: Environment, snapshot: Snapshot, writer: Writer | None = None) -> Self:
+    def attach(self, environment: Environment, snapshot: Commit, writer: Writer | None = None) -> Self:
         self.environment, self.committed, self.writer = environment, snapshot, writer
         return self
 
@@ -80,7 +80,7 @@ class Reader:
         return f"{keys.describe(self._pager.suspect)} is damaged: {error}"
 
     @property
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> Commit:
         return self.committed if self.writer is None else self.writer.snapshot
 
     @property

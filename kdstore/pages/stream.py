@@ -7,10 +7,10 @@ from functools import partial
 from kdstore import budget
 from kdstore.pages.writer import Puts, Writer
 from kdstore.results import Array, Ints
+from kdstore.storage.commit import new_serial
 from kdstore.storage.environment import Environment
 from kdstore.storage.header import Header
 from kdstore.storage.readers import Pin
-from kdstore.storage.snapshot import new_serial
 from kdstore.threads import Job, cancel_all
 
 _MOST_WAITING_COMMITS = 3  # enough to keep the disk busy while pages come in bursts

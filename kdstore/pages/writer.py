@@ -13,10 +13,10 @@ from kdstore.pages.overlay import Overlay, seal_all
 from kdstore.pages.page import seal
 from kdstore.results import Array, Ints
 from kdstore.storage import documents, keys
+from kdstore.storage.commit import Commit, new_serial
 from kdstore.storage.environment import Environment
 from kdstore.storage.header import Header
 from kdstore.storage.layout import Column
-from kdstore.storage.snapshot import Snapshot, new_serial
 
 NO_OVERLAY = Overlay(keys=np.empty(0, np.int64))
 _PYTHON_BYTES_A_DOCUMENT = 150
@@ -25,7 +25,7 @@ _PYTHON_BYTES_A_DOCUMENT = 150
 class Writer(ABC):
     """Makes a new state. A reader that is attached to it sees `header`, and `overlay` over `snapshot`."""
 
-    def __init__(self, environment: Environment, snapshot: Snapshot, header: Header, memory: int) -> None:
+    def __init__(self, environment: Environment, snapshot: Commit, header: Header, memory: int) -> None:
         self.environment = environment
         self.snapshot = snapshot
         self.header = header
@@ -95,7 +95,7 @@ class Puts:
         addresses = overlay.places.view(np.int64)[: overlay.size].tolist()
         self._pages.append((overlay.keys[: overlay.size], addresses, page_bytes, overlay))
 
-    def commit(self, environment: Environment, base: Snapshot, dropped: list[Ints]) -> Snapshot:
+    def commit(self, environment: Environment, base: Commit, dropped: list[Ints]) -> Commit:
         """Store the values and delete the dropped keys, once LMDB's own pages have been found sound."""
         put: list[Any] = [part[0] for part in self._pages] + ([self._document_keys] if self._document_keys else [])
         audit.require_safe_to_change(base, put, dropped)

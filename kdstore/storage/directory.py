@@ -9,6 +9,7 @@ from time import monotonic
 from kdstore.errors import CorruptStoreError, Error, ReadOnlyError, StorageError, StoreNotFoundError
 from kdstore.interrupts import Result, with_cleanup
 from kdstore.storage import documents, generation, keys
+from kdstore.storage.commit import Commit
 from kdstore.storage.environment import Environment
 from kdstore.storage.faults import translate, translated
 from kdstore.storage.files import (
@@ -28,7 +29,6 @@ from kdstore.storage.layout import Layout
 from kdstore.storage.lock import WriteLock, is_held_by_this_thread, replaced
 from kdstore.storage.mapping import read_start
 from kdstore.storage.readers import Pin, Slots
-from kdstore.storage.snapshot import Snapshot
 
 _USUAL_ENTRIES = 3  # the pointer, the lock and one generation
 _POINTER_BYTES = 64
@@ -85,7 +85,7 @@ class Directory:
 
         return self.lock(0).run(remove)
 
-    def pin(self, pin: Pin) -> tuple[Environment, Snapshot]:
+    def pin(self, pin: Pin) -> tuple[Environment, Commit]:
         """Pin the newest commit of the current generation."""
         while True:
             environment = self.environment

@@ -10,6 +10,7 @@ from kdstore.errors import BusyError, CorruptStoreError, StorageError
 from kdstore.interrupts import with_cleanup
 from kdstore.results import Ints, Label
 from kdstore.storage import survey
+from kdstore.storage.commit import Commit
 from kdstore.storage.committer import Pairs
 from kdstore.storage.descriptor import Descriptor, identity_of
 from kdstore.storage.faults import translated
@@ -19,7 +20,6 @@ from kdstore.storage.lock import replaced
 from kdstore.storage.mapping import Mapping, file_size, read_start
 from kdstore.storage.readers import Pin, Slots
 from kdstore.storage.seal import Seal
-from kdstore.storage.snapshot import Snapshot
 
 _SIGNATURE_BYTES = 32  # the start of a meta page, which no commit changes
 
@@ -46,7 +46,7 @@ class Environment:
         self._words, self._txn_id_at = self._metas.view.cast("q"), survey.txn_id_words(handle.page_size)
         self._meta_pages = [self._metas.view[at : at + survey.META_BYTES] for at in (0, handle.page_size)]
         self._signatures = [page[:_SIGNATURE_BYTES].tobytes() for page in self._meta_pages]
-        self.newest: Snapshot | None = None
+        self.newest: Commit | None = None
 
     @staticmethod
     def at(path: str) -> "Environment":
@@ -58,7 +58,7 @@ class Environment:
                 _environments[path, environment.handle.data.identity] = environment
             return environment
 
-    def pin(self, pin: Pin) -> Snapshot:
+    def pin(self, pin: Pin) -> Commit:
         """Pin the newest commit that is on disk. The pin must be clear."""
         snapshot = self.newest
         if snapshot is not None:
@@ -77,7 +77,7 @@ class Environment:
         next_txn_id = self._metas.address + self._words.itemsize * self._txn_id_at[~txn_id & 1]
         return self.handle.readers.slot_for_kernels(), next_txn_id, self.handle.flag.address
 
-    def latest(self) -> Snapshot:
+    def latest(self) -> Commit:
         """Return the newest commit, for the holder of the write lock, who needs no pin."""
         self.require_unforked()
         pin = Pin()
@@ -89,14 +89,14 @@ class Environment:
         self,
         puts: Pairs,
         deletes: Sequence[Ints] = (),
-        base: Snapshot | None = None,
-        make_seal: Callable[[Snapshot], Seal] | None = None,
-    ) -> Snapshot:
+        base: Commit | None = None,
+        make_seal: Callable[[Commit], Seal] | None = None,
+    ) -> Commit:
         """Make one durable commit on top of `base`, deletes first, and return it. The caller holds the write lock."""
         handle, path, turn = self.handle, f"{self.path}/{DATA_FILE}", Descriptor()
         newest = (base or self.latest()).txn_id
 
-        def commit() -> Snapshot:
+        def commit() -> Commit:
             self.require_unforked()
             if not self.is_intact():
                 raise self._damaged()
@@ -129,7 +129,7 @@ class Environment:
         size = self.handle.page_size + survey.META_BYTES
         return self.is_intact() and read_start(data_path, size) == bytes(self._metas.view[:size])
 
-    def require_uncut(self, snapshot: Snapshot) -> None:
+    def require_uncut(self, snapshot: Commit) -> None:
         """Touching a mapped page that someone has since cut from the file would kill the process."""
         if (size := file_size(self.handle.data.fd)) < len(snapshot.data):
             raise CorruptStoreError(f"the data file is truncated: it has {size} of {len(snapshot.data)} bytes")
@@ -142,7 +142,7 @@ class Environment:
         first, second = self._txn_id_at
         return max(self._words[first], self._words[second])
 
-    def _try_to_pin(self, pin: Pin) -> Snapshot | None:
+    def _try_to_pin(self, pin: Pin) -> Commit | None:
         """Pin the newest commit. Return None if another came between, and the caller should try again."""
         pin.clear()
         data, page_size, view = self.handle.data, self.handle.page_size, self._metas.view
@@ -163,7 +163,7 @@ class Environment:
         self.newest = snapshot
         return snapshot
 
-    def _passes_for_newest(self, snapshot: Snapshot) -> bool:
+    def _passes_for_newest(self, snapshot: Commit) -> bool:
         """Tell whether this is truly the newer commit. One wrong bit in a transaction id can make the older look so."""
         if self.handle.is_removed():
             return True  # its pages may be cut off at any moment, and the caller will not use them
@@ -172,11 +172,11 @@ class Environment:
         is_sound = survey.is_sound_meta(view, page_size, snapshot.txn_id % 2)
         return is_sound and (not is_replaced or self.handle.data.is_byte_locked(successor))
 
-    def _snapshot_of(self, meta: survey.Meta) -> Snapshot:
+    def _snapshot_of(self, meta: survey.Meta) -> Commit:
         fd, mapping = self.handle.data.fd, self._mapping
         if mapping.capacity < (file_bytes := file_size(fd)):
             mapping = self._mapping = Mapping.with_room_to_grow(fd, file_bytes)
-        return Snapshot(mapping, file_bytes, meta)
+        return Commit(mapping, file_bytes, meta)
 
     def _follows_its_file(self) -> bool:
         """False if the file was tampered with, or if overlayfs has copied it away from under a reader's map."""

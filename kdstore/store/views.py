@@ -8,12 +8,12 @@ from kdstore import pages
 from kdstore.errors import CorruptStoreError, DuplicateIdError, InvalidInputError, MissingIdError
 from kdstore.interrupts import GuardedBlock, Result
 from kdstore.pages.pool import Pool
+from kdstore.storage.commit import Commit
 from kdstore.storage.directory import Directory
 from kdstore.storage.environment import Environment
 from kdstore.storage.header import Header
 from kdstore.storage.layout import Layout
 from kdstore.storage.readers import Pin
-from kdstore.storage.snapshot import Snapshot as State
 from kdstore.store.reads import Reads
 from kdstore.store.turn import Turn
 from kdstore.store.writes import Writes
@@ -29,7 +29,7 @@ class Snapshot(Reads):
     def __init__(self, directory: Directory, layout: Layout, pool: Pool) -> None:
         self._layout, self._pool = layout, pool
         pin = Pin()
-        self._held: tuple[Pin, Environment, State] | None = (pin, *directory.pin(pin))
+        self._held: tuple[Pin, Environment, Commit] | None = (pin, *directory.pin(pin))
 
     def __enter__(self) -> Self:
         return self
@@ -51,7 +51,7 @@ class Snapshot(Reads):
         held = self._require_open()
         return held[2].header
 
-    def _require_open(self) -> "tuple[Pin, Environment, State]":
+    def _require_open(self) -> "tuple[Pin, Environment, Commit]":
         held = self._held
         if held is None:
             raise InvalidInputError("the snapshot is closed")

@@ -20,7 +20,7 @@ def new_serial() -> int:
     return next(_serials)
 
 
-class Snapshot:
+class Commit:
     def __init__(self, mapping: Mapping, file_bytes: int, meta: survey.Meta, seal: Seal | None = None) -> None:
         self.mapping = mapping
         self.data = mapping.view[:file_bytes]
