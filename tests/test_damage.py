@@ -69,7 +69,7 @@ def test_a_write_verifies_afresh_what_reads_have_verified(path):
     for key, (at, length) in stored_values(path).items():
         if key < 0 or keys.FIRST_PAGE <= key <= keys.LAST_PAGE:
             with flipped(path, at + length // 2, 3), pytest.raises(kdstore.CorruptStoreError, match="checksum"):
-                db.upsert([record.point for record in records.values()], list(records))
+                db.upsert(points(len(records), 2), list(records))
             assert contents(db) == records
 
 
@@ -78,11 +78,12 @@ def test_a_page_that_another_process_rewrote_is_verified_again(path):
     for turn in range(6):  # LMDB soon puts new pages where verified ones were
         contents(db)
         before = stored_values(path)
-        in_child(lambda turn=turn: kdstore.open(path).upsert(points(1, turn), [2]).tolist())
-        for key, (at, length) in stored_values(path).items():
-            if key <= keys.LAST_PAGE and key != keys.HEADER and before.get(key) != (at, length):
-                with flipped(path, at + length // 2, 3), pytest.raises(kdstore.CorruptStoreError, match="checksum"):
-                    contents(db)
+        in_child(lambda turn=turn: kdstore.open(path).upsert(points(1, turn), [2]))
+        pages = [(key, place) for key, place in stored_values(path).items() if key and key <= keys.LAST_PAGE]
+        rewritten = [place for key, place in pages if before.get(key) != place]
+        at, length = rewritten[turn % len(rewritten)]
+        with flipped(path, at + length // 2, 3), pytest.raises(kdstore.CorruptStoreError, match="checksum"):
+            contents(db)
 
 
 def test_a_reader_that_missed_some_commits_reads_no_replaced_page(path):

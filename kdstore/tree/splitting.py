@@ -75,11 +75,10 @@ def _between_values(values: Float64s, count: int, rank: int) -> float:
         is_below, is_above = (lanes < value) & valid, (value < lanes) & valid
         below, above = below + count_bits(bits(is_below)), above + count_bits(bits(is_above))
         lower, upper = where(is_below, maximum(lower, lanes), lower), where(is_above, minimum(upper, lanes), upper)
-    before, after, left = largest(lower), value, below
-    if rank - below > count - above - rank:
+    before, after, left, least = largest(lower), value, below, _LEAST_SHARE * count
+    if below < least or (rank - below > count - above - rank and above >= least):
         before, after, left = value, smallest(upper), count - above
-    middle = before / 2 + after / 2
-    is_worth_it = count - below - above >= _LEAST_RUN and min(left, count - left) >= _LEAST_SHARE * count
+    middle, is_worth_it = before / 2 + after / 2, count - below - above >= _LEAST_RUN and least <= left <= count - least
     return float(middle if is_worth_it and before < middle < after else value)
 
 
@@ -112,7 +111,7 @@ def _split(
                 values[i], ids[i] = along[row], row_ids[row]
         select(sorter, values, ids, samples, rank)
         value, tie = values[rank], ids[rank]
-        if attempt == 0 and values[rank - 1] == value:
+        if attempt == 0 and (values[rank - 1] == value or values[rank + 1] == value):
             value = _between_values(values, samples, rank)
         choose_sides(sorter, along, row_ids, count, value, tie)
         for other in range(layout.tree_dim):
