@@ -118,6 +118,22 @@ def test_large_batches_on_any_number_of_threads_equal_scipy(new_store, metric, p
             assert np.array_equal(groups.ids[np.lexsort((groups.ids, owners))], np.concatenate(expected))
 
 
+@pytest.mark.parametrize("page_entries", [4, 16])
+def test_dense_batches_with_edges_on_the_splits_equal_the_scan(new_store, page_entries):
+    random = np.random.default_rng(6)
+    db, points = new_store(page_entries=page_entries), random.integers(0, 30, (1500, 2))
+    db.load(points)
+    centres, radii = random.integers(-2, 62, (1000, 2)) / 2, random.integers(0, 5, 1000) / 2
+    lower, upper = (centres + sign * random.choice([0, 0.5, 1, 2, math.inf], (1000, 2)) for sign in (-1, 1))
+    apart = np.array([distances(points, x) for x in centres])
+    is_in_box = ((lower[:, None] <= points) & (points <= upper[:, None])).all(axis=2)
+    for groups, expected in (db.box(lower, upper), is_in_box), (db.within(centres, radii), apart <= radii[:, None]):
+        found = np.zeros(expected.shape, int)
+        np.add.at(found, (np.arange(1000).repeat(np.diff(groups.offsets)), groups.ids), 1)
+        assert np.array_equal(found, expected)
+    assert np.array_equal(db.nearest(centres.repeat(3, axis=0), 4).ids[2::3], apart.argsort(kind="stable")[:, :4])
+
+
 def test_filters_hold_on_every_thread(new_store):
     random = np.random.default_rng(5)
     db = new_store(page_entries=16)

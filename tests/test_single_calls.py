@@ -52,6 +52,22 @@ def as_lists(neighbors):
     return neighbors.distances.tolist(), neighbors.ids.tolist()
 
 
+def test_a_small_batch_takes_the_short_path(db, only_short_path):
+    queries = np.random.default_rng(1).integers(0, 60, (64, 2))
+    for options in {}, {"max_distance": 1}, {"labels": "a", "exclude": [1, 5]}:
+        each = [as_lists(db.nearest(x, 5, **options)) for x in queries]
+        padded = [[(row[side] + 5 * [pad])[:5] for row in each] for side, pad in enumerate((math.inf, -1))]
+        for x in queries, np.asfortranarray(queries, np.float32), queries.tolist(), tuple(queries), queries[:1]:
+            assert list(as_lists(db.nearest(x, 5, **options))) == [side[: len(x)] for side in padded]
+
+
+@pytest.mark.parametrize("last", [[1, math.nan], [1, 1e200], [1], [1, 2, 3], [1, "2"], [1, None], [1, 10**400], 7])
+def test_a_small_batch_with_a_bad_row_is_refused(db, last):
+    with pytest.raises(kdstore.InvalidInputError, match="row 2"):
+        db.nearest([HERE, HERE, last], 3)
+    assert as_lists(db.nearest(HERE, 3)) == brute_force(3)
+
+
 def test_a_point_may_be_any_plain_numbers(db, only_short_path):
     arrays = [np.array(HERE, dtype) for dtype in ("f8", "f4", "f2", "u1", "i1", "i4", "i8", "u8", ">f8", ">i8", "O")]
     strided = np.array([[20.0, 0], [31, 0]])[:, 0], np.array([31, 20], np.float32)[::-1]

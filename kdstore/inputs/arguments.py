@@ -54,6 +54,11 @@ class _Brief(reprlib.Repr):
 show = _Brief().repr
 
 
+def small_batch(layout: Layout) -> int:
+    """Return the most queries for which Python would take longer than the searches for their neighbours."""
+    return 64 if layout.dim <= 5 else 0
+
+
 def is_bare(value: Any) -> bool:
     """Tell whether it is one value, and not a column."""
     if isinstance(value, (str, bytes, bytearray, Mapping, Set)):

@@ -156,11 +156,11 @@ def new_array(dtype: Object, rows: int, width: int) -> Object:
 
 
 @inlined
-def new_vector(dtype: Object, values: Pointer, count: int) -> Object:
-    """Make an array with a copy of the values."""
-    array = new_array(dtype, count, 0)
+def new_copy(dtype: Object, values: Pointer, rows: int, width: int) -> Object:
+    """Like `new_array`, with a copy of the values."""
+    array = new_array(dtype, rows, width)
     if array:
-        copy(view(data_of(array), 0, values), values, count)
+        copy(view(data_of(array), 0, values), values, rows * max(1, width))
     return array
 
 

@@ -118,12 +118,12 @@ for _function, _name in ((operator.lt, "<"), (operator.le, "<="), (operator.eq, 
     _define(_function, partial(_compare, _name), lambda lanes: LanesType(types.boolean, lanes.item.bitwidth))
 
 
-def _reduction(symbol: str) -> Any:
+def _reduction(operation: Operation) -> Any:
     @primitive(lambda lanes: lanes.item)
     def fold(code: Code, lanes: Any) -> Any:
         while (half := lanes.type.count // 2) > 0:
             low, high = (shuffle(code, lanes, lanes, range(at, at + half)) for at in (0, half))
-            lanes = _choose(symbol, code, code.result, low, high)
+            lanes = operation(code, code.result, low, high)
         return code.builder.extract_element(lanes, INT32(0))
 
     return fold
@@ -132,8 +132,9 @@ def _reduction(symbol: str) -> Any:
 _on_lanes = primitive(_lanes_among)
 minimum = _on_lanes(_lane_by_lane(partial(_choose, "<")))
 maximum = _on_lanes(_lane_by_lane(partial(_choose, ">")))
-smallest = _reduction("<")
-largest = _reduction(">")
+smallest = _reduction(partial(_choose, "<"))
+largest = _reduction(partial(_choose, ">"))
+sum_of = _reduction(partial(_calculate, "add"))
 # Integer lanes reach these two only in branches that are compiled away.
 raised = _on_lanes(_lane_by_lane(lambda code, item, x, p: call_on_lanes(code, "pow", x, p) if _is_float(item) else x))
 root = _on_lanes(lambda code, lanes: call_on_lanes(code, "sqrt", lanes) if _is_float(code.result.item) else lanes)

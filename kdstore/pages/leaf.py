@@ -73,10 +73,14 @@ def is_sound_leaf(layout: LayoutView, leaf: Bytes) -> bool:
 def extent(lows: Pointer, highs: Pointer, count: int) -> tuple[float, float]:
     """Return the least of `lows` and the greatest of `highs`."""
     low, high = splat(lows[0], lows), splat(highs[0], highs)
-    for at in range(0, count, LANES):
-        valid = first_lanes(count - at)
-        low = where(valid, minimum(low, load(lows + at)), low)
-        high = where(valid, maximum(high, load(highs + at)), high)
+    whole = max(count - 1, 0) & -LANES
+    for at in range(0, whole, LANES):
+        low, high = minimum(low, load(lows + at)), maximum(high, load(highs + at))
+    valid = first_lanes(count - whole)
+    low, high = (
+        where(valid, minimum(low, load(lows + whole)), low),
+        where(valid, maximum(high, load(highs + whole)), high),
+    )
     return smallest(low), largest(high)
 
 

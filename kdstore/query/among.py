@@ -8,10 +8,9 @@ from kdstore.pages.leaf import ids_of
 from kdstore.pages.page import coordinates_of, head_of
 from kdstore.pages.pager import fetch_block
 from kdstore.query.filter import Filter
-from kdstore.query.home import NeighborSearch
 from kdstore.query.scan import scan
 from kdstore.query.search import begin_call
-from kdstore.query.shortlist import Request, begin, finish
+from kdstore.query.shortlist import Request, Shortlist, begin, finish
 from kdstore.space.base import Space
 
 
@@ -22,7 +21,7 @@ class Among(Struct):
 
 @kernel_with_gil
 def find_nearest_among(
-    gil: Gil, space: Space, search: NeighborSearch, filter: Filter, request: Request, given: Among, leaf: Bytes,
+    gil: Gil, space: Space, search: Shortlist, filter: Filter, request: Request, given: Among, leaf: Bytes,
     like: Pointer,
 ) -> None:  # fmt: skip
     """Gather the ids' records into `leaf`, and scan it whenever it is full. `like` has the store's dtype."""

@@ -35,6 +35,7 @@ from kdstore.query.plain import (
     new_items,
     new_sorted_ids,
     read_point,
+    read_points,
 )
 from kdstore.query.scope import USUAL_K
 from kdstore.query.shortlist import EXACT, Request
@@ -44,6 +45,7 @@ from kdstore.space.base import GREATEST_COORDINATE, Space
 
 PINNED = -1.0  # in place of a time: the caller holds a pin
 BALL, BOX, POINT = range(3)
+MOST_NEIGHBORS = 4 * USUAL_K  # in a small batch
 
 _NEIGHBORS, _NOT_PINNED = constant("Neighbors", Neighbors), constant("NotImplemented", NotImplemented)
 _TRUE = constant("True", True)
@@ -77,10 +79,25 @@ class Call(Struct):
     dim: int
     point: Float64s
 
+    def run(self) -> Object:
+        return _run(self.search)
+
 
 class NearestCall(Call):
+    """It also takes a small batch, whose points follow `point`, and searches for them one by one."""
+
     request: Request
     among: Among
+    batch_room: int
+    batch_size: int  # 0 for one point
+    query: Int64s  # the search's `order`
+
+    def run(self) -> Object:
+        for query in range(max(1, self.batch_size)):
+            self.query[0] = query
+            if not _run(self.search):
+                return 0
+        return int(NONE())
 
 
 class RegionCall(Call):
@@ -107,13 +124,13 @@ def _run(kernel: Object) -> Object:
 def _search(call: Call, trusted_until: float) -> Object:
     """Like `_run`, under a pin. It gives NotImplemented wherever `Directory.pin` would have more to do than pin."""
     if trusted_until == PINNED:
-        return _run(call.search)
+        return call.run()
     state, outcome = call.state, _NOT_PINNED()
     slot = view(objects.memory_at(state.slot), 0, np.int64)
     if state.slot and nanoseconds() <= trusted_until * 1e9 and set_if_zero(slot, state.txn_id + 1):
         # Asked after pinning, so that a writer either sees the pin or has no use yet for these pages.
         if state.next_txn_id[0] < state.txn_id and not state.retired[0]:
-            outcome = _run(call.search)
+            outcome = call.run()
         set_to_zero(slot)
     return int(outcome)
 
@@ -159,11 +176,11 @@ def _search_with_options(call: Call, given: Object, trusted_until: float) -> Obj
 
 
 @compiled
-def _new_neighbors(distances: Float64s, ids: Int64s, count: int) -> Object:
+def _new_neighbors(distances: Float64s, ids: Int64s, rows: int, width: int) -> Object:
     neighbors = objects.new_instance(_NEIGHBORS(), 2)
     if neighbors:
-        objects.set_in_tuple(neighbors, 0, objects.new_vector(FLOAT64(), distances, count))
-        objects.set_in_tuple(neighbors, 1, objects.new_vector(INT64(), ids, count))
+        objects.set_in_tuple(neighbors, 0, objects.new_copy(FLOAT64(), distances, rows, width))
+        objects.set_in_tuple(neighbors, 1, objects.new_copy(INT64(), ids, rows, width))
     return int(neighbors)
 
 
@@ -184,7 +201,7 @@ def _read_request(call: NearestCall, given: Object) -> bool:
     request, max_checks = call.request, tuple_item(given, 6)
     request.k, request.max_distance = as_integer(tuple_item(given, 4)), as_real(tuple_item(given, 5))
     request.max_checks = EXACT if max_checks == NONE() else as_integer(max_checks)
-    is_sound = 0 < request.k <= USUAL_K and request.max_distance >= 0
+    is_sound = 0 < request.k <= USUAL_K and request.k * call.batch_size <= MOST_NEIGHBORS and request.max_distance >= 0
     return is_sound and (max_checks == NONE() or request.max_checks > 0)
 
 
@@ -193,7 +210,9 @@ def nearest(arguments: tuple[NearestCall, Object, float]) -> Any:
     """Answer `(x, workers, labels, exclude, k, max_distance, max_checks, among)`."""
     call, given, trusted_until = arguments
     request, among, outcome, answer = call.request, 0, 0, 0
-    if read_point(tuple_item(given, 0), call.point, call.dim) and _read_request(call, given):
+    is_one = read_point(tuple_item(given, 0), call.point, call.dim)
+    call.batch_size = 0 if is_one else read_points(tuple_item(given, 0), call.point, call.dim, call.batch_room)
+    if (is_one or call.batch_size > 0) and _read_request(call, given):
         # The leaf that `among` is gathered into has no labels, and needs no budget.
         if tuple_item(given, 7) != NONE() and tuple_item(given, 2) == NONE() and request.max_checks == EXACT:
             among = new_sorted_ids(tuple_item(given, 7))
@@ -202,11 +221,13 @@ def nearest(arguments: tuple[NearestCall, Object, float]) -> Any:
         if among or tuple_item(given, 7) == NONE():
             outcome = _search_with_options(call, given, trusted_until)
         drop(among)
-    if outcome == NONE():
+    if outcome == NONE() and not is_one:
+        answer = _new_neighbors(request.distances, request.ids, call.batch_size, request.k)
+    elif outcome == NONE():
         count = request.k
         while count > 0 and request.ids[count - 1] < 0:
             count -= 1
-        answer = _new_neighbors(request.distances, request.ids, count)
+        answer = _new_neighbors(request.distances, request.ids, count, 0)
     return to_python(_reply(outcome, answer))
 
 
@@ -238,9 +259,9 @@ def in_region(arguments: tuple[RegionCall, Object, float]) -> Any:
         answer = objects.new_int(hits.counts[0])
     elif outcome == NONE() and hits.counts[0] <= hits.room:
         if call.shape == BALL:
-            answer = _new_neighbors(hits.distances, hits.ids, hits.counts[0])
+            answer = _new_neighbors(hits.distances, hits.ids, hits.counts[0], 0)
         else:
-            answer = objects.new_vector(INT64(), hits.ids, hits.counts[0])
+            answer = objects.new_copy(INT64(), hits.ids, hits.counts[0], 0)
     return to_python(_reply(outcome, answer))
 
 

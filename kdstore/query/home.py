@@ -1,35 +1,18 @@
 """The way down to a query's home leaf, and the cells on that way."""
 
 import math
-from typing import Annotated, Any
 
 from kdstore.jit.compiling import compiled, inlined
-from kdstore.jit.structs import Bytes, Float64s, Struct
+from kdstore.jit.structs import Float64s
 from kdstore.pages.branch import entries_of
 from kdstore.pages.page import Entries, Entry
 from kdstore.pages.pager import BYTES_AHEAD, fetch, fetch_ahead
-from kdstore.query.bins import BinQueue
-from kdstore.query.shortlist import Shortlist
+from kdstore.query.search import Search, loosened
 from kdstore.space.base import Space
 
 
-class Step(Struct):
-    """A page on the way to the last query's home leaf."""
-
-    entry: Entry
-    page: Bytes
-    child: int  # its place in the page above
-
-
-class NeighborSearch(Shortlist):
-    path: Annotated[Any, Step]
-    path_length: int
-    cells: Float64s  # for each step, the lower and upper bound that the splits set on each axis
-    queue: BinQueue
-
-
 @inlined
-def margin_in(space: Space, search: NeighborSearch, step: int, point: Float64s) -> float:
+def margin_in(space: Space, search: Search, step: int, point: Float64s) -> float:
     """Return how far the point is inside that step's cell, which is negative if it is outside."""
     dim, margin = space.dim, math.inf
     cell = search.cells + 2 * dim * step
@@ -46,8 +29,22 @@ def _parts_equal_points(entries: Entries, split: Entry, cell: Float64s) -> bool:
     return bool(repeats_below | (cell[2 * split.axis] == split.value) | (cell[2 * split.axis + 1] == split.value))
 
 
+@inlined
+def holds_ball(space: Space, search: Search, step: int) -> bool:
+    """Tell whether every point within the limit lies in that step's cell."""
+    return space.clearance(margin_in(space, search, step, search.point), search.point) > loosened(search.limit)
+
+
+@inlined
+def go_home(space: Space, search: Search, point: Float64s) -> int:
+    """Make the path end at the point's home leaf, and return its last step. The tree must not be empty."""
+    if search.path_length == 0 or margin_in(space, search, search.path_length - 1, point) < 0:
+        _descend(space, search, point)
+    return search.path_length - 1
+
+
 @compiled
-def descend(space: Space, search: NeighborSearch, point: Float64s) -> None:
+def _descend(space: Space, search: Search, point: Float64s) -> None:
     """Follow the splits to the query's home leaf, from the last cell that it shares with the query before."""
     pager, path, bounds = search.pager, search.path, 2 * space.dim
     step = search.path_length - 1

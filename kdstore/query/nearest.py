@@ -4,7 +4,7 @@ import numpy as np
 
 from kdstore.jit.compiling import compiled, inlined
 from kdstore.jit.gil import Gil, kernel_with_gil, let_go_if_late
-from kdstore.jit.memory import prefetch
+from kdstore.jit.memory import copy, prefetch
 from kdstore.jit.simd import (
     LANES,
     count_bits,
@@ -24,7 +24,7 @@ from kdstore.pages.branch import entries_of
 from kdstore.pages.page import Entry, head_of
 from kdstore.pages.pager import BYTES_AHEAD, fetch, fetch_ahead
 from kdstore.query.filter import Filter
-from kdstore.query.home import NeighborSearch, descend, margin_in
+from kdstore.query.home import go_home, holds_ball
 from kdstore.query.scan import scan
 from kdstore.query.search import (
     QUERIES_AHEAD,
@@ -34,11 +34,10 @@ from kdstore.query.search import (
     fetch_home_ahead,
     fetch_leaf_ahead,
     is_time_to_return,
-    loosened,
     measure_children,
     tightened,
 )
-from kdstore.query.shortlist import EXACT, Request, begin, finish, loses_to_worst, may_tie
+from kdstore.query.shortlist import EXACT, Request, Shortlist, begin, finish, loses_to_worst, may_tie
 from kdstore.query.sorting import LAST_KEY
 from kdstore.space.base import Space
 from kdstore.storage.layout import MAX_FANOUT
@@ -48,7 +47,7 @@ _CLEARLY_LESS = 1 - 2.0**-20  # a distance times this is less than it, whatever 
 
 
 @compiled
-def _open(space: Space, search: NeighborSearch, branch: Bytes, gaps: Float64s) -> int:
+def _open(space: Space, search: Shortlist, branch: Bytes, gaps: Float64s) -> int:
     """Measure the children. Returns a bit for each that may hold a neighbour."""
     passed, after = 0, search.request.after_distance
     if after > 0:
@@ -59,7 +58,7 @@ def _open(space: Space, search: NeighborSearch, branch: Bytes, gaps: Float64s) -
 
 
 @inlined
-def _open_frame(space: Space, search: NeighborSearch, depth: int, branch: Bytes, done: int) -> None:
+def _open_frame(space: Space, search: Shortlist, depth: int, branch: Bytes, done: int) -> None:
     """Give each child that may hold a neighbour a key: the top of its reduced distance, and its place."""
     frame, gaps, keys = search.frames[depth], search.gaps + depth * MAX_FANOUT, search.child_keys + depth * MAX_FANOUT
     frame.branch, frame.pending = branch, _open(space, search, branch, gaps) & ~done
@@ -73,7 +72,7 @@ def _open_frame(space: Space, search: NeighborSearch, depth: int, branch: Bytes,
 
 
 @inlined
-def _take_nearest_child(search: NeighborSearch, frame: Frame, keys: Int32s) -> int:
+def _take_nearest_child(search: Shortlist, frame: Frame, keys: Int32s) -> int:
     """Return the nearest pending child, as far as keys can tell, or -1 if none may be within the limit."""
     pending = frame.pending
     if pending == 0:
@@ -89,7 +88,7 @@ def _take_nearest_child(search: NeighborSearch, frame: Frame, keys: Int32s) -> i
 
 
 @inlined
-def _scan(space: Space, search: NeighborSearch, entry: Entry, leaf: Bytes) -> None:
+def _scan(space: Space, search: Shortlist, entry: Entry, leaf: Bytes) -> None:
     request = search.request
     if request.trace_room:
         request.trace[min(request.leaves, request.trace_room - 1)] = entry
@@ -98,7 +97,7 @@ def _scan(space: Space, search: NeighborSearch, entry: Entry, leaf: Bytes) -> No
 
 
 @inlined
-def _drop_if_beaten(space: Space, search: NeighborSearch, frame: Frame, child: int, gaps: Float64s) -> bool:
+def _drop_if_beaten(space: Space, search: Shortlist, frame: Frame, child: int, gaps: Float64s) -> bool:
     """Tell whether the nearest pending child has nothing better than the worst neighbour. Others may go with it."""
     entries, gap = entries_of(search.pager.layout, frame.branch), gaps[child]
     if space.is_approximate_at(search.worst):
@@ -115,7 +114,7 @@ def _drop_if_beaten(space: Space, search: NeighborSearch, frame: Frame, child: i
 
 
 @compiled
-def _search_below(space: Space, search: NeighborSearch, branch: Bytes, done: int) -> None:
+def _search_below(space: Space, search: Shortlist, branch: Bytes, done: int) -> None:
     """Search depth first, nearest child first, leaving out the child that is done."""
     pager, frames, depth = search.pager, search.frames, 0
     _open_frame(space, search, 0, branch, 1 << done)
@@ -142,23 +141,18 @@ def _search_below(space: Space, search: NeighborSearch, branch: Bytes, done: int
 
 
 @inlined
-def _backtrack(space: Space, search: NeighborSearch) -> None:
+def _backtrack(space: Space, search: Shortlist) -> None:
     """Scan the home leaf, then climb until the ball around the query lies inside the cell that is done."""
-    path, step, point = search.path, search.path_length - 1, search.point
-    margin = margin_in(space, search, step, point) if step >= 0 else -1.0
-    if margin < 0:
-        descend(space, search, point)
-        step = search.path_length - 1
-        margin = margin_in(space, search, step, point)
+    path, point = search.path, search.point
+    step = go_home(space, search, point)
     _scan(space, search, path[step].entry, path[step].page)
-    while step > 0 and space.clearance(margin, point) <= loosened(search.limit):
+    while step > 0 and not holds_ball(space, search, step):
         _search_below(space, search, path[step - 1].page, path[step].child)
         step -= 1
-        margin = margin_in(space, search, step, point)
 
 
 @compiled
-def _best_bin_first(space: Space, search: NeighborSearch, max_checks: int) -> None:
+def _best_bin_first(space: Space, search: Shortlist, max_checks: int) -> None:
     pager, queue, gaps = search.pager, search.queue, search.gaps
     start, bins, queue.size = search.checks, queue.bins, 0
     queue.push(0.0, pager.root[0])
@@ -185,13 +179,24 @@ def _best_bin_first(space: Space, search: NeighborSearch, max_checks: int) -> No
             queue.push(gaps[child], entries_of(pager.layout, branch)[child])
 
 
+@inlined
+def _repeat_answer(space: Space, request: Request, earlier: int, query: int) -> bool:
+    """Copy an earlier query's answer, if it has the same point. Queries often repeat, as equal records do."""
+    for axis in range(space.dim):
+        if request.points[earlier * space.dim + axis] != request.points[query * space.dim + axis]:
+            return False
+    copy(request.distances + query * request.k, request.distances + earlier * request.k, request.k)
+    copy(request.ids + query * request.k, request.ids + earlier * request.k, request.k)
+    return True
+
+
 @kernel_with_gil
 def find_nearest(
-    gil: Gil, space: Space, search: NeighborSearch, filter: Filter, request: Request, order: Int64s, at: int, stop: int
+    gil: Gil, space: Space, search: Shortlist, filter: Filter, request: Request, order: Int64s, at: int, stop: int
 ) -> int:
     """Answer the queries `order[at:stop]`, or as many as one call has time for. Returns where it stopped."""
     begin_call(search, filter, stop - at)
-    search.path_length, search.has_met_heap, is_empty = 0, False, search.pager.root[0].count == 0
+    is_empty = search.pager.root[0].count == 0
     for position in range(at, stop):
         if is_time_to_return(search):
             return position
@@ -201,6 +206,8 @@ def find_nearest(
         prefetch(request.distances + ahead * request.k)
         prefetch(request.ids + ahead * request.k)
         fetch_home_ahead(space, search, position)
+        if position > at and _repeat_answer(space, request, order[position - 1], order[position]):
+            continue
         begin(space, search, request, order[position])
         if not is_empty and request.max_checks == EXACT:
             _backtrack(space, search)

@@ -78,6 +78,20 @@ def read_point(value: Object, point: Float64s, dim: int) -> bool:
 
 
 @compiled
+def read_points(value: Object, points: Float64s, dim: int, most: int) -> int:
+    """Copy a batch of up to `most` points, and return how many they are. Returns 0 for anything else."""
+    is_sequence = type_of(value) == ARRAY() or type_of(value) == _LIST() or type_of(value) == _TUPLE()
+    if objects.raised_error() or not (is_sequence and 0 < objects.length_of(value) <= most):
+        return 0
+    rows, done = objects.tuple_of(value), 0
+    count = objects.length_of(rows) if rows else 0
+    while done < count <= most and read_point(tuple_item(rows, done), points + done * dim, dim):
+        done += 1
+    drop(rows)
+    return done if done == count else 0
+
+
+@compiled
 def new_items(value: Object, most: int) -> Object:
     """Make a tuple of a collection's items, or of one bare value. Returns 0 if there are more than `most`."""
     if is_in_set(_COLLECTIONS(), type_of(value)) == 1:

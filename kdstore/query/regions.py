@@ -6,6 +6,7 @@ from kdstore.jit.memory import prefetch
 from kdstore.jit.simd import LANES, bits, convert, first_bits, load, lowest_bit, maximum, splat
 from kdstore.jit.structs import Bytes, Float64s, Struct, out_of_line
 from kdstore.pages.page import head_of
+from kdstore.query.home import go_home, holds_ball, margin_in
 from kdstore.query.search import (
     Frame,
     Search,
@@ -30,6 +31,10 @@ class Region(Struct):
 
     def choose(self, space: Space, search: Search, query: int, upcoming: int) -> None:
         """Take up one region of the batch. That of `upcoming` will be wanted soon."""
+
+    def find_step(self, space: Space, search: Search) -> int:
+        """Return a step of the search's path whose cell holds all of the region. Step 0 is the root."""
+        return 0
 
     def meets(self, space: Space, search: Search, branch: Bytes) -> int:
         """Return a bit for each child that may have a point in the region."""
@@ -72,6 +77,12 @@ class Balls(Region):
             else:
                 self.reach = self.sure_reach = space.reach_of(radius)
         search.limit = self.reach
+
+    def find_step(self, space: Space, search: Search) -> int:
+        step = go_home(space, search, search.point)
+        while step > 0 and not holds_ball(space, search, step):
+            step -= 1
+        return step
 
     def meets(self, space: Space, search: Search, branch: Bytes) -> int:
         return measure_children(space, search, branch, search.gaps, False, self.reach)
@@ -134,6 +145,14 @@ class Boxes(Region):
         for axis in range(space.dim):
             if not self.lower[axis] <= self.upper[axis]:
                 raise InvalidInputError("a box is out of order")  # only a single call brings one
+
+    def find_step(self, space: Space, search: Search) -> int:
+        step = go_home(space, search, self.lower)
+        while step > 0 and not (
+            margin_in(space, search, step, self.lower) > 0 and margin_in(space, search, step, self.upper) > 0
+        ):
+            step -= 1
+        return step
 
     def overlaps(self, boxes: Box, at: int, first: int, axes: int) -> int:
         """Return a bit for each of 16 boxes that meets this one; with their corners swapped, that lies inside it."""

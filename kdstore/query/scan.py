@@ -13,7 +13,6 @@ from kdstore.jit.compress import append_places
 from kdstore.jit.simd import (
     LANES,
     bits,
-    count_bits,
     largest,
     load,
     minimum,
@@ -27,7 +26,7 @@ from kdstore.jit.structs import Bytes, Int64s, Lanes
 from kdstore.pages.leaf import ids_of
 from kdstore.pages.page import head_of
 from kdstore.query.search import least_of, loosened, measure_leaf, refine, rows_within
-from kdstore.query.shortlist import Shortlist, cut, minima_of, pile_of, take_roots
+from kdstore.query.shortlist import Shortlist, cut, is_crowded, minima_of, pile_of, take_roots
 from kdstore.query.sorting import sort_keys
 from kdstore.space.base import Space
 from kdstore.storage.keys import MAX_ID
@@ -56,7 +55,7 @@ def scan(space: Space, search: Shortlist, leaf: Bytes) -> None:
     if count > 2 * k + LANES // 2 and k <= LANES and not space.needs_refining(search.has_lost_sums):
         count = _thin_out_ties(search, ids_of(search.pager.layout, leaf), head_of(leaf).count, count)
     _pile_up(space, search, leaf, count)
-    if search.size >= k and (search.checks >= search.next_cut or search.size > 3 * k + 2 * LANES):
+    if (search.size >= search.size_to_cut and search.checks >= search.next_cut) or is_crowded(search):
         cut(space, search)
 
 
@@ -103,6 +102,17 @@ def _tighten(search: Shortlist, least: Lanes, count: int) -> None:
             search.limit, search.is_tight = limit, True
 
 
+@inlined
+def _kth_least(ids: Lanes, k: int, scratch: Int64s) -> int:
+    if k > 1:
+        store(scratch, ids)
+        later = splat(0, scratch)
+        for lane in range(LANES):
+            later = later + where(ids < scratch[lane], splat(1, scratch), 0)
+        ids = where(later <= LANES - k, ids, MAX_ID)
+    return int(smallest(ids))
+
+
 @compiled
 def _thin_out_ties(search: Shortlist, ids: Int64s, leaf_count: int, count: int) -> int:
     """Take rows off `search.rows` that tie with k others and have later ids, and return how many are left."""
@@ -110,16 +120,15 @@ def _thin_out_ties(search: Shortlist, ids: Int64s, leaf_count: int, count: int) 
     tie = reduced[rows[count // 2]]  # most often, that of a heap of equal points
     for at in range(0, whole, LANES):
         least_ids = minimum(where(load(reduced + at) == tie, load(ids + at), MAX_ID), least_ids)
-    has_tie = least_ids < MAX_ID
-    if count_bits(bits(has_tie)) < search.k:
+    last_id = _kth_least(least_ids, search.k, search.ranking.ids)
+    if last_id == MAX_ID:
         return count
-    last_id = smallest(least_ids) if search.k == 1 else largest(where(has_tie, least_ids, 0))
     search.limit = limit = min(search.limit, loosened(tie))
     count = 0
     for at in range(0, whole, LANES):
         lanes = load(reduced + at)
-        is_beaten = (lanes == tie) & (last_id < load(ids + at))
-        count += append_places(rows + count, at, bits((lanes <= limit) ^ is_beaten))
+        beaten = bits(lanes == tie) & bits(last_id < load(ids + at))
+        count += append_places(rows + count, at, bits(lanes <= limit) & ~beaten)
     for row in range(whole, leaf_count):
         rows[count] = row
         count += reduced[row] <= limit

@@ -15,9 +15,8 @@ from kdstore.pages.reader import Reader
 from kdstore.pages.rows import sorted_once
 from kdstore.query.bins import BinQueue
 from kdstore.query.filter import NO_FILTER, new_filter
-from kdstore.query.home import NeighborSearch, Step
-from kdstore.query.search import Frame
-from kdstore.query.shortlist import room_for
+from kdstore.query.search import Frame, Step
+from kdstore.query.shortlist import Shortlist, room_for
 from kdstore.query.sorting import new_ranking
 from kdstore.records import table
 from kdstore.results import Floats, Ints, Label
@@ -123,13 +122,13 @@ def _in_order(work: Callable[[Task], Result], reader: Reader, points: Floats, st
         search.home_count = search.homes = 0
 
 
-def search_for(reader: Reader, k: int = 1) -> NeighborSearch:
+def search_for(reader: Reader, k: int = 1) -> Shortlist:
     """Return the reader's search state, turned to its store and with room for k neighbours."""
     pager, layout = reader.pager, reader.layout
-    search: NeighborSearch | None = reader.search
+    search: Shortlist | None = reader.search
     if search is None:
         rows, levels = layout.leaf_capacity() + 2 * LANES, MAX_HEIGHT + 2
-        reader.search = search = NeighborSearch(
+        reader.search = search = Shortlist(
             pager=pager,
             point=np.empty(layout.tree_dim),
             whole=np.empty(layout.tree_dim, np.int32),

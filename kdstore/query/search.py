@@ -23,7 +23,7 @@ from kdstore.jit.simd import (
 )
 from kdstore.jit.structs import Bytes, Float64s, Int32s, Int64s, Lanes, Pointer, Struct
 from kdstore.jit.system import nanoseconds
-from kdstore.pages.page import Entries, coordinates_of, head_of
+from kdstore.pages.page import Entries, Entry, coordinates_of, head_of
 from kdstore.pages.pager import BYTES_AHEAD, CACHE_SLOTS, Pager, fetch_ahead
 from kdstore.query.filter import Filter
 from kdstore.space.base import UNBOUNDED, Box, Space
@@ -50,6 +50,14 @@ class Frame(Struct):
     inside: int  # a bit for each child that lies wholly in the region
 
 
+class Step(Struct):
+    """A page on the way to the last query's home leaf."""
+
+    entry: Entry
+    page: Bytes
+    child: int  # its place in the page above
+
+
 class Search(Struct):
     pager: Pager
     filter: Filter
@@ -64,6 +72,11 @@ class Search(Struct):
     checks: int  # points compared; it only ever counts up
     next_reading: int  # the value of `checks` at which to read the clock
     deadline: int  # 0 until the clock is first read
+    # The way to the home leaf.
+    path: Annotated[Any, Step]
+    path_length: int
+    cells: Float64s  # for each step, the lower and upper bound that the splits set on each axis
+    has_met_heap: bool  # whether this call has scanned a leaf of equal points
     # The leaf in hand.
     reduced: Float64s  # for each row
     has_lost_sums: bool
@@ -92,6 +105,7 @@ def begin_call(search: Search, filter: Filter, queries: int) -> None:
     records = search.pager.root[0].count
     search.filter, search.is_sparse = filter, records > max(_SPARSE_RECORDS, _SPARSE_RECORDS_A_QUERY * queries)
     search.next_reading, search.deadline = search.checks + _CHECKS_A_CLOCK_READING, 0
+    search.path_length, search.has_met_heap = 0, False
     if queries > FEW_QUERIES:
         let_go(search.pager.gil)
 

@@ -14,15 +14,17 @@ from kdstore.jit.memory import copy, view
 from kdstore.jit.simd import (
     LANES,
     bits,
-    count_bits,
     first_bits,
     load,
     splat,
     store,
+    sum_of,
+    where,
 )
 from kdstore.jit.structs import Float64s, Int32s, Int64s, Struct
 from kdstore.pages.leaf import extent
 from kdstore.pages.page import Entries, Entry
+from kdstore.query.bins import BinQueue
 from kdstore.query.search import Search, loosened, set_point
 from kdstore.query.sorting import LAST_KEY, Ranking, insertion_sort, rank, settle
 from kdstore.space.base import UNBOUNDED, Space
@@ -62,7 +64,9 @@ class Shortlist(Search):
     lanes: int  # how many are in use
     is_tight: bool  # whether the limit comes from k candidates
     size: int  # of the pile
-    next_cut: int  # the value of `checks` from which a longer pile is cut back
+    # A pile that is not crowded is cut once it has this size, and `checks` this value.
+    size_to_cut: int
+    next_cut: int
     # No neighbour comes after this one. Only a cut brings it up to date.
     worst: float
     worst_id: int
@@ -70,7 +74,7 @@ class Shortlist(Search):
     distances: Float64s  # the pile, and before it the top half of each lane's least
     ids: Int64s
     ranking: Ranking
-    has_met_heap: bool  # whether this call has scanned a leaf of equal points
+    queue: BinQueue
 
 
 def room_for(k: int, leaf_capacity: int) -> int:
@@ -100,7 +104,7 @@ def begin(space: Space, search: Shortlist, request: Request, query: int) -> None
     search.request, search.k, search.size, search.is_reduced, search.is_tight = request, k, 0, True, False
     search.lanes = (k + k // 2 + LANES - 1) & -LANES if k <= _MOST_K_BY_LANES else 0
     search.next_cut = search.checks + _CHECKS_A_CUT if search.lanes and not search.filter.is_active else 0
-    search.limit, search.worst, search.worst_id = UNBOUNDED, UNBOUNDED, MAX_ID
+    search.size_to_cut, search.limit, search.worst, search.worst_id = k, UNBOUNDED, UNBOUNDED, MAX_ID
     if request.max_distance < UNBOUNDED:
         _set_worst(space, search, request.max_distance, MAX_ID)
     for at in range(0, _MOST_LANES, LANES):
@@ -126,23 +130,30 @@ def take_roots(space: Space, search: Shortlist) -> None:
         search.is_reduced = False
 
 
+@inlined
+def is_crowded(search: Shortlist) -> bool:
+    return search.size > 3 * search.k + 2 * LANES
+
+
 @compiled
 def cut(space: Space, search: Shortlist) -> None:
-    """Cut the pile back to k or a few more, and make the limit as low as they allow."""
+    """Lower the limit by what is on the pile, which must be k or more, and cut the pile back if that is worth it."""
     k, pile = search.k, pile_of(search)
     if search.lanes == 0:
-        take_roots(space, search)
-        if search.is_tight and search.size < k + k // 4 + LANES:
-            return
         bound, search.is_tight = _bound_on_kth(pile, search.size, k), True
-        if bound < search.worst:
+        if search.is_reduced:
+            search.limit = bound = min(search.limit, loosened(bound))
+        elif bound < search.worst:
             _set_worst(space, search, bound, MAX_ID)
-        _drop_beyond_worst(search)
-        if search.size < k + k // 4 + LANES:
+        was_crowded = is_crowded(search)
+        if was_crowded:
+            _drop_above(search, bound)
+        if not was_crowded or search.size <= 2 * k:
+            search.size_to_cut = search.size + k // 4 + LANES
             return
-    else:
-        search.next_cut = search.checks + _CHECKS_A_CUT // 4
     search.size, search.is_reduced = _write_best(space, search, pile, search.ids), False
+    search.next_cut = search.checks + _CHECKS_A_CUT // 4 if search.lanes else 0
+    search.size_to_cut = k if search.lanes else k + k // 4 + LANES
     if search.size == k:
         _set_worst(space, search, pile[k - 1], search.ids[k - 1])
 
@@ -178,13 +189,15 @@ def _write_best(space: Space, search: Shortlist, distances: Float64s, ids: Int64
 def _bound_on_kth(distances: Float64s, size: int, k: int) -> float:
     """Return a distance that k are within, and few more unless they tie. Counting is cheaper than selecting."""
     low, high = extent(distances, distances, size)
+    store(distances + size, splat(math.inf, distances))
     up_to_low, up_to_high, aim = 0, size, k + k // 16 + 4
     for _ in range(6):
         if up_to_high <= 2 * aim - k or low == high:
             break
-        guess, up_to_guess = low + (high - low) * ((aim - up_to_low) / (up_to_high - up_to_low)), 0
+        guess, counts = low + (high - low) * ((aim - up_to_low) / (up_to_high - up_to_low)), splat(0, distances)
         for at in range(0, size, LANES):
-            up_to_guess += count_bits(bits(load(distances + at) <= guess) & first_bits(size - at))
+            counts = counts + where(load(distances + at) <= guess, splat(1, distances), 0)
+        up_to_guess = int(sum_of(counts))
         if up_to_guess >= k:
             high, up_to_high = guess, up_to_guess
         else:
@@ -193,14 +206,13 @@ def _bound_on_kth(distances: Float64s, size: int, k: int) -> float:
 
 
 @inlined
-def _drop_beyond_worst(search: Shortlist) -> None:
-    distances, ids, size, kept = pile_of(search), search.ids, search.size, 0
+def _drop_above(search: Shortlist, bound: float) -> None:
+    pile, ids, size, kept = pile_of(search), search.ids, search.size, 0
     for at in range(0, size, LANES):
-        some_distances, some_ids = load(distances + at), load(ids + at)
-        beyond = precedes(search.worst, search.worst_id, some_distances, some_ids)
-        chosen = ~bits(beyond) & first_bits(size - at)
+        values, some_ids = load(pile + at), load(ids + at)
+        chosen = bits(values <= bound) & first_bits(size - at)
         append(ids + kept, some_ids, chosen)
-        kept += append(distances + kept, some_distances, chosen)
+        kept += append(pile + kept, values, chosen)
     search.size = kept
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kdstore.inputs.arguments import FEW_IDS
+from kdstore.inputs.arguments import FEW_IDS, small_batch
 from kdstore.jit.objects import kernel_on_objects
 from kdstore.jit.simd import LANES
 from kdstore.pages.reader import Reader, private_zeros
@@ -20,7 +20,7 @@ from kdstore.query.few import HINTS, BlockHint, FewRecords, fetch_records
 from kdstore.query.filter import Filter
 from kdstore.query.in_region import balls, boxes
 from kdstore.query.nearest import find_nearest
-from kdstore.query.scope import FIRST, USUAL_K, search_for
+from kdstore.query.scope import FIRST, search_for
 from kdstore.query.shortlist import Request
 from kdstore.query.sinks import Hits
 from kdstore.query.traversal import find_in_regions
@@ -82,12 +82,15 @@ def _held(call: Call, value: object) -> int:
 
 
 def _prepare_nearest(reader: Reader, kind: str) -> Prepared:
-    layout, point = reader.layout, np.empty(reader.layout.dim)
-    request = Request(point, np.empty(USUAL_K + LANES), np.empty(USUAL_K + LANES, np.int64))
-    call = NearestCall(point=point, filter=Filter(), request=request, among=Among())
+    layout = reader.layout
+    room = small_batch(layout) if kind == "nearest" else 0
+    point = np.empty((max(1, room), layout.dim))
+    request = Request(point, np.empty(calls.MOST_NEIGHBORS), np.empty(calls.MOST_NEIGHBORS, np.int64))
+    call = NearestCall(point=point, filter=Filter(), request=request, among=Among(), batch_room=room)
+    call.query = np.zeros(1, np.int64)
     shared = reader.gil, layout.space, search_for(reader), call.filter, request
     if kind == "nearest":
-        return calls.nearest, call, find_nearest.bound(*shared, FIRST, 0, 1)
+        return calls.nearest, call, find_nearest.bound(*shared, call.query, 0, 1)
     leaf, like = np.zeros(layout.page_bytes, np.uint8), np.empty(1, layout.dtype)
     return calls.nearest, call, find_nearest_among.bound(*shared, call.among, leaf, like)
 

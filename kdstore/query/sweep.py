@@ -17,11 +17,10 @@ from kdstore.jit.structs import Float32s, Float64s, Int32s, Int64s, Struct, alig
 from kdstore.pages.page import Entries, coordinates_of, head_of
 from kdstore.pages.pager import fetch
 from kdstore.pages.reader import Reader
-from kdstore.query.home import NeighborSearch
 from kdstore.query.rough import LEAST_DIAGONAL, Grid, compare, encode, grid_for, width_for
 from kdstore.query.scan import scan
 from kdstore.query.scope import Task
-from kdstore.query.shortlist import Request, begin, finish, room_for
+from kdstore.query.shortlist import Request, Shortlist, begin, finish, room_for
 from kdstore.results import Array, Floats, Ints
 from kdstore.space.base import Space
 from kdstore.space.norms import Euclidean
@@ -45,7 +44,7 @@ _CACHE_BYTES = 8 << 20
 class Sweep(Struct):
     count: int  # of queries
     width: int  # the same, in whole vectors
-    searches: Annotated[Any, NeighborSearch]  # one for each query, and what follows is their memory
+    searches: Annotated[Any, Shortlist]  # one for each query, and what follows is their memory
     room: int
     distances: Float64s
     ids: Int64s
@@ -107,7 +106,7 @@ def _new_sweep(reader: Reader, count: int, room: int) -> Sweep:
     return Sweep(
         count=count,
         width=width,
-        searches=np.empty(count, NeighborSearch.dtype),
+        searches=np.empty(count, Shortlist.dtype),
         room=room,
         distances=np.empty(count * room),
         ids=np.empty(count * room, np.int64),
@@ -149,7 +148,7 @@ def _calls_for(space: Space, grid: Grid, sweep: Sweep, groups: list[Array]) -> I
 
 @kernel
 def _begin_sweep(
-    space: Space, grid: Grid, sweep: Sweep, model: NeighborSearch, request: Request, order: Int64s, points: Float64s
+    space: Space, grid: Grid, sweep: Sweep, model: Shortlist, request: Request, order: Int64s, points: Float64s
 ) -> None:
     for i in range(sweep.count):
         sweep.searches[i] = model

@@ -85,6 +85,7 @@ def find_in_regions(
     """Answer the queries `order[start:stop]`, or as many as the time and the sink allow. Returns where it stopped."""
     begin_call(search, filter, stop - start)
     sink.size, top = sink.size if start > 0 or sink.depth > 0 else 0, search.frames[0]
+    is_dense = stop - start > 1 and not search.is_sparse
     for position in range(start, stop):
         if is_time_to_return(search):
             return position
@@ -92,6 +93,10 @@ def find_in_regions(
             sink.size_before = sink.size
             region.choose(space, search, order[position], order[min(position + QUERIES_AHEAD, stop - 1)])
             top.entries, top.pending, top.inside = search.pager.root, search.pager.root[0].count > 0, 0
+            # In a dense batch, most regions lie in a small cell on the way that the one before has just taken.
+            step = region.find_step(space, search) if is_dense and top.pending else 0
+            if step > 0:
+                top.entries = entries_of(search.pager.layout, search.path[step - 1].page) + search.path[step].child
         sink.depth = _traverse(space, search, region, sink, max(sink.depth, 1))
         if sink.depth > 0:
             return position

@@ -50,7 +50,7 @@ class Space(Struct):
     @classmethod
     def of(cls, dim: int, dtype: np.dtype[Any], **parameters: float) -> Self:
         dtype = np.dtype(np.float64) if cls.embedded else dtype
-        is_unrolled = dim in _USUAL_DIMS and dtype.kind == "f" and not (cls is Space or cls.is_costly)
+        is_unrolled = dim in _USUAL_DIMS and not (cls is Space or cls.is_costly)
         constants = {"scalar": dtype.type, "itemsize": dtype.itemsize} | ({"dim": dim} if is_unrolled else {})
         return specialised(cls, **constants)(dim=dim, **parameters)
 

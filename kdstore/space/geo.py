@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from kdstore.jit.structs import Float64s, out_of_line
+from kdstore.jit.structs import Float64s, Lanes, out_of_line
 from kdstore.results import Floats, Ints
-from kdstore.space.base import GREATEST_COORDINATE, UNBOUNDED, Space, Verdict
+from kdstore.space.base import GREATEST_COORDINATE, UNBOUNDED, Space, Verdict, simd
 
 EARTH_RADIUS_METRES = 6_371_008.8
 
@@ -22,6 +22,7 @@ _NEXT_TO_POLE = math.nextafter(90, 0)
 # Below this, seven terms of the arcsine's series are exact to rounding.
 _SERIES_END = 0.06
 _ARCSINE_AT_END = math.asin(_SERIES_END)
+_FEW_DISTANCES = 3  # are quicker one by one than as a vector
 # Far more than rounding can take from a difference in degrees, and add to a squared chord.
 _DEGREES_OF_ROUNDING, _SHARE_OF_ROUNDING = 1e-12, 2.0**-20
 
@@ -88,12 +89,25 @@ class Geo(Space):
         """Neighbours are mostly near, and there the series is much quicker than the library."""
         if x >= _SERIES_END:
             return max(math.asin(min(x, 1.0)), _ARCSINE_AT_END)
+        return float(min(self.series(x), _ARCSINE_AT_END))
+
+    def series(self, x: Lanes) -> Lanes:
         y = x * x
         tail = 1 / 6 + y * (3 / 40 + y * (15 / 336 + y * (105 / 3456 + y * (945 / 42240 + y * (10395 / 599040)))))
-        return min(x + x * (y * tail), _ARCSINE_AT_END)
+        return x + x * (y * tail)
 
     def to_distance(self, reduced: float) -> float:
         return 2 * EARTH_RADIUS_METRES * self.arcsine(math.sqrt(reduced) / 2)
+
+    @out_of_line
+    def to_distances(self, values: Float64s, count: int) -> None:
+        for at in range(0, count, simd.LANES):
+            x = simd.root(simd.load(values + at)) * 0.5
+            if count - at > _FEW_DISTANCES and not ~simd.bits(x < _SERIES_END) & simd.first_bits(count - at):
+                simd.store(values + at, 2 * EARTH_RADIUS_METRES * simd.minimum(self.series(x), _ARCSINE_AT_END))
+                continue
+            for i in range(at, min(at + simd.LANES, count)):
+                values[i] = self.to_distance(values[i])
 
     def to_reduced(self, distance: float) -> float:
         half_angle = distance / (2 * EARTH_RADIUS_METRES)

@@ -10,7 +10,17 @@ import numpy as np
 from kdstore import query, records, tree
 from kdstore.errors import InvalidInputError
 from kdstore.inputs import arguments
-from kdstore.inputs.arguments import FEW_IDS, as_choice, as_count, as_flag, as_id_filter, as_ids, as_queries, as_workers
+from kdstore.inputs.arguments import (
+    FEW_IDS,
+    as_choice,
+    as_count,
+    as_flag,
+    as_id_filter,
+    as_ids,
+    as_queries,
+    as_workers,
+    small_batch,
+)
 from kdstore.inputs.labels import as_labels
 from kdstore.results import Batch, Cells, Floats, Groups, Neighbors
 from kdstore.storage.layout import Layout
@@ -264,7 +274,9 @@ class Reads(ABC):
 
     def _single(self, kind: str, arguments: tuple[Any, ...]) -> Any:
         """Answer one query with plain arguments, in one kernel. None means that the general path must answer."""
-        if not _may_be_single(arguments[0], FEW_IDS if kind == "get" else self._layout.dim):
+        first, most = arguments[0], FEW_IDS if kind == "get" else self._layout.dim
+        is_small = kind == "nearest" and type(first) in (np.ndarray, list, tuple) and getattr(first, "ndim", 2) == 2
+        if not (_may_be_single(first, most) or (is_small and 0 < len(first) <= small_batch(self._layout))):
             return None
         with self._read() as reader:
             return query.single.answer(reader, kind, arguments)
