@@ -72,7 +72,8 @@ class HalfPlanes(Region):
     def select(self, space, search, leaf, first, axes):
         points, count, found = points_of(space, leaf), head_of(leaf).count, 0
         for at in range(0, count, simd.LANES):
-            found += append_places(search.rows + found, at, self.reaches(points, at) & simd.first_lanes(count - at))
+            inside = simd.bits(self.reaches(points, at) & simd.first_lanes(count - at))
+            found += append_places(search.rows + found, at, inside)
         return found
 
 

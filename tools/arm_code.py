@@ -29,7 +29,8 @@ TRIPLE = "aarch64-unknown-linux-gnu"
 HOT_KERNELS = (
     "query.nearest.find_nearest",
     "query.traversal.find_in_regions",
-    "query.sweep._sweep_leaves",
+    "query.sweep._compare_leaves",
+    "query.sweep._scan_leaves",
     "query.in_region._sort_groups",
     "tree.splitting.split_into_parts",
 )
