@@ -19,6 +19,7 @@ INTERNALS = Path(internals.__file__)
 PUBLIC = ("numba.extending", "numba.types", "llvmlite.ir")
 # What has each private attribute that `internals` uses.
 OWNERS = {
+    "_ARRAY_API": [internals._multiarray_umath],
     "_finalized": [codegen.JITCodeLibrary],
     "_lock": [global_compiler_lock, ffi.lib, ffi.lib._lock],
     "_rebuild": [compiler.CompileResult],

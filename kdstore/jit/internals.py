@@ -1,4 +1,4 @@
-"""Holds every use of Numba's and llvmlite's private interfaces, so that a new release can break only this file."""
+"""Holds all uses of private interfaces of Numba, llvmlite and NumPy, so a new release can break only this file."""
 
 import pickle
 import sys
@@ -18,6 +18,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.core.typing import templates
 from numba.misc.appdirs import AppDirs
+from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
 # Maps the types of a call's arguments to its result's type, to a whole signature, or to None if they do not fit.
 Rule = Callable[..., Any]
@@ -38,6 +39,7 @@ _OPTIONS = {"nopython": True, "_nrt": False, "error_model": "numpy", "no_cfunc_w
 
 compiler_lock, reload_settings = global_compiler_lock, config.reload_config
 define_symbol, from_dtype = binding.add_symbol, numba.from_dtype
+NUMPY_API = _multiarray_umath._ARRAY_API  # the capsule through which every C extension calls NumPy
 # Any thread takes the second when it collects LLVM's garbage.
 BARE_LOCKS = global_compiler_lock._lock, binding.ffi.lib._lock._lock
 

@@ -4,7 +4,6 @@ References are counted by hand, as in C. A function that "makes" an object gives
 """
 
 import ctypes
-import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
@@ -15,7 +14,7 @@ from numba import types
 from numba.extending import box, models, register_model
 
 from kdstore.jit.compiling import compiled, inlined, kernel
-from kdstore.jit.internals import BYTE, BYTE_POINTER, INT32, WORD, Code, define_symbol, primitive
+from kdstore.jit.internals import BYTE, BYTE_POINTER, INT32, NUMPY_API, WORD, Code, define_symbol, primitive
 from kdstore.jit.memory import PointerType, copy, view
 from kdstore.jit.structs import DATA_AT, Bytes, Pointer
 
@@ -37,8 +36,7 @@ _KERNEL_TYPES = {"o": types.int64, "n": types.int64, "i": types.int64, "d": type
 
 def _define_numpy_functions() -> None:
     opened = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p)
-    capsule = importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API
-    table = opened(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
+    table = opened(("PyCapsule_GetPointer", ctypes.pythonapi))(NUMPY_API, None)
     for name, place in _NUMPY_FUNCTIONS.items():
         define_symbol(f"kdstore_{name}", table[place])
 

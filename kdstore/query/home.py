@@ -47,7 +47,8 @@ def go_home(space: Space, search: Search, point: Float64s) -> int:
 def _descend(space: Space, search: Search, point: Float64s) -> None:
     """Follow the splits to the query's home leaf, from the last cell that it shares with the query before."""
     pager, path, bounds = search.pager, search.path, 2 * space.dim
-    step = search.path_length - 1
+    # Looking out for heaps is slow, so a batch does it only for its first query, and once it has met one.
+    step, may_meet_heap = search.path_length - 1, search.path_length == 0 or search.has_met_heap != 0
     while step > 0 and margin_in(space, search, step, point) < 0:
         step -= 1
     if step < 0:
@@ -62,7 +63,7 @@ def _descend(space: Space, search: Search, point: Float64s) -> None:
         while node > 0:
             split = entries[node]
             goes_left = point[split.axis] <= split.value
-            if search.has_met_heap:
+            if may_meet_heap:
                 goes_left |= _parts_equal_points(entries, split, cell)
             cell[2 * split.axis + goes_left] = split.value
             node = split.left if goes_left else split.right

@@ -25,8 +25,8 @@ from kdstore.jit.simd import (
 from kdstore.jit.structs import Bytes, Int64s, Lanes
 from kdstore.pages.leaf import ids_of
 from kdstore.pages.page import head_of
-from kdstore.query.search import least_of, loosened, measure_leaf, refine, rows_within
-from kdstore.query.shortlist import Shortlist, cut, is_crowded, minima_of, pile_of, take_roots
+from kdstore.query.search import least_of, measure_leaf, refine, rows_within
+from kdstore.query.shortlist import Shortlist, cut, is_crowded, minima_of, pile_of, set_worst, take_roots
 from kdstore.query.sorting import sort_keys
 from kdstore.space.base import Space
 from kdstore.storage.keys import MAX_ID
@@ -53,7 +53,7 @@ def scan(space: Space, search: Shortlist, leaf: Bytes) -> None:
     if count == head_of(leaf).count:
         search.has_met_heap |= smallest(least) == largest(least)
     if count > 2 * k + LANES // 2 and k <= LANES and not space.needs_refining(search.has_lost_sums):
-        count = _thin_out_ties(search, ids_of(search.pager.layout, leaf), head_of(leaf).count, count)
+        count = _thin_out_ties(space, search, ids_of(search.pager.layout, leaf), head_of(leaf).count, count)
     _pile_up(space, search, leaf, count)
     if (search.size >= search.size_to_cut and search.checks >= search.next_cut) or is_crowded(search):
         cut(space, search)
@@ -114,7 +114,7 @@ def _kth_least(ids: Lanes, k: int, scratch: Int64s) -> int:
 
 
 @compiled
-def _thin_out_ties(search: Shortlist, ids: Int64s, leaf_count: int, count: int) -> int:
+def _thin_out_ties(space: Space, search: Shortlist, ids: Int64s, leaf_count: int, count: int) -> int:
     """Take rows off `search.rows` that tie with k others and have later ids, and return how many are left."""
     rows, reduced, whole, least_ids = search.rows, search.reduced, leaf_count & -LANES, splat(MAX_ID, ids)
     tie = reduced[rows[count // 2]]  # most often, that of a heap of equal points
@@ -123,8 +123,9 @@ def _thin_out_ties(search: Shortlist, ids: Int64s, leaf_count: int, count: int) 
     last_id = _kth_least(least_ids, search.k, search.ranking.ids)
     if last_id == MAX_ID:
         return count
-    search.limit = limit = min(search.limit, loosened(tie))
-    count = 0
+    if precedes(space.to_distance(tie), last_id, search.worst, search.worst_id):
+        set_worst(space, search, space.to_distance(tie), last_id)
+    limit, count = search.limit, 0
     for at in range(0, whole, LANES):
         lanes = load(reduced + at)
         beaten = bits(lanes == tie) & bits(last_id < load(ids + at))

@@ -67,7 +67,7 @@ class Shortlist(Search):
     # A pile that is not crowded is cut once it has this size, and `checks` this value.
     size_to_cut: int
     next_cut: int
-    # No neighbour comes after this one. Only a cut brings it up to date.
+    # No neighbour comes after this one. It is brought up to date only by cuts and by ties.
     worst: float
     worst_id: int
     is_reduced: bool  # whether the pile still holds reduced distances: most of them are never worth a root
@@ -92,7 +92,7 @@ def pile_of(search: Shortlist) -> Float64s:
 
 
 @inlined
-def _set_worst(space: Space, search: Shortlist, distance: float, record_id: int) -> None:
+def set_worst(space: Space, search: Shortlist, distance: float, record_id: int) -> None:
     search.worst, search.worst_id = distance, record_id
     search.limit = min(search.limit, loosened(space.to_reduced(distance)))
 
@@ -106,7 +106,7 @@ def begin(space: Space, search: Shortlist, request: Request, query: int) -> None
     search.next_cut = search.checks + _CHECKS_A_CUT if search.lanes and not search.filter.is_active else 0
     search.size_to_cut, search.limit, search.worst, search.worst_id = k, UNBOUNDED, UNBOUNDED, MAX_ID
     if request.max_distance < UNBOUNDED:
-        _set_worst(space, search, request.max_distance, MAX_ID)
+        set_worst(space, search, request.max_distance, MAX_ID)
     for at in range(0, _MOST_LANES, LANES):
         store(minima_of(search) + at, splat(LAST_KEY, minima_of(search)))
 
@@ -144,7 +144,7 @@ def cut(space: Space, search: Shortlist) -> None:
         if search.is_reduced:
             search.limit = bound = min(search.limit, loosened(bound))
         elif bound < search.worst:
-            _set_worst(space, search, bound, MAX_ID)
+            set_worst(space, search, bound, MAX_ID)
         was_crowded = is_crowded(search)
         if was_crowded:
             _drop_above(search, bound)
@@ -155,7 +155,7 @@ def cut(space: Space, search: Shortlist) -> None:
     search.next_cut = search.checks + _CHECKS_A_CUT // 4 if search.lanes else 0
     search.size_to_cut = k if search.lanes else k + k // 4 + LANES
     if search.size == k:
-        _set_worst(space, search, pile[k - 1], search.ids[k - 1])
+        set_worst(space, search, pile[k - 1], search.ids[k - 1])
 
 
 @compiled
