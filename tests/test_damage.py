@@ -86,13 +86,18 @@ def test_a_page_that_another_process_rewrote_is_verified_again(path):
             contents(db)
 
 
-def test_a_reader_that_missed_some_commits_reads_no_replaced_page(path):
-    reader, writer, random = kdstore.open(path), kdstore.open(path), np.random.default_rng(0)
-    for commits in 1, 2, 3, 1, 5, 2, 8, 3, 4, 1:
-        for _ in range(commits):
-            # Labels change no count, so only its place in the file tells an old page from a new one.
-            writer.update(random.integers(2, 12), labels=f"label {random.integers(5)}")
-        assert contents(reader) == sound_contents(path)
+def test_a_reader_that_missed_some_commits_reads_no_replaced_page(folder):
+    # After some hundred commits, a page of LMDB's own lies where a verified one was, and still has most of its bytes.
+    random, writer = np.random.default_rng(1), kdstore.open(folder / "s", dim=2)
+    writer.insert(places := random.random((600, 2)))
+    readers = {every: kdstore.open(folder / "s") for every in (3, 4, 5, 6)}
+    for commit in range(1, 700):
+        ids = random.choice(600, random.integers(1, 4), replace=False)
+        places[ids] += 1e-6
+        writer.upsert(places[ids], ids)
+        for reader in (reader for every, reader in readers.items() if commit % every == 0):
+            assert np.array_equal(reader.get(np.arange(600)).points, places)
+            assert not reader.nearest(places).distances.any()
 
 
 def test_a_flipped_bit_in_any_stored_value_is_reported(path):

@@ -52,13 +52,23 @@ def as_lists(neighbors):
     return neighbors.distances.tolist(), neighbors.ids.tolist()
 
 
-def test_a_small_batch_takes_the_short_path(db, only_short_path):
-    queries = np.random.default_rng(1).integers(0, 60, (64, 2))
+@pytest.mark.parametrize("size", [3, 64])
+def test_a_small_batch_answers_as_single_calls_do(db, size):
+    queries = np.random.default_rng(1).integers(0, 60, (size, 2))
     for options in {}, {"max_distance": 1}, {"labels": "a", "exclude": [1, 5]}:
         each = [as_lists(db.nearest(x, 5, **options)) for x in queries]
         padded = [[(row[side] + 5 * [pad])[:5] for row in each] for side, pad in enumerate((math.inf, -1))]
         for x in queries, np.asfortranarray(queries, np.float32), queries.tolist(), tuple(queries), queries[:1]:
             assert list(as_lists(db.nearest(x, 5, **options))) == [side[: len(x)] for side in padded]
+
+
+def test_a_quick_batch_takes_the_short_path_and_a_slow_one_leaves_it(db, monkeypatch):
+    general, as_queries = [], reads.as_queries
+    monkeypatch.setattr(reads, "as_queries", lambda x, layout: general.append(len(x)) or as_queries(x, layout))
+    assert as_lists(db.nearest([HERE], 3)) == tuple([side] for side in brute_force(3))
+    # Each of these queries scans all of a thousand leaves, and together they take many milliseconds.
+    assert (db.nearest([HERE] * 64, exclude=range(1, COUNT)).ids == 0).all()
+    assert general == [64]
 
 
 @pytest.mark.parametrize("last", [[1, math.nan], [1, 1e200], [1], [1, 2, 3], [1, "2"], [1, None], [1, 10**400], 7])

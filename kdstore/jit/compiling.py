@@ -10,7 +10,7 @@ from numba import types
 
 from kdstore.jit import debug, internals
 from kdstore.jit.cache import CacheFile, digest_of_sources, say_once
-from kdstore.jit.internals import Code, Rule
+from kdstore.jit.internals import Code, Typing
 from kdstore.jit.memory import StructType, attribute_type, numba_type
 from kdstore.jit.shield import shielded, stop_if_interrupted
 from kdstore.jit.structs import Function, PointerTo, member
@@ -38,7 +38,7 @@ def compile_calls(function: Function, body: Callable[..., Any], inline: bool) ->
     return function
 
 
-def _define_calls(function: Any, body: Callable[..., Any], inline: bool, *receiver: StructType) -> Rule:
+def _define_calls(function: Any, body: Callable[..., Any], inline: bool, *receiver: StructType) -> Typing:
     """Tell Numba how to make a call, and return the rule that types it."""
 
     def emit(code: Code, *values: Any) -> Any:

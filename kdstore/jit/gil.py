@@ -17,7 +17,7 @@ from kdstore.jit.system import nanoseconds
 
 # With more queries than this, a call lets go at once.
 FEW_QUERIES = 1024
-_NANOSECONDS_WITH_GIL = 1_000_000
+NANOSECONDS_WITH_GIL = 1_000_000
 # Reading the clock costs as much as searching a page, so the shortest searches never do it.
 _BYTES_PER_CLOCK_READING = 32 << 10
 
@@ -50,7 +50,7 @@ def let_go_if_late(gil: Gil, page_bytes: int) -> None:
     if gil.thread_state != 0:
         gil.bytes_read = -(2**62)  # nothing is left to let go of
     elif gil.deadline == 0:
-        gil.deadline = nanoseconds() + _NANOSECONDS_WITH_GIL
+        gil.deadline = nanoseconds() + NANOSECONDS_WITH_GIL
     elif nanoseconds() > gil.deadline:
         let_go(gil)
 

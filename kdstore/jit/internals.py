@@ -21,7 +21,7 @@ from numba.misc.appdirs import AppDirs
 from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
 # Maps the types of a call's arguments to its result's type, to a whole signature, or to None if they do not fit.
-Rule = Callable[..., Any]
+Typing = Callable[..., Any]
 # Emits a call, given its `Code` and the values of its arguments.
 Emit = Callable[..., Any]
 
@@ -81,7 +81,7 @@ class Code:
             self.context.call_conv.return_user_exc(self.builder, error, (f"{self.context.fndesc.qualname} {deed}",))
 
 
-def _template(function: Any, rule: Rule) -> Any:
+def _template(function: Any, rule: Typing) -> Any:
     def generic(self: Any, arguments: Any, keywords: Any) -> Any:
         typed = rule(*arguments)
         return templates.signature(typed, *arguments) if isinstance(typed, types.Type) else typed
@@ -89,12 +89,12 @@ def _template(function: Any, rule: Rule) -> Any:
     return type("Call", (templates.AbstractTemplate,), {"key": function, "generic": generic})
 
 
-def type_calls(function: Any, rule: Rule) -> None:
+def type_calls(function: Any, rule: Typing) -> None:
     """Tell Numba the types of a function or an operator."""
     templates.infer_global(function, types.Function(_template(function, rule)))
 
 
-def method_type(function: Any, receiver: Any, rule: Rule) -> Any:
+def method_type(function: Any, receiver: Any, rule: Typing) -> Any:
     """Return the type of a bound method. `rule` takes the receiver's type first, and gives a whole signature."""
 
     def bound(*given: Any) -> Any:
@@ -104,7 +104,7 @@ def method_type(function: Any, receiver: Any, rule: Rule) -> Any:
     return types.BoundFunction(_template(function, bound), receiver)
 
 
-def type_attributes(kind: type, rule: Rule) -> None:
+def type_attributes(kind: type, rule: Typing) -> None:
     """Tell Numba the attributes of a class of types. `rule` takes such a type and a name."""
     members = {"key": kind, "generic_resolve": staticmethod(rule)}
     templates.infer_getattr(type("Attributes", (templates.AttributeTemplate,), members))
@@ -116,7 +116,7 @@ def emit_calls(function: Any, emit: Emit, *kinds: Any) -> None:
     register(lambda context, builder, call, values: emit(Code(context, builder, call.args, call.return_type), *values))
 
 
-def primitive(rule: Rule) -> Callable[[Emit], Any]:
+def primitive(rule: Typing) -> Callable[[Emit], Any]:
     """Define a function for kernels by the instructions that it emits."""
 
     def define(emit: Emit) -> Emit:

@@ -120,7 +120,7 @@ def _are_equal(code: Code, *pointers: Any) -> Any:
     return code.builder.icmp_unsigned("==", *(checked(code, pointer, 0) for pointer in pointers))
 
 
-def _define_indexing(function: Any, emit: internals.Emit, rule: internals.Rule) -> None:
+def _define_indexing(function: Any, emit: internals.Emit, rule: internals.Typing) -> None:
     def typed(pointer: Any, index: Any, *value: Any) -> Any:
         return rule(pointer) if isinstance(pointer, PointerType) and isinstance(index, types.Integer) else None
 
@@ -181,13 +181,6 @@ def _unbox(kind: Any, value: Any, unboxer: Any) -> Any:
 def view(code: Code, pointer: Any, offset: Any, like: Any) -> Any:
     """Return a pointer, `offset` bytes after `pointer`, to a NumPy scalar type or to what another pointer is to."""
     return _at(code.builder, pointer, code.cast(offset, code.given[1], types.int64))
-
-
-@primitive(lambda start, end: types.int64)
-def bytes_between(code: Code, *pointers: Any) -> Any:
-    """Return the bytes from one pointer to another."""
-    start, end = (code.builder.ptrtoint(pointer, WORD) for pointer in pointers)
-    return code.builder.sub(end, start)
 
 
 def struct_view(struct: type[Struct]) -> Any:

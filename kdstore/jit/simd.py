@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import models, register_model
 
-from kdstore.jit.internals import FALSE, INT32, WORD, Code, Emit, Rule, emit_calls, primitive, target, type_calls
+from kdstore.jit.internals import FALSE, INT32, WORD, Code, Emit, Typing, emit_calls, primitive, target, type_calls
 from kdstore.jit.memory import checked, size_of
 from kdstore.jit.shield import shielded
 
@@ -91,7 +91,7 @@ def _is_float(item: Any) -> bool:
     return isinstance(item, types.Float)
 
 
-def _define(function: Any, operation: Operation, result: Rule = lambda lanes: lanes) -> None:
+def _define(function: Any, operation: Operation, result: Typing = lambda lanes: lanes) -> None:
     type_calls(function, lambda *given: _lanes_among(*given) and result(_lanes_among(*given)))
     for operands in ((LanesType, LanesType), (LanesType, types.Number), (types.Number, LanesType)):
         emit_calls(function, _lane_by_lane(operation), *operands)

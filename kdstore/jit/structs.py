@@ -6,6 +6,7 @@ compiled for its class. So a subclass specialises every kernel that it is given 
 
 import ctypes
 import inspect
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, TypeVar, cast, get_type_hints
 
@@ -34,7 +35,7 @@ Int16 = Annotated[int, np.int16]
 Int32 = Annotated[int, np.int32]
 Lanes = Any  # a vector: see `simd`
 
-_HUGE_PAGE = 2 << 20
+_HUGE_PAGE, _MOST_WASTE = 2 << 20, 0.25
 # An array object and a ctypes object both begin with their data pointer.
 DATA_AT = object.__basicsize__
 # All of memory from its second word on, so that reading that pointer is one subscript.
@@ -159,11 +160,13 @@ def aligned(count: int, dtype: type = np.float64, step: int = 64) -> np.ndarray[
     return array[-address_of(array) % step // 8 :][:count]
 
 
-def quick_to_fill(count: int, dtype: type = np.float64) -> np.ndarray[Any, Any]:
-    """Return an empty array of 8-byte numbers. A large one lies in whole huge pages, if NumPy can have them.
+def quick_to_fill(shape: tuple[int, ...], dtype: type = np.float64) -> np.ndarray[Any, Any]:
+    """Return an empty array of 8-byte numbers: in whole huge pages, if it nearly fills them and NumPy can have them.
 
     Faulting small pages in would take a fifth of a batch's time. NumPy asks for huge ones from 4 MiB on.
     """
-    if 8 * count < _HUGE_PAGE // 2:
-        return np.empty(count, dtype)
-    return aligned(count + -count % (_HUGE_PAGE // 8), dtype, _HUGE_PAGE)[:count]
+    count = math.prod(shape)
+    spare = -count % (_HUGE_PAGE // 8)
+    if spare >= count * _MOST_WASTE:
+        return np.empty(shape, dtype)
+    return aligned(count + spare, dtype, _HUGE_PAGE)[:count].reshape(shape)

@@ -6,7 +6,7 @@ import numpy as np
 
 from kdstore.jit.compiling import compile_calls, compiled, inlined, kernel
 from kdstore.jit.gil import Gil, let_go, let_go_if_late
-from kdstore.jit.memory import bytes_between, prefetch, view
+from kdstore.jit.memory import prefetch, view
 from kdstore.jit.simd import lowest_bit, swap_bytes
 from kdstore.jit.structs import Bytes, Int64s, Struct
 from kdstore.jit.system import nanoseconds, start_reading
@@ -71,19 +71,14 @@ def has_bit(bits: Int64s, number: int) -> bool:
 
 
 @inlined
-def _is_in_use(pager: Pager, at: int) -> bool:
-    page = at // pager.btree_page_bytes
-    return page <= pager.last_page and not has_bit(pager.free, page)
-
-
-@inlined
 def seek(pager: Pager, key: int) -> tuple[int, int, int]:
     # One slow page may only mean that the thread was interrupted.
     if pager.coldness > _SLOW_PAGE:
         let_go(pager.gil)
     found, at, length = btree.seek(pager.file, pager.file_bytes, pager.btree_page_bytes, pager.btree_root, key)
     # One wrong bit in a link can lead to an older version of the value, whose own checksum is right.
-    if at >= 0 and pager.last_page > 0 and not _is_in_use(pager, at):
+    page = at // pager.btree_page_bytes
+    if at >= 0 and pager.last_page > 0 and (page > pager.last_page or has_bit(pager.free, page)):
         at = btree.DAMAGED
     return found, at, length
 
@@ -111,15 +106,14 @@ def _remember(pager: Pager, slot: CacheSlot, key: int, page: Bytes) -> None:
 
 
 @inlined
-def _is_unchanged(pager: Pager, slot: CacheSlot, key: int) -> bool:
-    """Tell whether a page that was verified in another state is also this state's.
+def _is_unchanged(pager: Pager, slot: CacheSlot, key: int, at: int, length: int) -> bool:
+    """Tell whether the value that LMDB's index leads to was verified in another state.
 
-    LMDB frees a value that it replaces, and overwrites a free page before it uses it again.
+    Only the index can say where a page is now: the bytes of a replaced one can outlive it, in a page of LMDB's own.
     """
-    at = bytes_between(pager.file, slot.page)
-    if slot.key != key or pager.mapping == 0 or not 0 <= at <= pager.file_bytes - pager.layout.page_bytes:
+    if slot.key != key or pager.mapping == 0 or at < 0 or length != pager.layout.page_bytes:
         return False
-    return pager.last_page > 0 and _is_in_use(pager, at) and slot.proof == head_of(slot.page).checksum + pager.mapping
+    return bool(slot.page == pager.file + at and slot.proof == head_of(slot.page).checksum + pager.mapping)
 
 
 @inlined
@@ -151,10 +145,10 @@ def _find_tree_page(pager: Pager, slot: CacheSlot, entry: Entry) -> Bytes:
     if index >= 0:
         page = overlay.places[index].page
     else:
-        page = slot.page
-        if not _is_unchanged(pager, slot, entry.page):
-            key, at, length = seek(pager, entry.page)
-            page = _verified(pager, entry.page, at if key == entry.page else btree.ABSENT, length)
+        key, at, length = seek(pager, entry.page)
+        page, at = slot.page, at if key == entry.page else btree.ABSENT
+        if not _is_unchanged(pager, slot, entry.page, at, length):
+            page = _verified(pager, entry.page, at, length)
             if not _is_sound_tree_page(layout, page):
                 raise DamagedPageError("its fields are out of range")
         if head_of(page).count != entry.count:
@@ -183,7 +177,7 @@ def fetch_block(pager: Pager, record_id: int) -> tuple[Bytes, int]:
     slot = pager.cache[key & CACHE_SLOTS - 1]
     if slot.key != key or slot.state != pager.state:
         page = slot.page
-        if not _is_unchanged(pager, slot, key):
+        if not _is_unchanged(pager, slot, key, at, length):
             page = _verified(pager, key, at, length)
             if not is_sound_block(layout, page, key - RECORDS):
                 raise DamagedPageError("its fields are out of range")

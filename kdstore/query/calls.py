@@ -14,6 +14,7 @@ from kdstore.errors import InvalidInputError
 from kdstore.jit import objects
 from kdstore.jit.atomics import set_if_zero, set_to_zero
 from kdstore.jit.compiling import compiled, inlined
+from kdstore.jit.gil import NANOSECONDS_WITH_GIL
 from kdstore.jit.memory import clear, copy, view
 from kdstore.jit.objects import NONE, Object, constant, data_of, drop, kept, kernel_on_objects, to_python, tuple_item
 from kdstore.jit.structs import Bytes, Float64s, Int64s, Struct
@@ -55,7 +56,7 @@ _LEFT_TO_GENERAL_PATH = constant(
 )
 
 
-class State(Struct):
+class KnownState(Struct):
     """What calls know of the state that a reader is turned to. It keeps nothing of that state alive."""
 
     serial: int
@@ -73,7 +74,7 @@ class State(Struct):
 class Call(Struct):
     """One kind of call, on one reader."""
 
-    state: State
+    state: KnownState
     search: Object  # a kernel, bound to the structs and arrays that the call fills
     filter: Filter
     dim: int
@@ -93,9 +94,11 @@ class NearestCall(Call):
     query: Int64s  # the search's `order`
 
     def run(self) -> Object:
+        # A long batch is left to the general path, which lets other threads run and hears Ctrl-C.
+        deadline = nanoseconds() + NANOSECONDS_WITH_GIL if self.batch_size > 1 else 0
         for query in range(max(1, self.batch_size)):
             self.query[0] = query
-            if not _run(self.search):
+            if (query > 0 and nanoseconds() > deadline) or not _run(self.search):
                 return 0
         return int(NONE())
 
@@ -136,7 +139,7 @@ def _search(call: Call, trusted_until: float) -> Object:
 
 
 @compiled
-def _want_labels(state: State, filter: Filter, labels: Object) -> bool:
+def _want_labels(state: KnownState, filter: Filter, labels: Object) -> bool:
     """Set the filter to these labels. Returns False unless the state is known to have them all."""
     clear(state.wanted, state.wanted_count)
     state.wanted_count, filter.code_bits = 1, 0
@@ -280,10 +283,10 @@ def get(arguments: tuple[GetCall, Object, float]) -> Any:
     records, state, outcome, answer = call.records, call.state, 0, 0
     ids = new_ids(tuple_item(given, 0), records.room)
     if ids:
-        records.wanted, records.wanted_count = view(data_of(ids), 0, np.int64), objects.length_of(ids)
+        records.asked, records.asked_count = view(data_of(ids), 0, np.int64), objects.length_of(ids)
         records.serial, records.has_payloads = state.serial, tuple_item(given, 1) == _TRUE()
         outcome = _search(call, trusted_until)
-    if outcome == NONE() and records.count == records.wanted_count:
+    if outcome == NONE() and records.count == records.asked_count:
         answer = new_batch(records, ids, call.dim, state.labels, state.label_count)
     drop(ids)
     return to_python(_reply(outcome, answer))

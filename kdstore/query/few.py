@@ -40,8 +40,8 @@ class FewRecords(RowsView):
     """Rows with a column of labels, and the ids that they are fetched for."""
 
     room: int
-    wanted: Int64s
-    wanted_count: int
+    asked: Int64s
+    asked_count: int
     serial: int  # of the reader's state
     hints: Annotated[Any, BlockHint]
     dtype_object: Object
@@ -62,16 +62,16 @@ def fetch_records(gil: Gil, pager: Pager, records: FewRecords) -> None:
     """Read the wanted records, up to the first that is missing."""
     layout, records.count = pager.layout, 0
     # Ask for all the memory first, so that the waits overlap. A row is where its id says, unless ids have gaps.
-    for i in range(records.wanted_count):
-        if records.wanted[i] < 0:
+    for i in range(records.asked_count):
+        if records.asked[i] < 0:
             return
-        hint = _block_with(pager, records, records.wanted[i])
-        row = min(records.wanted[i] - hint.first_id, layout.page_bytes)
+        hint = _block_with(pager, records, records.asked[i])
+        row = min(records.asked[i] - hint.first_id, layout.page_bytes)
         prefetch(hint.page)
         prefetch(hint.page + (BODY_AT + RUN_BYTES + 2 * BIN_HEADER + row * layout.point_bytes))
-    for i in range(records.wanted_count):
-        block = _block_with(pager, records, records.wanted[i]).page
-        row, after = find_row(layout, block, records.wanted[i])
+    for i in range(records.asked_count):
+        block = _block_with(pager, records, records.asked[i]).page
+        row, after = find_row(layout, block, records.asked[i])
         if after == row:
             return
         view(values_of(records, _LABELS_PLACE), 0, np.int32)[i] = 0  # a block without labels writes none

@@ -92,7 +92,7 @@ def list_in(scope: Scope, regions: Regions, by_distance: bool = False) -> Groups
             if distances is not None:
                 _regroup(hits.distances, order, len(order), offsets, distances)
 
-    ids, distances = quick_to_fill(total, np.int64), quick_to_fill(total) if regions.has_distances else None
+    ids, distances = quick_to_fill((total,), np.int64), quick_to_fill((total,)) if regions.has_distances else None
     in_parallel(place, looks, machine.threads(scope.workers), stop)
     return Groups(ids, offsets, distances)
 
@@ -131,7 +131,7 @@ def ids_in_boxes(reader: Reader, lower: Floats, upper: Floats, most: float = mat
 
 
 def _collect(scope: Scope, task: Task, regions: Regions, room: int, counts: Ints) -> Hits:
-    ids, distances = quick_to_fill(room + LANES, np.int64), quick_to_fill(room * regions.has_distances + LANES)
+    ids, distances = quick_to_fill((room + LANES,), np.int64), quick_to_fill((room * regions.has_distances + LANES,))
     hits = Hits(room=room or -1, ids=ids, distances=distances, counts=counts)
     task.run(_find(scope, task, regions.new(), hits))
     return hits

@@ -26,8 +26,7 @@ _VOTES_AT_A_TIME = 2**19
 
 def nearest(scope: Scope, points: Floats, k: int, max_distance: float = math.inf, max_checks: int = EXACT) -> Neighbors:
     require_room(16 * k * max(1, len(points)), "ask for fewer queries at a time, or stream with iter_nearest")
-    size = len(points) * k
-    result = Neighbors(quick_to_fill(size).reshape(-1, k), quick_to_fill(size, np.int64).reshape(-1, k))
+    result = Neighbors(quick_to_fill((len(points), k)), quick_to_fill((len(points), k), np.int64))
     request = Request(points, *result, k, max_distance, max_checks)
 
     def answer(task: Task) -> None:

@@ -36,7 +36,7 @@ class Grid(Struct):
     words: int
 
     word: ClassVar[Any] = np.float32
-    last_rank: ClassVar[float] = math.inf
+    last_score: ClassVar[float] = math.inf
 
     def scaled(self, points: Pointer, stride: int, count: int, at: int, axis: int) -> Lanes:
         """Return one axis of 16 points. The first point stands in for those past `count`."""
@@ -52,12 +52,12 @@ class Grid(Struct):
     def accumulate(self, space: Space, total: Lanes, queries: Lanes, row: Lanes) -> Lanes:
         return space.accumulate_roughly(total, queries - row)
 
-    def rank(self, total: Lanes, last_word: Pointer) -> Lanes:
+    def score(self, total: Lanes, last_word: Pointer) -> Lanes:
         """Turn a row's totals into numbers that are in the order of its reduced distances."""
         return total
 
-    def to_reduced(self, ranks: Lanes, last_words: Pointer) -> Lanes:
-        return ranks
+    def to_reduced(self, scores: Lanes, last_words: Pointer) -> Lanes:
+        return scores
 
     def limit_for(self, space: Space, limit: float) -> float:
         """Return a rough reduced distance that no row within an exact limit is beyond."""
@@ -71,7 +71,7 @@ class IntegerGrid(Grid):
     A squared distance is |q|² + |x|² - 2 q·x. That is exact in integers, and a quarter of the work of float32.
     """
 
-    word, last_rank = np.int32, 2**31 - 1
+    word, last_score = np.int32, 2**31 - 1
 
     def rounded(self, lanes: Lanes, like: Pointer) -> Lanes:
         return convert(lanes + (_LIFT + 0.5), like) - _LIFT
@@ -89,11 +89,11 @@ class IntegerGrid(Grid):
     def accumulate(self, space: Space, total: Lanes, queries: Lanes, row: Lanes) -> Lanes:
         return total + multiply_pairs(queries, row)
 
-    def rank(self, total: Lanes, last_word: Pointer) -> Lanes:
+    def score(self, total: Lanes, last_word: Pointer) -> Lanes:
         return last_word[0] - total - total
 
-    def to_reduced(self, ranks: Lanes, last_words: Pointer) -> Lanes:
-        return ranks + load(last_words)
+    def to_reduced(self, scores: Lanes, last_words: Pointer) -> Lanes:
+        return scores + load(last_words)
 
 
 def grid_for(space: Space, lower: Floats, upper: Floats, usual_distance: float) -> Grid:
@@ -120,7 +120,7 @@ def encode(grid: Grid, dim: int, points: Pointer, stride: int, count: int, out: 
 
 @inlined
 def _compare_tile(space: Space, grid: Grid, queries: Pointer, rows: Pointer, width: int) -> Lanes:
-    """Return each query's least rank among one tile of rows."""
+    """Return each query's least score among one tile of rows."""
     totals = new_tile(rows)
     for row in range(TILE):
         store(totals + row * LANES, splat(0, rows))
@@ -130,9 +130,9 @@ def _compare_tile(space: Space, grid: Grid, queries: Pointer, rows: Pointer, wid
             total = totals + row * LANES
             store(total, grid.accumulate(space, load(total), lanes, splat(rows[word * width + row], rows)))
     last_words = rows + grid.words * width
-    least = grid.rank(load(totals), last_words)
+    least = grid.score(load(totals), last_words)
     for row in range(1, TILE):
-        least = minimum(grid.rank(load(totals + row * LANES), last_words + row), least)
+        least = minimum(grid.score(load(totals + row * LANES), last_words + row), least)
     return least
 
 
@@ -140,7 +140,7 @@ def _compare_tile(space: Space, grid: Grid, queries: Pointer, rows: Pointer, wid
 def compare(space: Space, grid: Grid, queries: Bytes, rows: Bytes, count: int, nearest: Float32s) -> None:
     """Write the rough reduced distance from each of 16 encoded queries to the nearest of some encoded rows."""
     query_words, row_words, width = view(queries, 0, grid.word), view(rows, 0, grid.word), width_for(count)
-    least = splat(grid.last_rank, row_words)
+    least = splat(grid.last_score, row_words)
     for at in range(0, count, TILE):
         least = minimum(_compare_tile(space, grid, query_words, row_words + at, width), least)
     store(nearest, convert(grid.to_reduced(least, query_words + grid.words * LANES), nearest))

@@ -116,7 +116,7 @@ def _in_order(work: Callable[[Task], Result], reader: Reader, points: Floats, st
         return work(Task(reader, np.arange(start, start + len(points)), stop))
     search, found = search_for(reader), route(reader, points)[0]
     try:
-        search.homes, search.home_count = found.spare, len(points)
+        search.homes, search.home_count = found.homes, len(points)
         return work(Task(reader, found.order + start if start else found.order, stop))
     finally:
         search.home_count = search.homes = 0

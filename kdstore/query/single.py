@@ -15,7 +15,7 @@ from kdstore.pages.reader import Reader, private_zeros
 from kdstore.pages.rows import Rows
 from kdstore.query import calls
 from kdstore.query.among import Among, find_nearest_among
-from kdstore.query.calls import BALL, BOX, PINNED, POINT, Call, GetCall, NearestCall, RegionCall, State
+from kdstore.query.calls import BALL, BOX, PINNED, POINT, Call, GetCall, KnownState, NearestCall, RegionCall
 from kdstore.query.few import HINTS, BlockHint, FewRecords, fetch_records
 from kdstore.query.filter import Filter
 from kdstore.query.in_region import balls, boxes
@@ -44,7 +44,7 @@ class Single:
     """A reader's single calls."""
 
     def __init__(self) -> None:
-        self.state = State(wanted=np.zeros(1, np.uint8))
+        self.state = KnownState(wanted=np.zeros(1, np.uint8))
         self.calls: dict[str, tuple[Callable[[tuple[Call, int, float]], Any], Call]] = {}
 
 
@@ -64,7 +64,7 @@ def answer(reader: Reader, kind: str, arguments: tuple[Any, ...]) -> Any:
     return function((call, id(arguments), PINNED))
 
 
-def _describe_state(reader: Reader, state: State) -> None:
+def _describe_state(reader: Reader, state: KnownState) -> None:
     environment, count = reader.environment, labels.count_stored(reader)
     if count >= len(state.wanted):
         state.wanted = np.zeros(2 * count, np.uint8)

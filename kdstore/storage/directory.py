@@ -4,7 +4,8 @@ import logging
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from time import monotonic
+from functools import partial
+from time import CLOCK_MONOTONIC, clock_gettime
 
 from kdstore.errors import CorruptStoreError, Error, ReadOnlyError, StorageError, StoreNotFoundError
 from kdstore.interrupts import Result, with_cleanup
@@ -34,6 +35,7 @@ _USUAL_ENTRIES = 3  # the pointer, the lock and one generation
 _POINTER_BYTES = 64
 # Asking whether the store is still at its path takes as long as a search, so readers trust the answer for a moment.
 _TRUST_SECONDS = 0.0005
+_now = partial(clock_gettime, CLOCK_MONOTONIC)  # the clock that kernels read; on macOS, `monotonic` is another
 
 
 class Directory:
@@ -91,10 +93,10 @@ class Directory:
             environment = self.environment
             if environment is None or environment.retired[0] or not environment.handle.is_open:
                 environment = self.current()
-            elif monotonic() > self.trusted_until:
+            elif _now() > self.trusted_until:
                 if not self._seems_current(environment):
                     environment = self.current()
-                self.trusted_until = monotonic() + _TRUST_SECONDS
+                self.trusted_until = _now() + _TRUST_SECONDS
             snapshot = environment.pin(pin)
             # Asked after pinning, so that whoever retires a generation sees every reader that goes on with it.
             if not environment.retired[0] or (self._holds(environment) and self._points_at(environment.path)):
@@ -174,7 +176,7 @@ class Directory:
         with translated(self.path):
             if not (self._holds(environment) and self._pointer_content() == environment.name):
                 raise replaced(self.path)
-        self.trusted_until = monotonic() + _TRUST_SECONDS
+        self.trusted_until = _now() + _TRUST_SECONDS
 
     def new_generation(self, layout: Layout, fill: Callable[[Environment], Result], model: str | None = None) -> Result:
         """Make an empty generation, let `fill` write it, and then make it current. Needs the write lock.

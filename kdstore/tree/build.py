@@ -130,7 +130,9 @@ class Builder:
         transposed.set(stride=stride, origins=np.arange(stride if self._columns else 0, dtype=_ORIGIN))
         return transposed
 
-    def _split(self, rows: Transposed, start: int, counts: Ints, fill: int) -> tuple[Outline, Ints]:
+    def _split(
+        self, rows: Transposed, start: int, counts: Ints, fill: int, may_move: bool = True
+    ) -> tuple[Outline, Ints]:
         reader, largest = self._reader, int(counts.max())
         exact = min(largest, EXACT_ROWS) + LANES
         splitter = Splitter(
@@ -138,6 +140,7 @@ class Builder:
             values=np.empty(exact),
             ids=np.empty(exact, np.int64),
             waiting=np.zeros(STACK_SIZE, Entry.dtype),
+            may_move=may_move,
         )
         parts = Outline.blank(self._layout, LEAST_SIDE_DIVISOR * int(counts.sum()) // fill + len(counts))
         sizes = np.empty(len(counts), np.int64)
@@ -169,7 +172,7 @@ class Builder:
         )
         sample = Rows.join(list(in_chunks(drawn, self.step_bytes)))
         size = len(sample)
-        return self._split(self._gather([sample], size), 0, np.array([size]), -(-size // buckets))[0]
+        return self._split(self._gather([sample], size), 0, np.array([size]), -(-size // buckets), may_move=False)[0]
 
     def _distribute(self, source: Source, top: Outline, buckets: list[Spill]) -> None:
         for rows in in_chunks(source(), 2 * self.step_bytes):

@@ -35,7 +35,8 @@ class Route(Struct):
     ids: Int64s
     has_ids: bool  # a query has none, and goes left on a tie
     order: Int64s
-    spare: Int64s  # after `route_to_leaves`, the leaf that each of `order` reaches
+    spare: Int64s
+    homes: Int64s  # the number of the leaf that each of `order` reaches; it shares the memory of `spare`
     stack: Int64s
     visits: Visits
     visited: int
@@ -102,7 +103,7 @@ def route_to_leaves(gil: Gil, pager: Pager, route: Route, count: int, reached: E
         index += 1
     for leaf in range(index):
         for position in range(route.visits[leaf].start, route.visits[leaf].stop if reached[leaf].height == 0 else 0):
-            route.spare[position] = reached[leaf].page
+            route.homes[position] = reached[leaf].page
     return index
 
 
@@ -118,7 +119,8 @@ def route_to_subtrees(route: Route, count: int, subtrees: Entries, size: int) ->
 def new_route(points: Array, ids: Ints | None, room: int) -> Route:
     (count, width), stack = points.shape, np.empty(2 * MAX_FANOUT, np.int64)
     batch = points.astype(np.float64, copy=False), width, 0 if ids is None else ids, ids is not None
-    return Route(*batch, np.arange(count), np.empty(count + 1, np.int64), stack, np.empty(room, Visit.dtype), 0, room)
+    spare = np.empty(count + 1, np.int64)
+    return Route(*batch, np.arange(count), spare, spare, stack, np.empty(room, Visit.dtype), 0, room)
 
 
 def route(reader: Reader, points: Array, ids: Ints | None = None) -> tuple[Route, Array]:

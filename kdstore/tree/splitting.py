@@ -40,6 +40,7 @@ class Splitter(Struct):
     values: Float64s  # of up to EXACT_ROWS records
     ids: Int64s
     waiting: Entries  # a stack of parts that are yet to be split
+    may_move: bool  # whether splits may leave their rank, which can make more parts
 
 
 @inlined
@@ -111,7 +112,7 @@ def _split(
                 values[i], ids[i] = along[row], row_ids[row]
         select(sorter, values, ids, samples, rank)
         value, tie = values[rank], ids[rank]
-        if attempt == 0 and (values[rank - 1] == value or values[rank + 1] == value):
+        if attempt == 0 and splitter.may_move and (values[rank - 1] == value or values[rank + 1] == value):
             value = _between_values(values, samples, rank)
         choose_sides(sorter, along, row_ids, count, value, tie)
         for other in range(layout.tree_dim):
