@@ -5,7 +5,7 @@ what their axes are. There, columns keep their order, and names that cast doubt 
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 from functools import lru_cache
 from itertools import chain
 
@@ -34,11 +34,26 @@ _ABBREVIATIONS = (
 _FOR_FRAMES = "pass a plain array, such as frame.to_numpy(), with its columns in the order of the store's axes"
 
 
-def axis_names(dim: int, metric: str | float) -> list[str]:
+@lru_cache(maxsize=64)
+def axis_names(dim: int, metric: str | float) -> tuple[str, ...]:
     """Return what output calls the coordinates. Each set is also recognised on input."""
     if metric == "geo":
-        return ["lat", "lon"]
-    return list(CARTESIAN[:dim]) if dim <= len(CARTESIAN) else [f"x{axis}" for axis in range(1, dim + 1)]
+        return "lat", "lon"
+    return CARTESIAN[:dim] if dim <= len(CARTESIAN) else tuple(f"x{axis}" for axis in range(1, dim + 1))
+
+
+def unused(name: str, taken: Container[str], suffix: str) -> str:
+    while name in taken:
+        name += suffix
+    return name
+
+
+def field_headings(names: Iterable[str], axes: Iterable[str]) -> dict[str, str]:
+    """Return the column of each field. It has the field's name, unless a record's own column has."""
+    own, headings = {"id", "label", "payload", *axes}, {name: name for name in names}
+    for name in [name for name in headings if name in own]:
+        headings[name] = unused(name, own.union(headings.values()), "_field")
+    return headings
 
 
 def store_order(names: Sequence[object], dim: int, is_geo: bool, way_out: str = _FOR_FRAMES) -> list[int]:
@@ -47,18 +62,18 @@ def store_order(names: Sequence[object], dim: int, is_geo: bool, way_out: str = 
     If the names leave that in doubt, the error ends with `way_out`.
     """
     if len(names) != dim:
-        raise InvalidInputError(f"the store has {dim} axes, but there are {len(names)} columns: {_listing(names)}")
+        raise InvalidInputError(f"the store has {dim} axes, but there are {len(names)} columns: {listing(names)}")
     axes = named_axes(names)
     if is_geo:
         return _latitude_first(names, axes, way_out)
     if set(GLOBE) <= set(axes):
         raise InvalidInputError(
-            f"the columns are {_listing(names)}, but the store's metric is not geo, "
+            f"the columns are {listing(names)}, but the store's metric is not geo, "
             f"so it is not known whether latitude or longitude comes first; {way_out}"
         )
     if set(axes) <= set(CARTESIAN) and axes != sorted(axes):
         raise InvalidInputError(
-            f"the columns {_listing(names)} are not in the order x, y, z, "
+            f"the columns {listing(names)} are not in the order x, y, z, "
             f"and the store does not record the order of its axes; reorder them, or {way_out}"
         )
     return list(range(dim))
@@ -119,19 +134,17 @@ def _readings(name: str, spellings: dict[str, str]) -> dict[tuple[str, str], str
 def _latitude_first(names: Sequence[object], axes: list[str], way_out: str) -> list[int]:
     first, second = axes
     if first and first == second:
-        raise InvalidInputError(
-            f"a geo store needs a latitude and a longitude, but {_listing(names)} are both {first}s"
-        )
+        raise InvalidInputError(f"a geo store needs a latitude and a longitude, but {listing(names)} are both {first}s")
     if any(axes) and any({"rad", "radian", "radians"}.intersection(_words(str(name))) for name in names):
-        raise InvalidInputError(f"the columns {_listing(names)} are named as radians, but a geo store takes degrees")
+        raise InvalidInputError(f"the columns {listing(names)} are named as radians, but a geo store takes degrees")
     # In most files x is the longitude, but surveyors call the northward axis x.
     if axes == ["x", "y"]:
         raise InvalidInputError(
-            f"a geo store takes latitude first, but the columns are {_listing(names)}; "
+            f"a geo store takes latitude first, but the columns are {listing(names)}; "
             f"if {names[1]!r} is the latitude, put it first, and otherwise {way_out}"
         )
     return [1, 0] if first in (GLOBE[1], SKY[1]) or second in (GLOBE[0], SKY[0]) else [0, 1]
 
 
-def _listing(names: Sequence[object], most: int = 8) -> str:
+def listing(names: Sequence[object], most: int = 8) -> str:
     return ", ".join(map(repr, list(names)[:most])) + ", ..." * (len(names) > most)

@@ -12,6 +12,7 @@ PACKAGES = {
     "dask": "dask[array,dataframe,distributed]",
     "geojson": "ijson",
     "las": "laspy[lazrs]",
+    "pandas": "pandas",
     "plot": "matplotlib",
     "ply": "plyfile",
     "sklearn": "scikit-learn",

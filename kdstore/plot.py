@@ -80,7 +80,7 @@ def figure(
     return picture
 
 
-def _plane(names: list[str], axes: Sequence[str | int] | None) -> list[int]:
+def _plane(names: Sequence[str], axes: Sequence[str | int] | None) -> list[int]:
     if axes is None:
         return [1, 0] if names == ["lat", "lon"] else [0, 1][: len(names)]
     known = {key: axis for axis, name in enumerate(names) for key in (name, str(axis + 1))}

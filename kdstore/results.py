@@ -1,11 +1,13 @@
 """Defines the plain values that go into and come out of a store."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import NDArray
+
+from kdstore.lazy import import_module
 
 Array = NDArray[Any]
 Ints = NDArray[np.int64]
@@ -13,31 +15,56 @@ Floats = NDArray[np.float64]
 Label = int | str
 
 
+class Heading(NamedTuple):
+    """Says which columns a table of a store's records has, whichever records it holds."""
+
+    axes: tuple[str, ...]
+    label_type: type | None
+    has_payloads: bool
+
+
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """Holds records as columns. When read, `labels` and `payloads` are lists with None where absent."""
+    """Holds records as columns. When read, `labels` and `payloads` are lists with None where absent.
+
+    `fields` maps each field's name to its column.
+    """
 
     points: Any
     ids: Any = None
     labels: Any = None
     payloads: Any = None
+    fields: Any = None
+    heading: Heading | None = field(default=None, repr=False, kw_only=True)
 
     def __len__(self) -> int:
         return len(self.points)
+
+    def to_arrow(self) -> Any:
+        """Return a `pyarrow.Table` of the id, each coordinate, the label, each field, and the payload as JSON."""
+        return import_module("pyarrow").table(import_module("kdstore.tables").arrow_columns(self))
+
+    def to_pandas(self) -> Any:
+        """Return a data frame with the columns of `to_arrow`. Its payloads are the values themselves."""
+        return import_module("kdstore.tables").to_pandas(self)
+
+    def to_geojson(self) -> Any:
+        """Return a GeoJSON FeatureCollection, as a dict that `json.dumps` can write."""
+        return import_module("kdstore.tables").to_geojson(self)
 
 
 class Neighbors(NamedTuple):
     """Holds distances and the ids that they belong to."""
 
     distances: Floats
-    ids: Ints
+    ids: Array
 
 
 @dataclass(frozen=True, eq=False)
 class Groups(Sequence[Any]):
     """Holds the answers to many queries: query i owns `ids[offsets[i]:offsets[i + 1]]`."""
 
-    ids: Ints
+    ids: Array
     offsets: Ints
     distances: Floats | None = None
 

@@ -32,7 +32,7 @@ class Forger:
         return np.fromfile(data_file(self.path), np.uint8, length, offset=at)
 
     def write(self, key, page):
-        seal(page, len(page), np.array([key]), 1)
+        seal(page, len(page), len(page), np.array([key]), 1)
         overwrite(data_file(self.path), self.values[key][0], page.tobytes())
 
     @contextmanager
@@ -146,7 +146,9 @@ FORGERIES = {
     "it is missing": lost_leaf,
     "record block at id 0: it is missing": lambda forger: forger.commit(deletes=[forger.block]),
     "large payload 0 is damaged": lambda forger: forger.commit(deletes=[keys.PAYLOADS]),
-    "label dictionary is damaged": lambda forger: forger.commit([(keys.LABEL_CHUNKS, msgpack.packb(["only"]))]),
+    "dictionary of labels or categories is damaged": lambda forger: forger.commit(
+        [(keys.CHUNKS, msgpack.packb(["only"]))]
+    ),
     "its page counts are wrong": lambda forger: forger.set_header(record_pages=99),
     "a key that is in use": lambda forger: forger.set_header(next_payload=1),
     "were never given out": lambda forger: forger.set_header(next_id=147),

@@ -178,7 +178,7 @@ def test_salvage_does_not_fill_a_loss_from_replaced_pages(salvager):
 
 
 def test_salvage_counts_lost_labels_and_large_payloads(salvager):
-    salvager.spoil(keys.LABEL_CHUNKS, keys.PAYLOADS, keys.HEADER)
+    salvager.spoil(keys.CHUNKS, keys.PAYLOADS, keys.HEADER)
     report, found = salvager.run()
     assert (report["lost"], report["labels_lost"], report["payloads_lost"]) == (None, len(salvager.state), 1)
     assert found.keys() == salvager.state.keys()

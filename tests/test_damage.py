@@ -55,7 +55,7 @@ def test_check_reads_afresh_what_this_process_has_already_read(path):
     db = kdstore.open(path)
     contents(db)
     for key, (at, length) in stored_values(path).items():
-        if key in (keys.HEADER, keys.LABEL_CHUNKS) or key % 8 == 0:
+        if key in (keys.HEADER, keys.CHUNKS) or key % 8 == 0:
             with flipped(path, at + length // 2, 3):
                 faults = db.check()
             assert len(faults) == 1, keys.describe(key)

@@ -11,7 +11,7 @@ from model import Record, filled, records_in
 
 import kdstore
 from kdstore import Batch
-from kdstore.records import labels
+from kdstore.records import dictionary
 
 LARGE = "x" * 5000
 
@@ -153,7 +153,7 @@ def test_the_label_dictionary_grows_under_other_handles(new_store):
 
 
 def test_too_many_labels_are_refused_until_compaction_drops_unused_ones(new_store, monkeypatch):
-    monkeypatch.setattr(labels, "MAX_LABELS", 3)
+    monkeypatch.setattr(dictionary, "MAX_CODE", 3)
     db = new_store(1)
     db.insert([[0], [1], [2]], labels=["a", "b", "c"])
     db.delete(0)

@@ -10,9 +10,10 @@ from kdstore.errors import CorruptStoreError
 from kdstore.pages.audit import audit_file
 from kdstore.pages.reader import DamagedPageError, Reader
 from kdstore.pages.rows import Rows, absent_from, is_ascending, offsets_of, repeats_in
-from kdstore.records import payloads, table
+from kdstore.records import dictionary, payloads, string_ids, table
 from kdstore.records.blocks import fingerprint
 from kdstore.records.columns import KINDS
+from kdstore.records.strings import SLOTS
 from kdstore.results import Array, Fault, Ints, OnProgress, Progress
 from kdstore.storage import keys
 from kdstore.tree.balance import find_rebuilds
@@ -38,10 +39,11 @@ class _Check:
     def run(self) -> list[Fault]:
         stored, problems = audit_file(self._reader.snapshot)
         self._faults += [Fault(None, problem) for problem in problems]
-        for column in self._header.columns:
-            for key, unpack in KINDS[column.kind].documents(self._header):
-                self._check_document(key, unpack)
-        in_tree, in_table = self._check_tree(len(stored)), self._check_table(stored[stored < keys.HEADER])
+        for key, unpack in dictionary.chunks_of(self._header):
+            self._check_document(key, unpack)
+        in_tree, in_table = self._check_tree(len(stored)), self._check_table(stored)
+        if self._header.layout.has_string_ids:
+            self._check_strings(stored)
         if not self._faults:
             # With damage, pages would seem lost and copies to differ only because they could not be read.
             self._check_accounts(stored)
@@ -90,8 +92,12 @@ class _Check:
             return np.concatenate([self._check_summaries(half) for half in halves])
         is_root = claimed.entries["page"] == self._header.root
         summarised = reader.layout.schema[reader.layout_view.summarised]
+        dim, size = reader.layout.tree_dim, reader.layout.tree_point_bytes
         differences = {
-            "box": (real.boxes != claimed.boxes).any(axis=(1, 2)),
+            "box": (real.boxes[:, :, :dim] != claimed.boxes[:, :, :dim]).any(axis=(1, 2)),
+            "range of fields": (real.boxes.view(np.uint8) != claimed.boxes.view(np.uint8))[:, :, size:].any(
+                axis=(1, 2)
+            ),
             "count": real.entries["count"] != claimed.entries["count"],
             "least id": (real.entries["least_id"] != claimed.entries["least_id"]) & ~is_root,
             f"set of {summarised.name}s": (real.entries["code_bits"] != claimed.entries["code_bits"]) & ~is_root,
@@ -127,10 +133,10 @@ class _Check:
         for page in np.unique(actual[homes != actual]).tolist():
             self._report(page, "it holds a record that the splits send elsewhere")
 
-    def _check_table(self, block_keys: Ints) -> int:
+    def _check_table(self, stored: Ints) -> int:
         """Test the record table, and return the fingerprint of its records."""
         header, total, done, last_id = self._header, 0, 0, -1
-        for key, rows in self._readable_blocks(block_keys):
+        for key, rows in self._readable_blocks(keys.RECORD_TABLE, stored):
             if len(rows):
                 if rows.ids[0] <= last_id or not is_ascending(rows.ids) or int(rows.ids[-1]) >= header.next_id:
                     self._report(key, "ids here or in the next blocks repeat, or were never given out")
@@ -147,17 +153,35 @@ class _Check:
             self._report(None, f"the record table has {done} records, but the tree has {header.count}")
         return total % 2**64
 
-    def _readable_blocks(self, block_keys: Ints) -> Iterator[tuple[int, Rows]]:
+    def _check_strings(self, stored: Ints) -> None:
+        """Test that both tables of string ids have one string for each record, and the same."""
+        reader, count, is_readable = self._reader, self._header.count, not self._faults
+        sums, counts = [0, 0], [0, 0]
+        for side, which in enumerate((keys.STRING_TABLE, keys.HASH_TABLE)):
+            for key, rows in self._readable_blocks(which, stored):
+                hashes, ids = string_ids.hashes_of(rows), rows.points.ravel() if side else rows.ids
+                sums[side] += int((hashes * (2 * ids + 1)).sum())
+                counts[side] += len(rows)
+                if side and (rows.ids & -SLOTS != hashes).any():
+                    self._report(key, "a string here or in the next blocks is not where its hash says")
+                elif side and is_readable and not self._faults and (string_ids.find(reader, rows) != ids).any():
+                    self._report(key, "a string here or in the next blocks is there twice")
+                elif is_readable and not side and not table.contains(reader, ids).all():
+                    self._report(key, "a string here or in the next blocks has no record")
+        if not self._faults and (counts != [count, count] or (sums[0] - sums[1]) % 2**64):
+            self._report(None, "the tables of string ids do not give each record one and the same string")
+
+    def _readable_blocks(self, which: keys.Table, stored: Ints) -> Iterator[tuple[int, Rows]]:
         most = max(1, self._step_bytes // self._reader.layout.page_bytes)
-        last_id, step = -1 if self._header.record_pages else keys.MAX_ID, most
+        last_id, step = -1 if self._header.blocks[which.number] else keys.MAX_ID, most
         while last_id < keys.MAX_ID:
             try:
-                rows, last_id, read = table.read_blocks(self._reader, last_id + 1, step)
+                rows, last_id, read = table.read_blocks(self._reader, which, last_id + 1, step)
             except DamagedPageError as error:
                 if step == 1:
-                    self._report(keys.RECORDS + last_id + 1, str(error))
-                    later = block_keys[block_keys > keys.RECORDS + last_id]
-                    last_id = int(later[0]) - keys.RECORDS if len(later) else keys.MAX_ID
+                    self._report(which.first_key + last_id + 1, str(error))
+                    later = stored[(stored > which.first_key + last_id) & (stored < which.last_key)]
+                    last_id = int(later[0]) - which.first_key if len(later) else keys.MAX_ID
                 step = max(1, step // 2)
                 continue
             self._reached.extend(read.tolist())
@@ -175,7 +199,8 @@ class _Check:
         is_tree_page = (reached >= keys.FIRST_PAGE) & (reached <= keys.LAST_PAGE)
         if (reached[is_tree_page] >= header.next_page).any() or reached[-1] >= keys.PAYLOADS + header.next_payload:
             self._report(keys.HEADER, "it would give out a key that is in use")
-        if (is_tree_page.sum(), (reached < 0).sum()) != (header.leaf_pages + header.branch_pages, header.record_pages):
+        blocks = [int(((reached >= each.first_key) & (reached <= each.last_key)).sum()) for each in keys.TABLES]
+        if (is_tree_page.sum(), blocks) != (header.leaf_pages + header.branch_pages, header.blocks):
             self._report(keys.HEADER, "its page counts are wrong")
 
     def _fingerprint(self, rows: Rows) -> int:
@@ -187,7 +212,7 @@ class _Check:
         for pages in pages_under(reader, Outline.of_root(reader), self._step_bytes):
             if pages.entries["height"][0] == 0:
                 rows = rows_of(reader, pages.entries)
-                differs = ~table.contains(reader, np.maximum(rows.ids, 0)) | (rows.ids < 0)
+                differs = ~table.contains(reader, rows.ids)
                 both = np.flatnonzero(~differs)
                 stored = table.look_up(reader, rows.ids[both], payloads=False)[0]
                 differs[both] = (stored.points != rows.points[both, : reader.layout.dim]).any(axis=1)

@@ -13,6 +13,7 @@ from kdstore.results import OnProgress
 from kdstore.storage.directory import Directory
 from kdstore.storage.faults import translated
 from kdstore.storage.files import DISPOSABLE, POINTER_FILE, WRITE_LOCK_FILE, copy_access, sync_parents, write_file
+from kdstore.storage.layout import Layout
 from kdstore.storage.lock import WriteLock
 from kdstore.storage.readers import Pin
 from kdstore.write import rewrite
@@ -99,11 +100,12 @@ def _replace(source: Reader, directory: Directory, memory: int, timeout: float |
                 header = directory.environment_for_writer().latest().header
                 # Ids that were handed out after the backup must not be handed out again.
                 next_id, ours = header.next_id, header.layout
-        if ours != theirs:
-            raise InvalidInputError(
-                f"the backup has dim {theirs.dim}, {theirs.dtype} and metric {theirs.metric}, "
-                f"but the store has dim {ours.dim}, {ours.dtype} and metric {ours.metric}"
-            )
+        if not ours.differs_only_in_fields(theirs):
+            raise InvalidInputError(f"the backup has {_settings(theirs)}, but the store has {_settings(ours)}")
         rewrite.copy(source, directory, memory, progress, next_id)
 
     directory.lock(timeout).run(replace)
+
+
+def _settings(layout: Layout) -> str:
+    return f"dim {layout.dim}, {layout.dtype} and metric {layout.metric}" + ", with string ids" * layout.has_string_ids

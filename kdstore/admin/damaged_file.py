@@ -18,13 +18,13 @@ from kdstore.pages.page import RECORD_BLOCK, key_of
 from kdstore.pages.pager import is_sound_value
 from kdstore.pages.reader import DamagedPageError, take_reader
 from kdstore.pages.rows import Rows
-from kdstore.records import labels, table
+from kdstore.records import table
 from kdstore.results import Array
 from kdstore.storage import btree, documents, keys, survey
 from kdstore.storage.commit import Commit
 from kdstore.storage.faults import translated
 from kdstore.storage.files import DATA_FILE, SETTINGS_FILE
-from kdstore.storage.header import Header
+from kdstore.storage.header import MAX_CODE, Header
 from kdstore.storage.layout import LMDB_HEADER, OS_PAGE
 from kdstore.storage.mapping import Mapping
 from kdstore.tree.walk import rows_of
@@ -54,11 +54,11 @@ class DamagedFile:
         stored = self.document(keys.HEADER, only_current=True)
         self.header = self.snapshot.header = _settings_in(generation) if stored is None else Header.unpack(stored)
         self.count = None if stored is None else self.header.count
-        self._reader = take_reader(self.header.layout).attach(None, self.snapshot)  # type: ignore[arg-type]
+        self.reader = take_reader(self.header.layout).attach(None, self.snapshot)  # type: ignore[arg-type]
         self._blocks = self._find_blocks()
 
     def document(self, key: int, only_current: bool) -> bytes | None:
-        """Return the current copy, or else the longest: a label chunk only grows."""
+        """Return the current copy, or else the longest: a dictionary's chunk only grows."""
         copies = self._values[self._keys.searchsorted(key) : self._keys.searchsorted(key, "right")]
         for trust, length, at in sorted(zip(self._trust(copies), copies["length"], copies["at"], strict=True))[::-1]:
             if trust >= _IN_USE or not only_current:
@@ -87,12 +87,36 @@ class DamagedFile:
         layout, last_page = self.header.layout, keys.LAST_PAGE if self.count is None else self.header.next_page - 1
         pages = self._indexed[(self._indexed["key"] >= keys.FIRST_PAGE) & (self._indexed["key"] <= last_page)]
         for key, at, length in pages[self._trust(pages) == _INDEXED].tolist():
-            if not is_sound_value(self._reader.pager, key, at, length):
+            if not is_sound_value(self.reader.pager, key, at, length):
                 self.faults.append(f"{keys.describe(key)} is damaged")
             elif (entry := entry_for(self.snapshot, key, at))["height"] == 0:
                 with suppress(DamagedPageError):
-                    rows = rows_of(self._reader, entry)
+                    rows = self._leaf(entry)
                     yield Rows(np.ascontiguousarray(rows.points[:, : layout.dim], layout.dtype), rows.ids, rows.columns)
+
+    def strings(self) -> Iterator[Rows]:
+        """Yield the string ids in all sound blocks, with their records' ids: the current blocks first.
+
+        Older ones are as good, since an id is never given to another string.
+        """
+        values = self._values[(self._keys >= keys.STRINGS) & (self._keys < keys.CHUNKS)]
+        trust = self._trust(values)
+        for place in np.argsort(-trust, kind="stable").tolist():
+            key, at, length = values[place].item()
+            if is_sound_value(self.reader.pager, key, at, length):
+                rows = self._block(at, keys.STRING_TABLE if key < keys.HASHES else keys.HASH_TABLE)
+                ids = rows.ids if key < keys.HASHES else rows.points.ravel()
+                yield Rows(rows.points[:, :0], ids, {}, rows.offsets, rows.payloads)
+            elif trust[place] == _INDEXED:
+                self.faults.append(f"{keys.describe(key)} is damaged")
+
+    def _leaf(self, entry: Array) -> Rows:
+        try:
+            return rows_of(self.reader, entry)
+        except DamagedPageError:
+            rows = rows_of(self.reader, entry, fields=False)
+            self.faults.append(f"the fields in {keys.describe(entry['page'].item())} are damaged")
+            return rows
 
     def _values_in_any_leaf(self) -> Iterator[tuple[int, int, int]]:
         """Yield the values in all of LMDB's leaves, since even old and orphaned ones lead to what is unchanged."""
@@ -128,7 +152,7 @@ class DamagedFile:
     def _find_blocks(self) -> Array:
         """Return every record block in the file whose checksum is right, in the order of their keys."""
         named = self._values[self._values["key"] < keys.HEADER]
-        named = named[np.array([is_sound_value(self._reader.pager, *value) for value in named.tolist()], bool)]
+        named = named[np.array([is_sound_value(self.reader.pager, *value) for value in named.tolist()], bool)]
         indexed = self._indexed[self._indexed["key"] < keys.HEADER]
         for key in indexed["key"][~np.isin(indexed["at"], named["at"])].tolist():
             self.faults.append(f"{keys.describe(key)} is damaged")
@@ -143,7 +167,7 @@ class DamagedFile:
         firsts = np.sort(self._first_ids(found))
         for at in np.setdiff1d(found, named).tolist():
             key = key_of(np.frombuffer(self._data, np.uint8, size, at), size)
-            if key < keys.HEADER and is_sound_value(self._reader.pager, key, at, size):
+            if key < keys.HEADER and is_sound_value(self.reader.pager, key, at, size):
                 greatest = int(self._block(at).ids.max(initial=head_at(self.snapshot, at)["first_id"]))
                 following = firsts[firsts.searchsorted(greatest, "right") :][:1] - 1
                 if key - keys.RECORDS in (greatest, keys.MAX_ID, *following.tolist()):
@@ -152,8 +176,8 @@ class DamagedFile:
     def _first_ids(self, offsets: Array) -> Array:
         return np.array([head_at(self.snapshot, at)["first_id"] for at in offsets.tolist()], np.int64)
 
-    def _block(self, at: int) -> Rows:
-        return table.read_block_at(self._reader, at, int(head_at(self.snapshot, at)["count"]))
+    def _block(self, at: int, which: keys.Table = keys.RECORD_TABLE) -> Rows:
+        return table.read_block_at(self.reader, which, at, int(head_at(self.snapshot, at)["count"]))
 
 
 def _newest_meta(data: memoryview) -> tuple[survey.Meta, bool]:
@@ -173,5 +197,5 @@ def _settings_in(generation: str) -> Header:
         header = Header.unpack(documents.unseal(keys.HEADER, Path(generation, SETTINGS_FILE).read_bytes()))
     except (OSError, CorruptStoreError) as error:
         raise CorruptStoreError(f"both copies of the store's settings are lost: {error}") from error
-    header.labels = labels.MAX_LABELS  # unknown, so read whatever codes there are
+    header.dictionaries = [MAX_CODE] * len(header.dictionaries)  # unknown, so read whatever codes there are
     return header

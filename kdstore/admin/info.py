@@ -9,7 +9,7 @@ from kdstore.storage import keys
 from kdstore.storage.commit import Commit
 from kdstore.storage.directory import Directory
 from kdstore.storage.faults import translated
-from kdstore.storage.header import FORMAT, Header
+from kdstore.storage.header import FORMAT, LABEL_DICTIONARY, Header
 from kdstore.storage.layout import LMDB_HEADER
 from kdstore.storage.readers import Pin
 
@@ -28,7 +28,7 @@ def describe(directory: Directory) -> dict[str, Any]:
     layout, size = header.layout, len(snapshot.data)
     used = min(size, (2 + snapshot.meta.used_pages) * snapshot.meta.page_size)
     gain = size - used + _spare_pages(header) * (layout.page_bytes + LMDB_HEADER)
-    bounds = np.frombuffer(header.bounds, layout.tree_dtype).reshape(-1, layout.tree_dim)[:, : layout.dim]
+    bounds = np.frombuffer(header.bounds, layout.tree_dtype).reshape(-1, layout.corner)[:, : layout.dim]
     return {
         "path": directory.path,
         "format": FORMAT,
@@ -36,6 +36,8 @@ def describe(directory: Directory) -> dict[str, Any]:
         "dim": layout.dim,
         "dtype": layout.dtype.name,
         "metric": layout.metric,
+        "id_type": layout.id_type,
+        "fields": {field.name: field.type for field in layout.fields},
         "bounds": bounds.tolist() or None,
         "depth": header.height + 1 if header.count else 0,
         "next_id": header.next_id,
@@ -45,7 +47,7 @@ def describe(directory: Directory) -> dict[str, Any]:
         "page_bytes": layout.page_bytes,
         "leaf_pages": header.leaf_pages,
         "branch_pages": header.branch_pages,
-        "record_pages": header.record_pages,
+        "record_pages": sum(header.blocks),
         "leaf_fill": round(header.count / max(1, header.leaf_pages * layout.leaf_capacity(header.columns)), 3),
         "bytes": size,
         "bytes_used": used,
@@ -61,13 +63,12 @@ def _spare_pages(header: Header) -> float:
     layout = header.layout
     leaves = header.count / layout.leaf_fill(header.columns)
     # The size of payloads is unknown, so their blocks count as full.
-    blocks = (
-        header.record_pages if header.has_payloads else header.count * (layout.point_bytes + 14) / layout.page_bytes
-    )
+    row_bytes = layout.point_bytes + layout.field_row.size + 14
+    blocks = header.record_pages if header.has_payloads else header.count * row_bytes / layout.page_bytes
     return max(0, header.leaf_pages - leaves) + max(0, header.record_pages - blocks)
 
 
 def _label_type(snapshot: Commit) -> str | None:
     if not snapshot.header.labels:
         return None
-    return type(msgpack.unpackb(snapshot.document(keys.LABEL_CHUNKS))[0]).__name__
+    return type(msgpack.unpackb(snapshot.document(keys.chunk_key(LABEL_DICTIONARY, 0)))[0]).__name__

@@ -7,11 +7,13 @@ import numpy as np
 from kdstore.errors import CorruptStoreError, InvalidInputError
 from kdstore.pages.page import Entry, Head
 from kdstore.pages.reader import Reader
-from kdstore.records.columns import KINDS
+from kdstore.records import fields, string_ids
+from kdstore.records.dictionary import Dictionary
 from kdstore.results import Array
 from kdstore.storage import btree, keys
 from kdstore.storage.commit import Commit
-from kdstore.storage.layout import BODY_AT, HEAD_AT
+from kdstore.storage.layout import BODY_AT, HEAD_AT, LABELS
+from kdstore.tables import json_values
 from kdstore.tree.outline import Outline, children_of
 from kdstore.tree.walk import pages_under, rows_of
 
@@ -48,9 +50,13 @@ def decode_page(reader: Reader, page: int) -> dict[str, Any]:
     if entry["height"] == 0:
         entry["count"] = np.clip(entry["count"], 0, reader.layout.leaf_capacity())
         rows = rows_of(reader, entry)
-        shown = {"id": rows.ids.tolist(), "point": rows.points[:, :dim].tolist()}
-        for column in reader.layout.schema:
-            shown[column.name] = KINDS[column.kind].decode(reader, rows.column(column))
+        shown = {"id": string_ids.public(reader, rows.ids).tolist(), "point": rows.points[:, :dim].tolist()}
+        shown["label"] = Dictionary(reader).decode(rows.column(LABELS))
+        if count := len(reader.layout.fields):
+            values = fields.decode(reader, rows.column(reader.layout.field_column), list(range(count)))
+            shown["fields"] = [
+                dict(zip(values, row, strict=True)) for row in zip(*map(json_values, values.values()), strict=True)
+            ]
         records = [dict(zip(shown, values, strict=True)) for values in zip(*shown.values(), strict=True)]
         return {**summary, "kind": "leaf", "records": records}
     children, _ = children_of(reader, entry)
@@ -58,10 +64,10 @@ def decode_page(reader: Reader, page: int) -> dict[str, Any]:
         **summary,
         "kind": "branch",
         "children": [
-            {**_fields(child, "page", "height", "count", "least_id"), "lo": box[0], "hi": box[1]}
+            {**_items(child, "page", "height", "count", "least_id"), "lo": box[0], "hi": box[1]}
             for child, box in zip(children.entries, children.boxes[:, :, :dim].tolist(), strict=True)
         ],
-        "splits": [_fields(child, "level", "axis", "value", "tie") for child in children.entries[1:]],
+        "splits": [_items(child, "level", "axis", "value", "tie") for child in children.entries[1:]],
     }
 
 
@@ -77,5 +83,5 @@ def entry_for(snapshot: Commit, page: int, at: int) -> Array:
     return entry
 
 
-def _fields(entry: np.void, *names: str) -> dict[str, Any]:
+def _items(entry: np.void, *names: str) -> dict[str, Any]:
     return {name: entry[name].item() for name in names}

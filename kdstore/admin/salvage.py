@@ -12,12 +12,14 @@ import numpy as np
 
 from kdstore.admin import copies
 from kdstore.admin.damaged_file import DamagedFile
+from kdstore.admin.lost_strings import StringFinder
 from kdstore.errors import CorruptStoreError
 from kdstore.pages.reader import Reader
 from kdstore.pages.rows import Rows
 from kdstore.pages.stream import Stream
-from kdstore.records import columns, payloads
-from kdstore.records.column_kind import Unpack
+from kdstore.records import payloads
+from kdstore.records.columns import KINDS
+from kdstore.records.dictionary import Unpack
 from kdstore.results import Array, Ints, OnProgress
 from kdstore.storage import keys
 from kdstore.storage.directory import Directory
@@ -64,21 +66,27 @@ class _Gaps:
 class _Rescue:
     def __init__(self, file: DamagedFile) -> None:
         self._file = file
-        lost_values = {f"{column.name}s_lost": 0 for column in file.header.layout.schema}
+        lost_values = {f"{column.kind}_lost": 0 for column in file.header.layout.schema}
         self.losses = {"payloads_lost": 0, **lost_values, "possibly_outdated": 0}
+        self.losses |= {"ids_lost": 0} if file.header.layout.has_string_ids else {}
+        self._strings = StringFinder(file)
         self._gaps, self._from_leaves, self._count = _Gaps(), set[int](), 0
         self._recovered: dict[tuple[int, bool], Any] = {}
 
-    def records(self, new: Reader, stream: Stream) -> Iterator[Rows]:
+    def records(self, target: rewrite.Target) -> Iterator[Rows]:
+        new, stream, strings = target
         for rows, is_current in self._found():
             if not len(rows):
                 continue
             self._count += len(rows)
             if not (is_current and self._file.is_newest):
                 self.losses["possibly_outdated"] += len(rows)
-            self._carry_columns(rows, is_current, new, stream)
+            self._carry_columns(rows, is_current, new)
             self._copy_large_payloads(rows, is_current, stream)
             stream.header.next_id = max(stream.header.next_id, int(rows.ids.max()) + 1)
+            if strings is not None:
+                strings.write(self._strings.strings_of(rows.ids))
+                self.losses["ids_lost"] = self._strings.lost
             yield rows
 
     def _found(self) -> Iterator[tuple[Rows, bool]]:
@@ -91,6 +99,8 @@ class _Rescue:
         for rows in map(self._new_among, file.leaves()):
             self._from_leaves.update(rows.ids.tolist())
             self.losses["payloads_lost"] += len(rows) * has_payloads
+            if file.header.layout.fields and file.header.layout.field_column not in rows.columns:
+                self.losses["fields_lost"] += len(rows) * len(file.header.layout.fields)
             # Only the header tells leaves from those that a writer stored ahead of a commit that never came.
             yield (rows, True) if file.count is not None else (self._doubted(rows), False)
         if self._count != file.count:
@@ -112,17 +122,19 @@ class _Rescue:
             )
         return rows
 
-    def _carry_columns(self, rows: Rows, is_current: bool, new: Reader, stream: Stream) -> None:
+    def _carry_columns(self, rows: Rows, is_current: bool, new: Reader) -> None:
         def recover(key: int, unpack: Unpack) -> Any:
             if (key, is_current) not in self._recovered:
                 content = self._file.document(key, only_current=is_current)
                 self._recovered[key, is_current] = None if content is None else unpack(content)
             return self._recovered[key, is_current]
 
-        old = rows.columns
-        rows.columns = columns.converted(old, lambda kind, values: kind.salvage(recover, values, new, stream))
+        old, rows.columns = rows.columns, {}
         for column, values in old.items():
-            self.losses[f"{column.name}s_lost"] += int(np.count_nonzero(values) - np.count_nonzero(rows.column(column)))
+            carried, lost = KINDS[column.kind].salvage(recover, values, new)
+            self.losses[f"{column.kind}_lost"] += lost
+            if carried is not None:
+                rows.columns[column] = carried
 
     def _copy_large_payloads(self, rows: Rows, is_current: bool, stream: Stream) -> None:
         large, found = payloads.references(rows)

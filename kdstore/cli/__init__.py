@@ -13,7 +13,7 @@ from kdstore.cli import admin, arguments, edits, files, queries
 from kdstore.cli.arguments import command
 from kdstore.cli.console import DAMAGED, NoteHandler
 from kdstore.errors import CorruptStoreError, Error
-from kdstore.formats.text import printable
+from kdstore.text import printable
 
 
 class _Damage(click.ClickException):

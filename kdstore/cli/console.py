@@ -12,10 +12,10 @@ import numpy as np
 
 from kdstore.formats.rows import Columns, Shape
 from kdstore.formats.streams import new_file, suffix
-from kdstore.formats.text import inert, printable, to_json
 from kdstore.formats.writers import WRITERS
 from kdstore.lazy import import_module
 from kdstore.results import OnProgress, Progress, ignore_progress
+from kdstore.text import inert, printable, to_json
 
 DAMAGED = 3
 """The exit status for a damaged store."""

@@ -18,9 +18,9 @@ from kdstore.cli.creating import describe, is_vacant, new_store
 from kdstore.errors import InvalidInputError
 from kdstore.formats.exporter import EXPORT_TYPES
 from kdstore.formats.point_file import refuse_unused
-from kdstore.formats.text import printable
 from kdstore.plot import save
 from kdstore.results import Batch, OnProgress, Progress
+from kdstore.text import printable
 
 
 @command(

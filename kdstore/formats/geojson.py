@@ -12,9 +12,10 @@ from kdstore.errors import InvalidInputError
 from kdstore.extras import require
 from kdstore.formats.streams import FractionRead, open_text_input
 from kdstore.formats.table import Chunk, ReadOptions, RowFault, Table
-from kdstore.formats.text import json_bytes, to_json
 from kdstore.inputs.packing import TOO_DEEP
 from kdstore.results import Batch
+from kdstore.tables import features_of
+from kdstore.text import json_bytes, to_json
 
 _CHUNK_FEATURES = 8192
 _POSITION = ["latitude", "longitude"]
@@ -135,21 +136,6 @@ def write_geojson(out: IO[bytes], batches: Iterable[Batch]) -> None:
     out.write(b'{"type":"FeatureCollection","features":[')
     separator = "\n"
     for batch in filter(len, batches):
-        payloads = batch.payloads or [None] * len(batch)
-        records = zip(batch.ids.tolist(), batch.points[:, ::-1].tolist(), batch.labels, payloads, strict=True)
-        out.write((separator + ",\n".join(to_json(_feature(*record)) for record in records)).encode())
+        out.write((separator + ",\n".join(map(to_json, features_of(batch)))).encode())
         separator = ",\n"
     out.write(b"\n]}\n")
-
-
-def _feature(id_: int, position: list[float], label: object, payload: object) -> dict[str, Any]:
-    if isinstance(payload, dict) and (label is None or "label" not in payload):
-        properties = payload
-    else:
-        properties = {} if payload is None else {"payload": payload}
-    return {
-        "type": "Feature",
-        "id": id_,
-        "geometry": {"type": "Point", "coordinates": position},
-        "properties": properties if label is None else {"label": label, **properties},
-    }

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from kdstore.axes import axis_names
-from kdstore.formats.text import to_json
 from kdstore.results import Array, Batch
+from kdstore.text import to_json
 
 Columns = dict[str, Array]
 """`point` is `(n, dim)`; `label` and `payload` (JSON text) hold objects. Absent values are None or masked."""
@@ -24,7 +24,7 @@ class Shape(NamedTuple):
 
     @classmethod
     def of(cls, info: Mapping[str, Any], payloads: bool) -> Self:
-        axes = axis_names(info["dim"], info["metric"])
+        axes = list(axis_names(info["dim"], info["metric"]))
         return cls(axes, info["dtype"], info["metric"], info["label_type"], payloads and info["has_payloads"])
 
     def no_records(self) -> Batch:

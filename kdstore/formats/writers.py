@@ -8,9 +8,9 @@ import numpy as np
 import orjson
 
 from kdstore.formats.rows import Columns, Shape
-from kdstore.formats.text import inert, printable, to_json
 from kdstore.lazy import import_module
 from kdstore.results import Array
+from kdstore.text import inert, printable, to_json
 
 _TEXT_COLUMNS = ("label", "payload")
 

@@ -1,4 +1,4 @@
-"""Checks on the numbers that callers pass: points, ids, bounds and options. Errors name the row and the value.
+"""Checks on the numbers that callers pass: points, bounds and options. Errors name the row and the value.
 
 Another thread may refill a caller's array at any time, so what is checked here and used afterwards is a copy.
 """
@@ -6,7 +6,7 @@ Another thread may refill a caller's array at any time, so what is checked here 
 import math
 import operator
 import reprlib
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Mapping, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,8 @@ from kdstore import axes
 from kdstore.errors import InvalidInputError
 from kdstore.inputs import arrays, limits
 from kdstore.inputs.arrays import as_array
-from kdstore.results import Array, Floats, Groups, Ints, Neighbors, OnProgress, ignore_progress
+from kdstore.inputs.values import is_missing
+from kdstore.results import Array, Floats, Ints, OnProgress, ignore_progress
 from kdstore.storage.keys import MAX_ID
 from kdstore.storage.layout import Layout
 
@@ -74,6 +75,15 @@ def is_integer(value: Any) -> bool:
     return isinstance(value, (int, np.integer)) and not isinstance(value, (bool, np.timedelta64))
 
 
+def as_text(value: Any, most_bytes: int) -> str | None:
+    """Return text of up to so many bytes of UTF-8 as a plain `str`, and None for anything else."""
+    try:
+        is_text = isinstance(value, str) and len(value) <= most_bytes and len(encoded := value.encode()) <= most_bytes
+    except UnicodeEncodeError:
+        return None
+    return encoded.decode() if is_text else None
+
+
 def as_real(value: Any) -> float:
     """Return one real number as a float, and NaN for anything else or for one that a float cannot hold."""
     if type(value) is float:
@@ -90,7 +100,9 @@ def as_real(value: Any) -> float:
         return math.nan
 
 
-def as_matrix(values: Any, layout: Layout, what: str, first_row: int = 0) -> tuple[Array, bool]:
+def as_matrix(
+    values: Any, layout: Layout, what: str, first_row: int = 0, may_be_missing: bool = False
+) -> tuple[Array, bool]:
     """Return real numbers with a column for each of the store's axes, and whether they were given as one row.
 
     The array may still be the caller's memory.
@@ -114,7 +126,7 @@ def as_matrix(values: Any, layout: Layout, what: str, first_row: int = 0) -> tup
         array = array.reshape(0, dim)
     elif array.ndim != 2 or array.shape[1] != dim:
         raise InvalidInputError(f"{what} must have shape ({dim},) or (n, {dim}), not {array.shape}")
-    array = _as_numbers(array, what, first_row)
+    array = _as_numbers(array, what, first_row, may_be_missing)
     if rows and not types <= arrays.PLAIN_TYPES:
         array = np.take_along_axis(array, _order_in_each(rows, layout), axis=1)
     elif (has_fields or type(values) not in arrays.PLAIN_TYPES) and (names := arrays.column_names(values, is_single)):
@@ -217,78 +229,12 @@ def as_workers(value: Any) -> int:
     return -1 if isinstance(value, (int, np.integer)) and value == -1 else as_count(value, "workers (or -1, for all)")
 
 
-def as_ids(values: Any, first_row: int = 0, *, least: int = 0) -> tuple[Ints, tuple[int, ...]]:
-    """Return the ids, flat, and the shape that they had."""
-    if type(values) is int and least <= values <= MAX_ID:
-        return np.array([values]), ()
-    if type(values) not in arrays.PLAIN_TYPES:
-        values = _as_id_container(values)
-    array = as_array(values, "ids", "iu")
-    if array.ndim > 1 and isinstance(values, (list, tuple)) and not {*map(type, values)} <= arrays.PLAIN_TYPES:
-        for row in values:
-            _require_one_column(row, is_one_row=True)
-    flat, kind, rule = array.flatten(), array.dtype.kind, "ids are whole numbers from 0 to 2**63 - 1"
-    if kind not in "iu":
-        refuse_unless(_are_ids(flat, least), flat, "id", rule, first_row)
-    elif flat.size and not (least <= int(flat.min()) and (kind == "i" or int(flat.max()) <= MAX_ID)):
-        refuse_unless((least <= flat) & (flat <= MAX_ID), flat, "id", rule, first_row)
-    return np.ascontiguousarray(flat, np.int64), array.shape
-
-
-def as_id_filter(values: Any, what: str) -> Ints:
-    """Return the ids of `among` or `exclude`. Several rows of them would look like a filter for each query."""
-    ids, shape = as_ids(values, least=-1)
-    if len(shape) > 1 and shape[0] > 1:
-        raise InvalidInputError(
-            f"{what} has shape {shape}, but one set of ids serves every query: "
-            "flatten it if that is meant, or make a call for each query"
-        )
-    return ids
-
-
 def refuse_unless(is_good: Array, values: Array, what: str, rule: str, first_row: int = 0) -> None:
     if not is_good.all():
         place = np.unravel_index(int(is_good.argmin()), is_good.shape)
         shown = show(values.item(place) if values.dtype.kind not in "mM" else values[place])
         column = f", column {place[1]}" if len(place) > 1 and values.shape[1] > 1 else ""
         raise InvalidInputError(f"{what} in row {first_row + place[0]}{column} is {shown}: {rule}")
-
-
-def _as_id_container(values: Any) -> Any:
-    if isinstance(values, (Neighbors, Groups)):
-        # A distance of 0.0 would pass for an id.
-        raise InvalidInputError(f"ids cannot be a whole {type(values).__name__}: give its .ids")
-    _require_one_column(values, is_one_row=isinstance(values, tuple))
-    if isinstance(values, bytearray):
-        return bytes(values)  # which is refused, and not read as a list of small ids
-    if isinstance(values, Iterable) and not (isinstance(values, (range, str, bytes)) or is_array(values)):
-        return arrays.as_list(values, "ids")
-    return values
-
-
-def _require_one_column(ids: Any, is_one_row: bool) -> None:
-    """Refuse a table whose other columns would pass for ids. Numbered columns are those of a plain matrix."""
-    if len(names := arrays.column_names(ids, is_one_row)) > 1 and not all(map(is_integer, names)):
-        raise InvalidInputError(f"ids cannot be a table with the columns {show(names)}: give the column of ids")
-
-
-def _are_ids(values: Array, least: int) -> Array:
-    if values.dtype.kind == "f":
-        return _are_exact_ids(values, least)
-    return np.array([_is_id(value, least) for value in values], bool)
-
-
-def _is_id(value: Any, least: int) -> bool:
-    if isinstance(value, (float, np.floating)):
-        return bool(_are_exact_ids(np.asarray(value), least))
-    return is_integer(value) and least <= int(value) <= MAX_ID
-
-
-def _are_exact_ids(floats: Array, least: int) -> Array:
-    """Past its last exact integer, a float may already be another id than was meant."""
-    limit = 2.0 ** min(np.finfo(floats.dtype).nmant + 1, 63)
-    are_exact: Array = (least <= floats) & (floats < limit) & (floats == np.floor(floats))
-    return are_exact
 
 
 def _as_floats(values: Any, layout: Layout, what: str) -> tuple[Floats, bool]:
@@ -303,7 +249,7 @@ def _order_in_each(rows: Any, layout: Layout) -> Ints:
     return np.array([orders[each] for each in names])
 
 
-def _as_numbers(array: Array, what: str, first_row: int = 0) -> Array:
+def _as_numbers(array: Array, what: str, first_row: int = 0, may_be_missing: bool = False) -> Array:
     """Return an array of a real dtype that is no wider than float64."""
     if array.dtype.kind in "fiub":
         if array.itemsize <= 8:
@@ -313,5 +259,8 @@ def _as_numbers(array: Array, what: str, first_row: int = 0) -> Array:
     numbers = np.full(array.shape, math.nan)
     if array.dtype.kind == "O":
         numbers.flat[:] = [as_real(value) for value in array.flat]
-    refuse_unless(~np.isnan(numbers), array, what, "it is not a number that a float can hold", first_row)
+    is_good = ~np.isnan(numbers)
+    if may_be_missing:
+        is_good[~is_good] = [is_missing(value) for value in array[~is_good]]
+    refuse_unless(is_good, array, what, "it is not a number that a float can hold", first_row)
     return numbers

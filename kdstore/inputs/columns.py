@@ -1,27 +1,30 @@
 """Checks the columns of a write, and serialises its payloads, before anything is changed."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kdstore import budget
 from kdstore.errors import InvalidInputError
-from kdstore.inputs.arguments import as_ids, as_points, is_bare, show
-from kdstore.inputs.arrays import length_of, require_no_unit
+from kdstore.inputs.arguments import as_points, is_bare
+from kdstore.inputs.fields import as_mapping, check_fields
+from kdstore.inputs.ids import as_given_ids
 from kdstore.inputs.labels import check_labels
-from kdstore.inputs.packing import PYTHON_BYTES_A_PAYLOAD, as_items, pack_payloads
+from kdstore.inputs.packing import PYTHON_BYTES_A_PAYLOAD, pack_payloads
+from kdstore.inputs.sequences import as_items, copy_column
 from kdstore.pages.rows import Rows
-from kdstore.results import Array, Ints
-from kdstore.storage.layout import Column, Layout
+from kdstore.storage.layout import LABELS, Column, Layout
 
-# For each kind of column: takes a sequence and the number of its first row, and refuses it or gives an array of
-# its values, with whatever else the kind's `encode` needs.
-CHECKS: dict[str, Callable[[Any, int], tuple[Array, Any]]] = {"labels": check_labels}
+_NOTHING = np.empty(0, np.int64)
 
-# The caller's argument for each column. None leaves the column out.
-Given = Mapping[Column, Any]
+
+class Given(NamedTuple):
+    """What a caller gave beside points and ids. None leaves a column out."""
+
+    labels: Any = None
+    payloads: Any = None
+    fields: Any = None
 
 
 @dataclass(slots=True)
@@ -34,75 +37,68 @@ class CheckedRows(Rows):
     has_ids: bool = True
     has_points: bool = True
     packed: list[bytes] | None = None  # the payloads as msgpack; empty for none
+    strings: Rows | None = None  # the string ids; `ids` are then yet to be found or assigned
 
     @property
     def nbytes(self) -> int:
         packed = 0 if self.packed is None else sum(map(len, self.packed)) + PYTHON_BYTES_A_PAYLOAD * len(self)
-        return super(CheckedRows, self).nbytes + packed + budget.BATCH_OVERHEAD_BYTES
+        strings = 0 if self.strings is None else self.strings.nbytes
+        return super(CheckedRows, self).nbytes + packed + strings + budget.BATCH_OVERHEAD_BYTES
 
 
-def with_points(layout: Layout, points: Any, ids: Any, given: Given, payloads: Any, first_row: int = 0) -> CheckedRows:
+def with_points(layout: Layout, points: Any, ids: Any, given: Given, first_row: int = 0) -> CheckedRows:
     points, is_single = as_points(points, layout, first_row)
-    checked = np.empty(len(points), np.int64) if ids is None else _as_id_column(ids, first_row)[0]
-    if ids is not None and len(checked) != len(points):
-        raise InvalidInputError(f"there are {len(points)} rows, but {len(checked)} ids")
-    return _complete(
-        CheckedRows(points, checked, {}, None, None, {}, is_single, first_row, ids is not None), given, payloads
-    )
+    rows = CheckedRows(points, np.empty(len(points), np.int64), {}, None, None, {}, is_single, first_row, False)
+    if ids is not None:
+        _set_ids(rows, layout, ids)
+        if len(rows.ids) != len(points):
+            raise InvalidInputError(f"there are {len(points)} rows, but {len(rows.ids)} ids")
+    elif layout.has_string_ids and len(points):
+        raise InvalidInputError("this store's ids are strings, so it assigns none: give each record an id")
+    return _complete(rows, layout, given)
 
 
-def without_points(ids: Any, given: Given, payloads: Any) -> CheckedRows:
-    if payloads is None and isinstance(ids, (set, frozenset)) and all(map(is_bare, given.values())):
-        ids = list(ids)  # no column goes with them, so their order does not matter
-    checked, is_single = _as_id_column(ids, 0)
-    rows = CheckedRows(np.empty((len(checked), 0)), checked, is_single=is_single, has_points=False)
-    return _complete(rows, given, payloads)
-
-
-def as_column(values: Any, count: int, what: str) -> Any:
-    """Return a flat sequence, which slices by position. It may still be the caller's."""
-    require_no_unit(values, what)
-    if is_bare(values) or not hasattr(values, "__iter__"):
-        raise InvalidInputError(f"{what} must be a sequence with one for each of {count} rows, not {show(values)}")
-    if len(shape := getattr(values, "shape", (count,))) != 1:
-        raise InvalidInputError(f"{what} must be a flat sequence, not of shape {shape}")
-    if (length := length_of(values)) != count:
-        raise InvalidInputError(f"there are {count} rows, but {length} {what}")
-    if isinstance(values, (list, tuple, range, np.ndarray)):
-        return values
-    if isinstance(dtype := getattr(values, "dtype", None), np.dtype) and dtype.kind in "iu":
-        return np.asarray(values)
-    return values.tolist() if hasattr(values, "tolist") else list(values)
-
-
-def copy_column(values: Any, count: int, what: str) -> Any:
-    """Return a column that no other thread can change. Its length is checked again, as a list's can change too."""
-    column = as_column(values, count, what)
-    return as_column(column.copy() if isinstance(column, (list, np.ndarray)) else column, count, what)
+def without_points(layout: Layout, ids: Any, given: Given) -> CheckedRows:
+    if isinstance(ids, (set, frozenset)) and given.payloads is None:
+        values = () if given.fields is None else as_mapping(given.fields).values()
+        if all(map(is_bare, (given.labels, *values))):
+            ids = list(ids)  # no column goes with them, so their order does not matter
+    rows = CheckedRows(_NOTHING, _NOTHING, has_points=False)
+    rows.is_single = _set_ids(rows, layout, ids)
+    rows.points = np.empty((len(rows), 0))
+    return _complete(rows, layout, given)
 
 
 def as_payloads(values: Any, count: int) -> Any:
-    return as_items(copy_column(values, count, "payloads"))
+    return as_items(copy_column(values, count, "payloads", marks_missing=False))
 
 
-def _as_id_column(ids: Any, first_row: int) -> tuple[Ints, bool]:
-    """Return the ids, and whether they were one bare id."""
+def _set_ids(rows: CheckedRows, layout: Layout, ids: Any) -> bool:
+    """Check the ids and give them to the rows. Returns whether they were one bare id."""
     if isinstance(ids, (set, frozenset)):
         raise InvalidInputError("ids must be in the order of their rows, and a set has none")
-    checked, shape = as_ids(ids, first_row)
+    checked, shape = as_given_ids(ids, layout, rows.first_row)
     if len(shape) > 1:
         raise InvalidInputError(f"ids must be a flat sequence, not of shape {shape}")
-    return checked, shape == ()
+    if isinstance(checked, Rows):
+        rows.ids, rows.strings, rows.has_ids = checked.ids, checked, False
+    else:
+        rows.ids, rows.has_ids = checked, True
+    return shape == ()
 
 
-def _complete(rows: CheckedRows, given: Given, payloads: Any) -> CheckedRows:
-    count, first_row = len(rows.ids), rows.first_row
-    for column, values in given.items():
-        if values is not None:
-            is_one = rows.is_single or is_bare(values)
-            values = [values] if is_one else copy_column(values, count, f"{column.name}s")
-            checked, rows.extras[column] = CHECKS[column.kind](values, first_row)
-            rows.columns[column] = checked.repeat(count) if is_one and count != 1 else checked
+def _complete(rows: CheckedRows, layout: Layout, given: Given) -> CheckedRows:
+    (labels, payloads, fields), count, first_row = given, len(rows.ids), rows.first_row
+    if fields is not None:
+        checked, extra = check_fields(layout.field_row, fields, count, first_row, rows.is_single)
+        if extra.places:
+            rows.columns[layout.field_column], rows.extras[layout.field_column] = checked, extra
+    if labels is not None:
+        is_one = rows.is_single or is_bare(labels)
+        checked, rows.extras[LABELS] = check_labels(
+            [labels] if is_one else copy_column(labels, count, "labels"), first_row
+        )
+        rows.columns[LABELS] = checked.repeat(count) if is_one and count != 1 else checked
     if payloads is not None:
         rows.packed = pack_payloads([payloads] if rows.is_single else as_payloads(payloads, count), first_row)
     return rows

@@ -30,11 +30,6 @@ _KINDS: dict[type, tuple[type, ...]] = {
 }
 
 
-def as_items(column: Any) -> Any:
-    """Turn NumPy's values into Python's, and masked ones into None. Times stay, as they would turn into ints."""
-    return column.tolist() if isinstance(column, np.ndarray) and column.dtype.kind not in "mM" else column
-
-
 def pack_payloads(values: Sequence[Any], first_row: int, room: float = math.inf) -> list[bytes]:
     """Return each as msgpack, and None as no bytes. It stops early, after the value that fills `room` bytes."""
     pack, packed, is_plain = msgpack.Packer(strict_types=True, buf_size=1024).pack, [], True

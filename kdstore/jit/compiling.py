@@ -78,6 +78,12 @@ def _compile(function: Callable[..., Any], given: tuple[Any, ...], **options: bo
         raise
 
 
+@internals.primitive(lambda *given: types.int64(*map(types.unliteral, given)))
+def call_kernel(code: Code, address: Any, *values: Any) -> Any:
+    """Call a kernel that returns an int, by its `address`. Its code is then no part of the caller's."""
+    return code.call_address(address, code.given[1:], values)
+
+
 class kernel(Generic[Result]):
     """A function that Python calls, with the GIL released. It is compiled for the types that it is given.
 
@@ -99,18 +105,26 @@ class kernel(Generic[Result]):
         """Return the call, ready to be made many times with no further checks."""
         return partial(self._entry(args), *([args] if self._keeps_gil else args))
 
+    def address(self, *args: Any) -> int:
+        """Return the address by which kernels can `call_kernel` it, with arguments of the same types as these."""
+        self._entry(args)
+        return shielded(partial(internals.address_of_code, self._compiled[self._signature(args)]))
+
     def _entry(self, args: tuple[Any, ...]) -> Callable[..., Result]:
         kinds = tuple([arg.dtype if type(arg) is _ARRAY else type(arg) for arg in args])
         if (entry := self._entries.get(kinds)) is None:
             entry = self._entries[kinds] = self._entry_for(args)
         return entry
 
-    def _entry_for(self, args: tuple[Any, ...]) -> Callable[..., Result]:
+    def _signature(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         signature = tuple(
             numba_type(PointerTo(arg.dtype) if type(arg) is _ARRAY else _SCALARS.get(type(arg), type(arg)))
             for arg in args
         )
-        signature = (types.Tuple(signature),) if self._keeps_gil else signature
+        return (types.Tuple(signature),) if self._keeps_gil else signature
+
+    def _entry_for(self, args: tuple[Any, ...]) -> Callable[..., Result]:
+        signature = self._signature(args)
         internals.reload_settings()  # or Numba would do it while compiling, after the settings have been looked at
         file = None if self._function.__module__ == "__main__" else self._cache_file(signature)  # scripts get edited
         if file is None or not self._load(signature, file):

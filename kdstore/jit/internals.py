@@ -75,6 +75,15 @@ class Code:
             context.call_conv.return_status_propagate(builder, status)
         return imputils.fix_returning_optional(context, builder, signature, status, result)
 
+    def call_address(self, address: Any, given: Any, values: Any) -> Any:
+        """Call the compiled function at that address, whose arguments have these types."""
+        convention, builder = self.context.call_conv, self.builder
+        function = builder.inttoptr(address, convention.get_function_type(self.result, given).as_pointer())
+        status, result = convention.call_function(builder, function, self.result, given, values)
+        with builder.if_then(status.is_error, likely=False):
+            convention.return_status_propagate(builder, status)
+        return result
+
     def raise_if(self, condition: Any, error: type[Exception], deed: str) -> None:
         """Raise an error that says that the function being compiled did the deed."""
         with self.builder.if_then(condition, likely=False):
@@ -177,6 +186,11 @@ def to_bytes(compiled: Any) -> bytes | None:
 
 def from_bytes(content: bytes) -> Any:
     return CompileResult._rebuild(cpu_target.target_context, *pickle.loads(content))
+
+
+def address_of_code(compiled: Any) -> int:
+    """Return where a compiled function starts, for `Code.call_address`."""
+    return cast(int, compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
 
 
 def target() -> tuple[str, ...]:

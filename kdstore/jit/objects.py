@@ -15,7 +15,7 @@ from numba.extending import box, models, register_model
 
 from kdstore.jit.compiling import compiled, inlined, kernel
 from kdstore.jit.internals import BYTE, BYTE_POINTER, INT32, NUMPY_API, WORD, Code, define_symbol, primitive
-from kdstore.jit.memory import PointerType, copy, view
+from kdstore.jit.memory import PointerType, checked, copy, view
 from kdstore.jit.structs import DATA_AT, Bytes, Pointer
 
 Object = int
@@ -30,8 +30,9 @@ _NATIVE, _ONE_BYTE = b"=|"
 # Places in NumPy's table of C functions, which its ABI fixes.
 _NUMPY_FUNCTIONS = {"PyArray_NewFromDescr": 94, "PyArray_Sort": 129}
 # For each letter in a signature, the type in C and the type in kernels.
-_C_TYPES = {"o": BYTE_POINTER, "n": WORD, "i": INT32, "d": ir.DoubleType(), "v": ir.VoidType()}
+_C_TYPES = {"o": BYTE_POINTER, "p": BYTE_POINTER, "n": WORD, "i": INT32, "d": ir.DoubleType(), "v": ir.VoidType()}
 _KERNEL_TYPES = {"o": types.int64, "n": types.int64, "i": types.int64, "d": types.float64, "v": types.none}
+_KERNEL_TYPES["p"] = PointerType(types.uint8)
 
 
 def _define_numpy_functions() -> None:
@@ -59,11 +60,12 @@ def constant(name: str, value: object) -> Any:
 
 
 def _c_function(name: str, parameters: str, result: str) -> Any:
-    """Return a function of C's. Letters stand for an object, a size, an int, a double and void."""
+    """Return a function of C's. Letters stand for an object, a pointer, a size, an int, a double and void."""
 
     def emit(code: Code, *values: Any) -> Any:
         builder = code.builder
         to_c = {"o": builder.inttoptr, "n": builder.bitcast, "i": builder.trunc}
+        to_c["p"] = lambda pointer, _: checked(code, pointer, 0)
         given = [to_c[letter](value, _C_TYPES[letter]) for letter, value in zip(parameters, values, strict=True)]
         value = code.call(name, _C_TYPES[result], *given)
         if result in "oi":
@@ -90,7 +92,9 @@ new_list = _c_function("PyList_New", "n", "o")
 new_tuple = _c_function("PyTuple_New", "n", "o")
 new_instance = _c_function("PyType_GenericAlloc", "on", "o")
 tuple_of = _c_function("PySequence_Tuple", "o", "o")
-_new_bytes = _c_function("PyBytes_FromStringAndSize", "on", "o")
+new_dict = _c_function("PyDict_New", "", "o")
+new_bytes = _c_function("PyBytes_FromStringAndSize", "pn", "o")
+new_text = _c_function("PyUnicode_DecodeUTF8", "pno", "o")  # the last argument is 0, for strict decoding
 # These take over the reference to the item.
 set_in_list, set_in_tuple = _c_function("PyList_SetItem", "ono", "i"), _c_function("PyTuple_SetItem", "ono", "i")
 
@@ -163,11 +167,9 @@ def new_copy(dtype: Object, values: Pointer, rows: int, width: int) -> Object:
 
 
 @inlined
-def new_bytes(content: Bytes, size: int) -> Object:
-    value = _new_bytes(0, size)
-    if value:
-        copy(memory_at(value + _CONTENT_AT), content, size)
-    return int(value)
+def content_of(value: Object) -> Bytes:
+    """Return the content of a `bytes`."""
+    return memory_at(value + _CONTENT_AT)
 
 
 class _ResultType(types.Type):  # type: ignore[misc]

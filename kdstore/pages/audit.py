@@ -74,13 +74,13 @@ def audit_file(snapshot: Commit) -> tuple[Ints, list[str]]:
             return np.sort(stored[:room]), list(dict.fromkeys(free.problems + walk.problems))
 
 
-def require_safe_to_change(snapshot: Commit, put: Sequence[Ints], deleted: Sequence[Ints]) -> None:
+def require_safe_to_change(snapshot: Commit, core_bytes: int, put: Sequence[Ints], deleted: Sequence[Ints]) -> None:
     """Refuse a commit of these keys if LMDB could crash in it, or overwrite a page that is in use.
 
     The seal vouches for the free list, so it is enough to test the index near the keys. In any doubt, all of it is.
     """
     changed = _sorted([*put, *deleted])
-    keys: dict[str, Any] = {"changed": changed, "changed_count": len(changed)}
+    keys: dict[str, Any] = {"changed": changed, "changed_count": len(changed), "core_bytes": core_bytes}
     if snapshot.seal is not None:
         if deleted:
             keys.update(deleted=(gone := _sorted(deleted)), deleted_count=len(gone))

@@ -1,4 +1,4 @@
-"""The layout of a record block: runs of ids, points, a field for each column, and payloads, in the order of ids."""
+"""The layout of a record block: runs of ids, points, a part for each column, and payloads, in the order of ids."""
 
 from typing import NamedTuple
 
@@ -12,8 +12,8 @@ from kdstore.pages.overlay import first_not_below
 from kdstore.pages.page import (
     RECORD_BLOCK,
     LayoutView,
-    add_column_fields,
-    add_field,
+    add_column_parts,
+    add_part,
     close_frame,
     column_at,
     head_of,
@@ -25,14 +25,14 @@ from kdstore.storage.layout import BIN_HEADER, BODY_AT, ID_BYTES, INLINE_PAYLOAD
 
 _RUN_END_BYTES, _PAYLOAD_END_BYTES = 2, 4
 RUN_BYTES = ID_BYTES + _RUN_END_BYTES
-_OTHER_FIELDS = 5  # beside the columns, after the first: run ends, points, payload ends, payloads and filler
+_OTHER_PARTS = 5  # beside the columns, after the first: run ends, points, payload ends, payloads and filler
 
 
 class Block(NamedTuple):
     run_ids: Int64s  # the first id of each run of consecutive ones
     run_ends: Pointer  # uint16: the row after each run
     points: Bytes
-    columns: Bytes  # the first one's field
+    columns: Bytes  # the first one's part
     payload_ends: Int32s
     payloads: Bytes
 
@@ -51,7 +51,7 @@ def block_of(layout: LayoutView, page: Bytes) -> Block:
 @inlined
 def room_of(layout: LayoutView) -> int:
     """Return the bytes that a block has for its runs, rows and payloads."""
-    return layout.page_bytes - BODY_AT - (_OTHER_FIELDS + layout.column_count) * BIN_HEADER
+    return layout.page_bytes - BODY_AT - (_OTHER_PARTS + layout.column_count) * BIN_HEADER
 
 
 @inlined
@@ -71,6 +71,13 @@ def payload_bytes(layout: LayoutView, page: Bytes, start: int, stop: int) -> int
         return 0
     ends = block_of(layout, page).payload_ends
     return end_before(ends, stop) - end_before(ends, start)
+
+
+@inlined
+def payload_of(block: Block, has_payloads: int, row: int) -> tuple[Bytes, int]:
+    """Return where a row's payload starts, and its size."""
+    start = end_before(block.payload_ends, row) if has_payloads else 0
+    return block.payloads + start, block.payload_ends[row] - start if has_payloads else 0
 
 
 @compiled
@@ -164,10 +171,12 @@ def survey(layout: LayoutView, rows: RowsView, start: int, stop: int) -> tuple[i
 def write_block(layout: LayoutView, page: Bytes, rows: RowsView, start: int, stop: int, first_id: int) -> None:
     head, count, payloads = head_of(page), stop - start, payloads_between(rows, start, stop)
     runs, columns, has_payloads = survey(layout, rows, start, stop)
-    at = add_field(page, open_frame(layout, page, runs * ID_BYTES), runs * _RUN_END_BYTES)
-    at = add_column_fields(layout, page, add_field(page, at, count * layout.point_bytes), columns, count)
-    at = add_field(page, at, count * has_payloads * _PAYLOAD_END_BYTES)
-    close_frame(layout, page, add_field(page, at, payloads))
+    at = add_part(page, open_frame(layout, page, runs * ID_BYTES), runs * _RUN_END_BYTES)
+    at = add_column_parts(
+        layout, page, add_part(page, at, count * layout.point_bytes), columns, layout.column_count, count
+    )
+    at = add_part(page, at, count * has_payloads * _PAYLOAD_END_BYTES)
+    close_frame(layout, page, add_part(page, at, payloads))
     head.height, head.count, head.size, head.first_id = RECORD_BLOCK, count, runs, first_id
     head.columns, head.has_payloads = columns, has_payloads
     block, ids, run = block_of(layout, page), rows.ids + start, -1

@@ -5,10 +5,11 @@ nearest split of a lesser level on either side.
 """
 
 from kdstore.jit.compiling import compiled, inlined
-from kdstore.jit.memory import copy, struct_view
+from kdstore.jit.memory import clear, copy, struct_view
 from kdstore.jit.structs import Bytes, Pointer
 from kdstore.pages.leaf import extent, summarise_leaf
-from kdstore.pages.page import Entries, Entry, LayoutView, add_field, close_frame, coordinates_of, head_of, open_frame
+from kdstore.pages.page import Entries, Entry, LayoutView, add_part, close_core, coordinates_of, head_of, open_frame
+from kdstore.pages.tail import field_row_in, read_rows, summarise_tail, write_rows
 from kdstore.space.base import Space
 from kdstore.storage.keys import FIRST_PAGE, LAST_PAGE, MAX_ID
 from kdstore.storage.layout import BIN_HEADER, BODY_AT, ENTRY_BYTES
@@ -82,7 +83,9 @@ def summarise_branch(space: Space, layout: LayoutView, branch: Bytes, entry: Ent
     entry.count, entry.height, entry.least_id, entry.code_bits = head.count, head.height, least_id, bits
     for axis in range(dim):
         lows = coordinates_of(space, branch) + axis * layout.fanout
-        box[axis], box[dim + axis] = extent(lows, lows + dim * layout.fanout, head.size)
+        box[axis], box[layout.corner + axis] = extent(lows, lows + dim * layout.fanout, head.size)
+    if layout.field_count:
+        summarise_tail(layout, branch, head.size, layout.fanout, box)
 
 
 @inlined
@@ -96,29 +99,38 @@ def summarise(space: Space, layout: LayoutView, page: Bytes, entry: Entry, box: 
 @compiled
 def set_child(space: Space, layout: LayoutView, branch: Bytes, child: int, entry: Entry, box: Pointer) -> None:
     entries_of(layout, branch)[child] = entry
-    for side in range(2 * layout.tree_dim):
-        coordinates_of(space, branch)[side * layout.fanout + child] = box[side]
+    for side in range(2):
+        for axis in range(layout.tree_dim):
+            values = coordinates_of(space, branch) + (side * layout.tree_dim + axis) * layout.fanout
+            values[child] = box[side * layout.corner + axis]
+        if layout.field_count:
+            write_rows(layout, branch, side * layout.fanout + child, field_row_in(layout, box, side), layout.first, 1)
 
 
 @inlined
 def write_branch(space: Space, layout: LayoutView, branch: Bytes, entries: Entries, boxes: Pointer, size: int) -> None:
     head, at = head_of(branch), open_frame(layout, branch, 2 * layout.fanout * layout.tree_point_bytes)
-    close_frame(layout, branch, add_field(branch, at, layout.fanout * ENTRY_BYTES))
+    close_core(layout, branch, add_part(branch, at, layout.fanout * ENTRY_BYTES))
     head.size = size
     for child in range(size):
         head.count += entries[child].count
         head.height = max(head.height, entries[child].height + 1)
-        set_child(space, layout, branch, child, entries[child], boxes + 2 * child * layout.tree_dim)
+        set_child(space, layout, branch, child, entries[child], boxes + 2 * child * layout.corner)
     link(entries_of(layout, branch), size)
 
 
 @inlined
 def read_branch(space: Space, layout: LayoutView, branch: Bytes, entries: Entries, boxes: Pointer) -> int:
     """Copy out the children's entries and boxes, and return how many they are."""
-    size, sides = head_of(branch).size, 2 * layout.tree_dim
+    size, corner = head_of(branch).size, layout.corner
     copy(entries, entries_of(layout, branch), size)
-    for side in range(sides):
-        values = coordinates_of(space, branch) + side * layout.fanout
-        for child in range(size):
-            boxes[child * sides + side] = values[child]
+    for side in range(2):
+        for axis in range(layout.tree_dim):
+            values = coordinates_of(space, branch) + (side * layout.tree_dim + axis) * layout.fanout
+            for child in range(size):
+                boxes[(2 * child + side) * corner + axis] = values[child]
+        for child in range(size if layout.field_count else 0):
+            clear(boxes + ((2 * child + side) * corner + layout.tree_dim), corner - layout.tree_dim)
+            field_row = field_row_in(layout, boxes + 2 * child * corner, side)
+            read_rows(layout, branch, side * layout.fanout + child, 1, field_row)
     return size  # type: ignore[no-any-return]

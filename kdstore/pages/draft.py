@@ -36,7 +36,7 @@ class Draft(Writer):
         """Start from the latest state. The caller holds the write lock, so the snapshot needs no pin."""
         snapshot = environment.latest()
         if staged := list(snapshot.staged_pages()):
-            snapshot = Puts().commit(environment, snapshot, [np.array(staged)])
+            snapshot = Puts(snapshot.header.layout).commit(environment, snapshot, [np.array(staged)])
         return cls(environment, snapshot, snapshot.header.copy(), memory)
 
     @staticmethod
@@ -70,7 +70,7 @@ class Draft(Writer):
         if len(sorted_keys):
             self._dropped.append(sorted_keys)
             evict(self.overlay, sorted_keys, len(sorted_keys))
-            for key in sorted_keys[sorted_keys >= keys.LABEL_CHUNKS].tolist() if self.documents else ():
+            for key in sorted_keys[sorted_keys >= keys.CHUNKS].tolist() if self.documents else ():
                 self.documents.pop(key, None)
             self.serial = new_serial()
 
@@ -94,18 +94,18 @@ class Draft(Writer):
         """Return a copy that later changes to this draft do not reach."""
         twin = copy.copy(self)
         twin.header, twin.documents, twin.serial = self.header.copy(), dict(self.documents), new_serial()
-        twin.new_values, twin._dropped = {column: dict(new) for column, new in self.new_values.items()}, []
+        twin.new_values, twin._dropped = {number: dict(new) for number, new in self.new_values.items()}, []
         twin.overlay, twin._held = _with_room(self.overlay, self.overlay.size), list(self._held)
         return twin
 
     def commit(self) -> None:
         if not (self._held or self._dropped):
             return
-        puts = Puts()
+        puts = Puts(self.header.layout)
         for key, content in {**self.documents, keys.HEADER: self.header.pack()}.items():
             puts.add_document(key, content)
         if self.overlay.size:
-            puts.add_overlay(self.overlay, self.header.layout.page_bytes)
+            puts.add_overlay(self.overlay)
         self.snapshot = puts.commit(self.environment, self.snapshot, self._dropped)
         # The next call in this process then has no header to find and decode.
         self.snapshot.header, self.snapshot.is_ours = self.header, True

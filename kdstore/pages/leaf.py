@@ -1,4 +1,4 @@
-"""The layout of a leaf: its coordinates axis by axis, its ids, and a field for each column of the schema.
+"""The layout of a leaf: its coordinates axis by axis, its ids, a part for each core column, and perhaps a tail.
 
 Each array has room for `head.size` rows, of which the first `head.count` are in use.
 """
@@ -13,9 +13,9 @@ from kdstore.pages.gather import gather, is_zero, values_of
 from kdstore.pages.page import (
     Entry,
     LayoutView,
-    add_column_fields,
-    add_field,
-    close_frame,
+    add_column_parts,
+    add_part,
+    close_core,
     code_bit,
     column_at,
     coordinates_of,
@@ -24,6 +24,7 @@ from kdstore.pages.page import (
     open_frame,
 )
 from kdstore.pages.rows import RowsView
+from kdstore.pages.tail import move_row, read_rows, summarise_tail, write_rows
 from kdstore.space.base import Space
 from kdstore.storage.keys import MAX_ID
 from kdstore.storage.layout import BIN_HEADER, BODY_AT, ID_BYTES
@@ -64,7 +65,7 @@ def codes_of(layout: LayoutView, leaf: Bytes) -> Int32s:
 def is_sound_leaf(layout: LayoutView, leaf: Bytes) -> bool:
     """Return whether kernels can read it without leaving it."""
     head = head_of(leaf)
-    if head.columns >> layout.column_count != 0:
+    if head.columns >> layout.core_columns != 0:
         return False
     return bool(0 < head.count <= head.size == layout.capacities[head.columns])
 
@@ -99,15 +100,17 @@ def summarise_leaf(space: Space, layout: LayoutView, leaf: Bytes, entry: Entry, 
     entry.count, entry.height, entry.least_id, entry.code_bits = count, 0, least_id, bits
     for axis in range(layout.tree_dim):
         values = coordinates_of(space, leaf) + axis * head.size
-        box[axis], box[layout.tree_dim + axis] = extent(values, values, count)
+        box[axis], box[layout.corner + axis] = extent(values, values, count)
+    if layout.field_count:
+        summarise_tail(layout, leaf, count, 0, box)
 
 
 @inlined
 def write_leaf(space: Space, layout: LayoutView, leaf: Bytes, rows: Transposed, start: int, count: int) -> None:
     head, capacity = head_of(leaf), layout.capacities[rows.columns]
-    at = add_field(leaf, open_frame(layout, leaf, capacity * layout.tree_point_bytes), capacity * ID_BYTES)
-    close_frame(layout, leaf, add_column_fields(layout, leaf, at, rows.columns, capacity))
-    head.size, head.columns = capacity, rows.columns
+    at = add_part(leaf, open_frame(layout, leaf, capacity * layout.tree_point_bytes), capacity * ID_BYTES)
+    close_core(layout, leaf, add_column_parts(layout, leaf, at, rows.columns, layout.core_columns, capacity))
+    head.size, head.columns = capacity, rows.columns & (1 << layout.core_columns) - 1
     coordinates = view(rows.points, 0, space.scalar) + start
     for axis in range(layout.tree_dim):
         copy(coordinates_of(space, leaf) + axis * capacity, coordinates + axis * rows.stride, count)
@@ -125,10 +128,12 @@ def read_leaf(space: Space, layout: LayoutView, leaf: Bytes, target: RowsView) -
         for row in range(head.count):
             points[row * dim] = values[row]
     copy(target.ids + at, ids_of(layout, leaf), head.count)
-    for place in range(layout.column_count):
+    for place in range(layout.core_columns):
         size = item_bytes(layout, head.columns & target.columns, place)
         if size > 0:
             copy(values_of(target, place) + at * size, column_of(layout, leaf, place), head.count * size)
+    if target.columns >> layout.core_columns:
+        read_rows(layout, leaf, 0, head.count, values_of(target, layout.core_columns) + at * layout.field_row_bytes)
     target.count += head.count
 
 
@@ -138,7 +143,7 @@ def append_to_leaf(space: Space, layout: LayoutView, leaf: Bytes, rows: RowsView
     head, coordinates, points = head_of(leaf), coordinates_of(space, leaf), view(rows.points, 0, space.scalar)
     if head.count + count > head.size:
         return False
-    for place in range(layout.column_count):
+    for place in range(layout.core_columns):
         size = item_bytes(layout, rows.columns & ~head.columns, place)
         for i in range(count if size > 0 else 0):
             if not is_zero(values_of(rows, place) + chosen[i] * size, size):
@@ -155,10 +160,12 @@ def append_to_leaf(space: Space, layout: LayoutView, leaf: Bytes, rows: RowsView
 def _append_columns(layout: LayoutView, leaf: Bytes, rows: RowsView, chosen: Pointer, count: int) -> None:
     """Complete the new rows. A column that they lack needs nothing, since a leaf's spare rows are zero."""
     head = head_of(leaf)
-    for place in range(layout.column_count):
+    for place in range(layout.core_columns):
         size = item_bytes(layout, head.columns & rows.columns, place)
         if size > 0:
             gather(column_of(layout, leaf, place) + head.count * size, values_of(rows, place), size, chosen, count)
+    if rows.columns >> layout.core_columns:
+        write_rows(layout, leaf, head.count, values_of(rows, layout.core_columns), chosen, count)
     head.count += count
 
 
@@ -175,11 +182,12 @@ def remove_from_leaf(space: Space, layout: LayoutView, leaf: Bytes, record_id: i
         values = coordinates_of(space, leaf) + axis * head.size
         values[row], values[last] = values[last], 0
     ids[row], ids[last] = ids[last], 0
-    for place in range(layout.column_count):
+    for place in range(layout.core_columns):
         size = item_bytes(layout, head.columns, place)
         if size > 0:
             column = column_of(layout, leaf, place)
             copy(column + row * size, column + last * size, size)
             clear(column + last * size, size)
+    move_row(layout, leaf, last, row)
     head.count = last
     return True

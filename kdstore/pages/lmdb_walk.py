@@ -11,7 +11,7 @@ from kdstore.pages.overlay import contains, first_not_below
 from kdstore.pages.page import checksum, head_of, scramble
 from kdstore.pages.pager import has_bit
 from kdstore.storage import btree
-from kdstore.storage.keys import HEADER, LABEL_CHUNKS, MAX_ID, RECORDS
+from kdstore.storage.keys import CHUNKS, FIRST_PAGE, HEADER, LAST_PAGE, MAX_ID, RECORDS
 from kdstore.storage.layout import LMDB_HEADER
 
 # What a walk does. Each reads the whole free list, and finds its checksum.
@@ -49,6 +49,7 @@ class Audit(Struct):
     used: Int64s  # the same
     changed: Int64s  # sorted keys, the deleted ones among them
     changed_count: int
+    core_bytes: int  # of a tree page, which its checksum covers
     deleted: Int64s
     deleted_count: int
     path: Annotated[Any, Level]
@@ -173,8 +174,9 @@ def _visit_value(audit: Audit, key: int, at: int, length: int, is_inline: bool) 
         _report(audit, DAMAGED_PAGE, page)
     if not is_changed:
         return
-    if key != HEADER and key < LABEL_CHUNKS:
-        audit.has_doubt |= head_of(audit.file + at).checksum != checksum(audit.file + at, length, key)
+    if key != HEADER and key < CHUNKS:
+        size = min(length, audit.core_bytes) if FIRST_PAGE <= key <= LAST_PAGE else length
+        audit.has_doubt |= head_of(audit.file + at).checksum != checksum(audit.file + at, size, key)
     elif 3 * audit.value_count < audit.value_room:
         found = audit.values + 3 * audit.value_count
         found[0], found[1], found[2] = key, at, length

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from kdstore.jit.compiling import compiled, kernel
 from kdstore.jit.memory import copy
 from kdstore.jit.structs import Bytes, Int64s, Pointer, Struct
-from kdstore.pages.page import checksum, head_of
+from kdstore.pages.page import seal_page
 
 
 class Place(Struct):
@@ -91,7 +91,6 @@ def find_live(overlay: Overlay, page_bytes: int, keys: Int64s, pages: Bytes, cou
 
 
 @kernel
-def seal_all(overlay: Overlay, page_bytes: int) -> None:
+def seal_all(overlay: Overlay, page_bytes: int, core_bytes: int) -> None:
     for at in range(overlay.size):
-        page = overlay.places[at].page
-        head_of(page).checksum = checksum(page, page_bytes, overlay.keys[at])
+        seal_page(overlay.places[at].page, page_bytes, core_bytes, overlay.keys[at])

@@ -1,4 +1,4 @@
-"""What all pages share: the head, the msgpack frame, the fields of the schema's columns, and the checksum."""
+"""What all pages share: the head, the msgpack frame, the parts for the schema's columns, and the checksum."""
 
 from typing import Annotated, Any
 
@@ -22,7 +22,7 @@ _UNDO_KEY_FACTOR = np.uint64(pow(3 * int(_GOLDEN), -1, 2**64))
 class Head(Struct):
     checksum: int
     count: int  # records in the page, or below it
-    first_id: int  # of a record block's range
+    first_id: int  # of a record block's range; a tree page repeats its tail's checksum here
     size: Int32  # a leaf's capacity, a branch's children, or a record block's runs of ids
     height: Int16  # 0 for a leaf
     columns: Int8  # a bit for each column of the schema that the page has
@@ -51,12 +51,22 @@ assert Entry.dtype.itemsize == ENTRY_BYTES
 Entries = Annotated[Any, Entry]
 
 
+class FieldView(Struct):
+    size: int  # of a key
+    row_at: int  # where the key is in a field row
+    # Where a tree page has the field: a bit for each row that has a value, and the keys.
+    bits_at: int
+    keys_at: int
+
+
 class LayoutView(Struct):
     """A store's `Layout`, for kernels."""
 
     page_bytes: int
+    core_bytes: int
     dim: int
     tree_dim: int
+    corner: int
     tree_point_bytes: int
     point_bytes: int
     fanout: int
@@ -64,24 +74,42 @@ class LayoutView(Struct):
     least_capacity: int  # of one with them all
     block_rows: int
     column_count: int
+    core_columns: int  # how many of them a leaf has in its core; the field rows follow those
     summarised: int  # the place of the column that branches summarise
     # By a set of columns, as bits: what a row takes in them, and the capacity of a leaf that has them.
     column_bytes: Int64s
     capacities: Int64s
+    field_views: Annotated[Any, FieldView]
+    field_count: int
+    field_row_bytes: int
+    field_bits_at: int  # in a field row
+    first: Int64s  # holds a zero, to choose the first of some rows
 
 
 def view_of(layout: Layout) -> LayoutView:
-    shared, schema = ("page_bytes", "dim", "tree_dim", "tree_point_bytes", "point_bytes", "fanout"), layout.schema
+    shared = "page_bytes", "core_bytes", "dim", "tree_dim", "corner", "tree_point_bytes", "point_bytes", "fanout"
+    schema, row = layout.schema, layout.field_row
     sets = [[column for column in schema if bits >> column.place & 1] for bits in range(1 << len(schema))]
+    starts = [layout.core_bytes + offset for offset in layout.tail_offsets()]
+    fields = [
+        (field.dtype.itemsize, row_at, start, start + layout.tail_bits_bytes)
+        for field, row_at, start in zip(layout.fields, row.offsets, starts, strict=False)
+    ]
     return LayoutView(
         **{name: getattr(layout, name) for name in shared},
         capacity=layout.leaf_capacity(),
         least_capacity=layout.leaf_capacity(schema),
         block_rows=layout.page_entries,
         column_count=len(schema),
+        core_columns=layout.field_column.place,
         summarised=next(column.place for column in schema if column.is_summarised),
         column_bytes=np.array([bytes_of(columns) for columns in sets]),
         capacities=np.array([layout.leaf_capacity(columns) for columns in sets]),
+        field_views=np.array(fields, FieldView.dtype),
+        field_count=len(fields),
+        field_row_bytes=row.size,
+        field_bits_at=row.bits_at,
+        first=np.zeros(1, np.int64),
     )
 
 
@@ -113,13 +141,13 @@ def item_bytes(layout: LayoutView, columns: int, place: int) -> int:
 
 @inlined
 def column_at(layout: LayoutView, first: Bytes, columns: int, rows: int, place: int) -> Bytes:
-    """Return a column's field, given the first's. A column that the page lacks has an empty field."""
+    """Return a column's part, given the first's. A column that the page lacks has an empty part."""
     return first + (rows * layout.column_bytes[columns & (1 << place) - 1] + place * BIN_HEADER)
 
 
 @compiled
-def add_field(page: Bytes, at: int, size: int) -> int:
-    """Add a field to the page's msgpack array, and return where the next goes."""
+def add_part(page: Bytes, at: int, size: int) -> int:
+    """Add a part to the page's msgpack array, and return where the next goes."""
     page[0] += 1
     page[at] = _MSGPACK_BIN32
     view(page, at + 1, np.int32)[0] = swap_bytes(size) >> 32
@@ -128,22 +156,30 @@ def add_field(page: Bytes, at: int, size: int) -> int:
 
 @compiled
 def open_frame(layout: LayoutView, page: Bytes, first_size: int) -> int:
-    """Zero the page, and begin its array with the head and one more field. Returns where the next goes."""
+    """Zero the page, and begin its array with the head and one more part. Returns where the next goes."""
     clear(page, layout.page_bytes)
     page[0] = _MSGPACK_ARRAY
-    return add_field(page, add_field(page, 1, BODY_AT - 1 - 2 * BIN_HEADER), first_size)
+    return add_part(page, add_part(page, 1, BODY_AT - 1 - 2 * BIN_HEADER), first_size)
 
 
 @compiled
-def add_column_fields(layout: LayoutView, page: Bytes, at: int, columns: int, rows: int) -> int:
-    for place in range(layout.column_count):
-        at = add_field(page, at, rows * item_bytes(layout, columns, place))
+def add_column_parts(layout: LayoutView, page: Bytes, at: int, columns: int, places: int, rows: int) -> int:
+    for place in range(places):
+        at = add_part(page, at, rows * item_bytes(layout, columns, place))
     return at
 
 
 @inlined
 def close_frame(layout: LayoutView, page: Bytes, at: int) -> None:
-    add_field(page, at, layout.page_bytes - at - BIN_HEADER)
+    add_part(page, at, layout.page_bytes - at - BIN_HEADER)
+
+
+@compiled
+def close_core(layout: LayoutView, page: Bytes, at: int) -> None:
+    """Like `close_frame`, for a tree page. Its tail, if it has one, is one more part."""
+    add_part(page, at, layout.core_bytes - at - BIN_HEADER)
+    if layout.field_count:
+        close_frame(layout, page, layout.core_bytes)
 
 
 @inlined
@@ -174,7 +210,23 @@ def key_of(page: Bytes, page_bytes: int) -> int:
     return int(np.int64(word))
 
 
+@compiled
+def seal_page(page: Bytes, page_bytes: int, core_bytes: int, key: int) -> None:
+    head, size = head_of(page), page_bytes
+    if core_bytes < page_bytes and head.height != RECORD_BLOCK:
+        tail, size = page + core_bytes, core_bytes
+        head.first_id = head_of(tail).checksum = checksum(tail, page_bytes - core_bytes, key)
+    head.checksum = checksum(page, size, key)
+
+
+@compiled
+def is_sound_tail(layout: LayoutView, page: Bytes, key: int) -> bool:
+    tail = page + layout.core_bytes
+    is_ours = head_of(tail).checksum == head_of(page).first_id
+    return bool(is_ours and head_of(tail).checksum == checksum(tail, layout.page_bytes - layout.core_bytes, key))
+
+
 @kernel
-def seal(pages: Bytes, page_bytes: int, keys: Int64s, count: int) -> None:
+def seal(pages: Bytes, page_bytes: int, core_bytes: int, keys: Int64s, count: int) -> None:
     for i in range(count):
-        head_of(pages + i * page_bytes).checksum = checksum(pages + i * page_bytes, page_bytes, keys[i])
+        seal_page(pages + i * page_bytes, page_bytes, core_bytes, keys[i])

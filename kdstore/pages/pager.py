@@ -14,13 +14,14 @@ from kdstore.pages.block import is_sound_block
 from kdstore.pages.branch import is_sound_branch
 from kdstore.pages.leaf import is_sound_leaf
 from kdstore.pages.overlay import Overlay, first_not_below, index_of
-from kdstore.pages.page import Entries, Entry, LayoutView, checksum, head_of
+from kdstore.pages.page import Entries, Entry, LayoutView, checksum, head_of, is_sound_tail
 from kdstore.storage import btree
-from kdstore.storage.keys import MAX_ID, RECORDS
+from kdstore.storage.keys import FIRST_PAGE, HASHES, LAST_PAGE, MAX_ID, RECORDS, STRINGS
 from kdstore.storage.layout import OS_PAGE
 
 CACHE_SLOTS = 2**17
 BYTES_AHEAD = 4032  # all of a page in few dimensions; in more, enough for the processor to go on by itself
+_TABLE_SHIFT = STRINGS.bit_length() - 1
 _SLOW_PAGE = 16  # in `coldness`, as against -1 for a quick one
 _DISK_NANOSECONDS = 25_000  # no page that is in RAM takes this long
 
@@ -36,6 +37,15 @@ class CacheSlot(Struct):
     proof: int  # the checksum that the page had when it was verified, plus `Pager.mapping`
 
 
+class TableView(Struct):
+    """A `Table` of one state, for kernels."""
+
+    layout: LayoutView  # says what a row of its blocks holds
+    first_key: int
+    last_key: int
+    is_stored: bool
+
+
 class Pager(Struct):
     """One thread's way to the pages of one state of a store."""
 
@@ -44,9 +54,10 @@ class Pager(Struct):
     overlay: Overlay
     state: int  # a serial number; cached pages of other states do not count
     cache: Annotated[Any, CacheSlot]
+    sound_tails: Bytes  # for each slot, whether its page's tail has been verified
     root: Entries
-    has_records: bool
-    blank: Bytes  # the one block of a record table that has none stored
+    tables: Annotated[Any, TableView]
+    blank: Bytes  # the one block of a table that has none stored
     file: Bytes
     mapping: int  # a serial number for `file`; 0 for a writer, who trusts no page that was verified in another state
     file_bytes: int
@@ -100,6 +111,18 @@ def fetch(pager: Pager, entry: Entry) -> Bytes:
     return slot.page
 
 
+@compiled
+def fetch_with_tail(pager: Pager, entry: Entry) -> Bytes:
+    """Like `fetch`, for those who will read or copy the page's fields."""
+    page = fetch(pager, entry)
+    if pager.layout.field_count and not pager.sound_tails[entry.page & CACHE_SLOTS - 1]:
+        pager.suspect = entry.page
+        if not is_sound_tail(pager.layout, page, entry.page):
+            raise DamagedPageError("the checksum of its fields is wrong")
+        pager.sound_tails[entry.page & CACHE_SLOTS - 1] = True
+    return page
+
+
 @inlined
 def _remember(pager: Pager, slot: CacheSlot, key: int, page: Bytes) -> None:
     slot.key, slot.state, slot.page, slot.proof = key, pager.state, page, head_of(page).checksum + pager.mapping
@@ -134,7 +157,7 @@ def read_ahead(pager: Pager, entries: Entries, chosen: int) -> None:
             let_go_if_late(pager.gil, pager.layout.page_bytes)
             _, at, length = seek(pager, number)
             if at >= 0:
-                start_reading(pager.file, at, length)
+                start_reading(pager.file, at, min(length, pager.layout.core_bytes))
 
 
 @compiled
@@ -144,11 +167,13 @@ def _find_tree_page(pager: Pager, slot: CacheSlot, entry: Entry) -> Bytes:
     index = index_of(overlay, entry.page)
     if index >= 0:
         page = overlay.places[index].page
+        _note_tail(pager, entry.page, True)
     else:
         key, at, length = seek(pager, entry.page)
         page, at = slot.page, at if key == entry.page else btree.ABSENT
         if not _is_unchanged(pager, slot, entry.page, at, length):
-            page = _verified(pager, entry.page, at, length)
+            _note_tail(pager, entry.page, False)
+            page = _verified(pager, entry.page, at, length, layout.core_bytes)
             if not _is_sound_tree_page(layout, page):
                 raise DamagedPageError("its fields are out of range")
         if head_of(page).count != entry.count:
@@ -158,57 +183,74 @@ def _find_tree_page(pager: Pager, slot: CacheSlot, entry: Entry) -> Bytes:
     return page
 
 
+@inlined
+def _note_tail(pager: Pager, number: int, is_sound: bool) -> None:
+    if pager.layout.field_count:
+        pager.cache[number & CACHE_SLOTS - 1].key = 0  # so that the note never passes for that of the page before
+        pager.sound_tails[number & CACHE_SLOTS - 1] = is_sound
+
+
 @compiled
-def fetch_block(pager: Pager, record_id: int) -> tuple[Bytes, int]:
-    """Return the record block whose range holds the id, and the last id of that range."""
-    if not pager.has_records:
+def fetch_block(pager: Pager, table: TableView, row_id: int) -> tuple[Bytes, int]:
+    """Return the table's block whose range holds the id, and the last id of that range."""
+    if not table.is_stored:
         return pager.blank, MAX_ID
-    overlay, layout = pager.overlay, pager.layout
+    overlay, layout = pager.overlay, table.layout
     let_go_if_late(pager.gil, layout.page_bytes)
-    pager.suspect = RECORDS + record_id
-    index = first_not_below(overlay.keys, overlay.size, RECORDS + record_id)
-    if index < overlay.size and overlay.keys[index] < 0:
+    pager.suspect = wanted = table.first_key + min(row_id, table.last_key - table.first_key)
+    index = first_not_below(overlay.keys, overlay.size, wanted)
+    if index < overlay.size and overlay.keys[index] <= table.last_key:
         page = overlay.places[index].page
-        if head_of(page).first_id <= record_id:
-            return page, overlay.keys[index] - RECORDS
-    key, at, length = seek(pager, RECORDS + record_id)
-    if not RECORDS + record_id <= key < 0:
+        if head_of(page).first_id <= row_id:
+            return page, _last_id(table, overlay.keys[index])
+    key, at, length = seek(pager, wanted)
+    if not wanted <= key <= table.last_key:
         raise DamagedPageError("it is missing")
-    slot = pager.cache[key & CACHE_SLOTS - 1]
+    # The last keys of all tables have the same low bits.
+    slot = pager.cache[key + (key >> _TABLE_SHIFT) & CACHE_SLOTS - 1]
     if slot.key != key or slot.state != pager.state:
         page = slot.page
         if not _is_unchanged(pager, slot, key, at, length):
-            page = _verified(pager, key, at, length)
-            if not is_sound_block(layout, page, key - RECORDS):
+            page = _verified(pager, key, at, length, length)
+            if not is_sound_block(layout, page, _last_id(table, key)):
                 raise DamagedPageError("its fields are out of range")
         _remember(pager, slot, key, page)
     # Ranges leave no gaps, so a lost block cannot pass for absent ids.
-    if head_of(slot.page).first_id > record_id:
+    if head_of(slot.page).first_id > row_id:
         raise DamagedPageError("it is missing")
-    return slot.page, key - RECORDS
+    return slot.page, _last_id(table, key)
+
+
+@inlined
+def _last_id(table: TableView, key: int) -> int:
+    return MAX_ID if key == table.last_key else key - table.first_key
 
 
 @kernel
 def is_sound_value(pager: Pager, key: int, at: int, length: int) -> bool:
-    """Verify a value that salvage has found without LMDB's index."""
-    page, layout = pager.file + at, pager.layout
-    if length != layout.page_bytes or head_of(page).checksum != checksum(page, length, key):
+    """Verify a block, or the core of a tree page, that salvage has found without LMDB's index."""
+    page, layout, is_block = pager.file + at, pager.layout, not FIRST_PAGE <= key <= LAST_PAGE
+    if length != layout.page_bytes:
         return False
-    return is_sound_block(layout, page, key - RECORDS) if key < 0 else _is_sound_tree_page(layout, page)
+    if head_of(page).checksum != checksum(page, length if is_block else layout.core_bytes, key):
+        return False
+    table = pager.tables[(key >= STRINGS) + (key >= HASHES)]
+    return is_sound_block(table.layout, page, _last_id(table, key)) if is_block else _is_sound_tree_page(layout, page)
 
 
 @compiled
-def _verified(pager: Pager, key: int, at: int, length: int) -> Bytes:
+def _verified(pager: Pager, key: int, at: int, length: int, size: int) -> Bytes:
+    """Return the page at that place in the file, if the checksum of its first `size` bytes is right."""
     if at < 0:
         raise DamagedPageError("it is missing")
     page, began = pager.file + at, nanoseconds()
     if length != pager.layout.page_bytes:
         raise DamagedPageError("its length is wrong")
-    if length > OS_PAGE and pager.coldness > 0:
-        start_reading(pager.file, at, length)
-    if head_of(page).checksum != checksum(page, length, key):
+    if size > OS_PAGE and pager.coldness > 0:
+        start_reading(pager.file, at, size)
+    if head_of(page).checksum != checksum(page, size, key):
         raise DamagedPageError("its checksum is wrong")
-    is_slow = nanoseconds() - began > _DISK_NANOSECONDS + length
+    is_slow = nanoseconds() - began > _DISK_NANOSECONDS + size
     pager.coldness = min(pager.coldness + _SLOW_PAGE, 4 * _SLOW_PAGE) if is_slow else max(pager.coldness - 1, 0)
     return page
 

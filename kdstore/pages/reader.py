@@ -9,7 +9,7 @@ from kdstore.errors import CorruptStoreError, StorageError
 from kdstore.jit.gil import new_gil
 from kdstore.pages import audit
 from kdstore.pages.page import Entry, view_of
-from kdstore.pages.pager import CACHE_SLOTS, CacheSlot, Pager, seek_all
+from kdstore.pages.pager import CACHE_SLOTS, CacheSlot, Pager, TableView, seek_all
 from kdstore.pages.pager import DamagedPageError as DamagedPageError
 from kdstore.pages.pool import Pool
 from kdstore.pages.writer import NO_OVERLAY, Writer
@@ -19,38 +19,62 @@ from kdstore.storage import keys
 from kdstore.storage.commit import Commit
 from kdstore.storage.environment import Environment
 from kdstore.storage.header import Header
-from kdstore.storage.layout import Layout
+from kdstore.storage.layout import ID_BYTES, Layout
 from kdstore.storage.readers import Pin
 
 
 class Reader:
     """Attach it, and use it in a `with` block, which gives it back to its pool."""
 
+    layout: Layout
     environment: Environment
     committed: Commit
     writer: Writer | None
 
     def __init__(self, layout: Layout, pool: Pool) -> None:
-        self.layout = layout
-        self.layout_view = view_of(layout)
         self.plain_space = Space.of(layout.dim, layout.tree_dtype)  # for kernels that measure nothing
         self.pool = pool
         self.pin = Pin()
         self.held: object = None  # whatever else must last as long as the call, such as a snapshot's pin
         self.serial = self._file_serial = 0
         self.writer = None
+        self._root = np.zeros(1, Entry.dtype)
+        cache, blank = private_zeros(CACHE_SLOTS, CacheSlot.dtype), np.zeros(256, np.uint8)
+        self.gil = new_gil()
+        self._pager = Pager(gil=self.gil, cache=cache, root=self._root, blank=blank)
+        self._take_layout(layout)
+
+    def attach(self, environment: Environment, snapshot: Commit, writer: Writer | None = None) -> Self:
+        self.environment, self.committed, self.writer = environment, snapshot, writer
+        if (layout := (writer or snapshot).header.layout) is not self.layout:
+            if layout == self.layout:
+                self.layout = layout
+            elif layout.differs_only_in_fields(self.layout):
+                self._take_layout(layout)
+            else:
+                raise StorageError("the store was replaced by one with other settings: open it again")
+        return self
+
+    def _take_layout(self, layout: Layout) -> None:
+        """Set all that follows from the layout. `alter` changes that beside live handles."""
+        self.serial = 0
         # What queries keep between calls: their state, and the kernels of `query.single`.
         self.search: Any = None
         self.single: Any = None
         self.ready: dict[str, Any] = {}  # those kernels, by kind of call, while they know the pager's state
-        self._root = np.zeros(1, Entry.dtype)
-        cache, blank = private_zeros(CACHE_SLOTS, CacheSlot.dtype), np.zeros(256, np.uint8)
-        self.gil = new_gil()
-        self._pager = Pager(gil=self.gil, layout=self.layout_view, cache=cache, root=self._root, blank=blank)
-
-    def attach(self, environment: Environment, snapshot: Commit, writer: Writer | None = None) -> Self:
-        self.environment, self.committed, self.writer = environment, snapshot, writer
-        return self
+        self.layout_view = view_of(layout)
+        views = [self.layout_view]
+        if layout.has_string_ids:
+            views += view_of(layout), view_of(layout)
+            views[keys.STRING_TABLE.number].point_bytes, views[keys.HASH_TABLE.number].point_bytes = 0, ID_BYTES
+        tables = np.zeros(len(keys.TABLES), TableView.dtype)
+        self._tables = [TableView.from_buffer(tables.data, i * tables.itemsize) for i in range(len(views))]
+        for table, view, rows in zip(keys.TABLES, self._tables, views, strict=False):
+            view.set(layout=rows, first_key=table.first_key, last_key=table.last_key)
+        self._pager.set(layout=self.layout_view, tables=tables)
+        if layout.fields:
+            self._pager.sound_tails = private_zeros(CACHE_SLOTS, np.dtype(np.uint8))
+        self.layout = layout
 
     def another(self, writer: Writer | None = None) -> "Reader":
         """Return a reader of the same state, or of a writer's."""
@@ -93,6 +117,10 @@ class Reader:
         self.aim()
         return self._pager
 
+    def view_of_table(self, table: keys.Table) -> TableView:
+        self.aim()
+        return self._tables[table.number]
+
     @property
     def root(self) -> Array:
         """Return the root's entry, alone in an array; an empty array if the tree is empty."""
@@ -111,11 +139,11 @@ class Reader:
         if serial == self.serial:
             return
         header, snapshot = self.header, self.snapshot
-        if header.layout is not self.layout and header.layout != self.layout:
-            raise StorageError("the store was replaced by one with other settings: open it again")
         pager, self.serial, self.ready = self._pager, 0, {}
         self._root[0] = header.root, header.count, 0, -1, header.height, 0, 0, 0, 0, 0, 0
-        pager.state, pager.has_records = serial, header.record_pages > 0
+        pager.state = serial
+        for table, blocks in zip(self._tables, header.blocks, strict=False):
+            table.is_stored = blocks > 0
         pager.mapping = snapshot.mapping.serial if self.writer is None else 0
         pager.overlay = NO_OVERLAY if self.writer is None else self.writer.overlay
         if self._file_serial != snapshot.serial:

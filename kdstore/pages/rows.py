@@ -88,7 +88,8 @@ class Rows:
         """Return whether each row differs from the other's in some column, bit by bit."""
         differs = np.zeros(len(self), bool)
         for column in self.columns | other.columns:
-            bits = f"u{column.dtype.itemsize}"
+            size = column.dtype.itemsize
+            bits = f"u{size}" if size in (1, 2, 4, 8) else f"S{size}"
             differs |= self.column(column).view(bits) != other.column(column).view(bits)
         return differs
 

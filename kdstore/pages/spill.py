@@ -30,6 +30,8 @@ class Spill:
             self._file.close()
 
     def write(self, rows: Rows) -> None:
+        if not len(rows):
+            return
         if rows.offsets is not None:
             rows = Rows(rows.points, rows.ids, rows.columns, rows.offsets - rows.offsets[0], rows.payload_bytes())
         with translated(self._directory):

@@ -25,7 +25,7 @@ class Stream(Writer):
     def __init__(self, environment: Environment, header: Header, memory: int) -> None:
         self._pin = Pin()
         super().__init__(environment, environment.pin(self._pin), header, memory)
-        self._puts = Puts()
+        self._puts = Puts(header.layout)
         self._dropped: list[Ints] = []
         self.commit_bytes = budget.COMMIT.of(memory)
         self._jobs: deque[Job] = deque()
@@ -66,7 +66,7 @@ class Stream(Writer):
             self._wait_for_commits(leaving=_MOST_WAITING_COMMITS - 1)
             job = Job(partial(self._commit_after, self._jobs[-1] if self._jobs else None, self._puts, self._dropped))
             self._jobs.append(job)
-            self._puts, self._dropped = Puts(), []
+            self._puts, self._dropped = Puts(self.header.layout), []
             job.start()
 
     def _wait_for_commits(self, leaving: int) -> None:

@@ -16,7 +16,7 @@ from kdstore.storage import documents, keys
 from kdstore.storage.commit import Commit, new_serial
 from kdstore.storage.environment import Environment
 from kdstore.storage.header import Header
-from kdstore.storage.layout import Column
+from kdstore.storage.layout import Layout
 
 NO_OVERLAY = Overlay(keys=np.empty(0, np.int64))
 _PYTHON_BYTES_A_DOCUMENT = 150
@@ -33,7 +33,7 @@ class Writer(ABC):
         self.serial = new_serial()
         self.overlay = NO_OVERLAY
         self.documents: dict[int, bytes] = {}
-        self.new_values: dict[Column, dict[Any, int]] = {}  # additions to each column's dictionary, with their codes
+        self.new_values: dict[int, dict[Any, int]] = {}  # additions to each dictionary, with their codes
 
     def blank_pages(self, count: int) -> Array:
         return np.empty((count, self.header.layout.page_bytes), np.uint8)
@@ -72,7 +72,8 @@ class Writer(ABC):
 class Puts:
     """The values for one commit. Views of pages are made one by one, as thousands would set off the collector."""
 
-    def __init__(self) -> None:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
         self._documents: list[tuple[bytes, bytes]] = []
         self._document_keys: list[int] = []
         self._pages: list[tuple[Ints, Sequence[int], int, object]] = []  # keys, addresses, their size, and their owner
@@ -85,20 +86,21 @@ class Puts:
 
     def add_pages(self, page_keys: Ints, pages: Array) -> None:
         size, start = pages.shape[1], address_of(pages)
-        seal(pages, size, page_keys, len(pages))
+        seal(pages, size, self._layout.core_bytes, page_keys, len(pages))
         self._pages.append((page_keys, range(start, start + pages.nbytes, size), size, pages))
         self.nbytes += pages.nbytes
 
-    def add_overlay(self, overlay: Overlay, page_bytes: int) -> None:
+    def add_overlay(self, overlay: Overlay) -> None:
         """Add a draft's pages, which it must keep until the commit is over."""
-        seal_all(overlay, page_bytes)
+        layout = self._layout
+        seal_all(overlay, layout.page_bytes, layout.core_bytes)
         addresses = overlay.places.view(np.int64)[: overlay.size].tolist()
-        self._pages.append((overlay.keys[: overlay.size], addresses, page_bytes, overlay))
+        self._pages.append((overlay.keys[: overlay.size], addresses, layout.page_bytes, overlay))
 
     def commit(self, environment: Environment, base: Commit, dropped: list[Ints]) -> Commit:
         """Store the values and delete the dropped keys, once LMDB's own pages have been found sound."""
         put: list[Any] = [part[0] for part in self._pages] + ([self._document_keys] if self._document_keys else [])
-        audit.require_safe_to_change(base, put, dropped)
+        audit.require_safe_to_change(base, self._layout.core_bytes, put, dropped)
         return environment.commit(self, dropped, base, audit.make_seal)
 
     def __iter__(self) -> Iterator[tuple[bytes, Any]]:

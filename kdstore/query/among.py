@@ -34,7 +34,7 @@ def find_nearest_among(
     for i in range(count):
         if among[i] >= 0 and (i == 0 or among[i] != among[i - 1]):
             if among[i] > last_id:
-                block, last_id = fetch_block(pager, among[i])
+                block, last_id = fetch_block(pager, pager.tables[0], among[i])
             row, after = find_row(layout, block, among[i])
             if after > row:
                 stored, point = view(block_of(layout, block).points, row * layout.point_bytes, like), search.reduced

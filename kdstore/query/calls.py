@@ -67,6 +67,7 @@ class KnownState(Struct):
     labels: Object  # the environment's, by code
     label_codes: Object
     label_count: int  # how many of them the state has
+    headings: Object  # those of a batch without payloads and with them
     wanted: Bytes  # by code, for the filter
     wanted_count: int  # those from here on are 0
 
@@ -160,10 +161,13 @@ def _want_labels(state: KnownState, filter: Filter, labels: Object) -> bool:
 
 @compiled
 def _search_with_options(call: Call, given: Object, trusted_until: float) -> Object:
-    """Like `_search`, for a call whose first arguments are a point, `workers`, `labels` and `exclude`."""
+    """Like `_search`, for a call whose first arguments are a point, `workers`, `labels`, `exclude` and `where`."""
     filter, workers = call.filter, as_integer(tuple_item(given, 1))
-    labels, exclude = tuple_item(given, 2), tuple_item(given, 3)
+    labels, exclude, where = tuple_item(given, 2), tuple_item(given, 3), tuple_item(given, 4)
     filter.code_bits, filter.wanted_count, filter.excluded_count = -1, 0, 0
+    filter.has_where, filter.where = where != NONE(), view(objects.content_of(where), 0, np.int64)
+    if filter.has_where and trusted_until != PINNED:
+        return int(_NOT_PINNED())  # a caller who holds a pin has turned it into a program
     if (workers < 1 and workers != -1) or (labels != NONE() and not _want_labels(call.state, filter, labels)):
         return 0
     excluded = 0
@@ -172,7 +176,8 @@ def _search_with_options(call: Call, given: Object, trusted_until: float) -> Obj
         if not excluded:
             return 0
         filter.excluded, filter.excluded_count = view(data_of(excluded), 0, np.int64), objects.length_of(excluded)
-    filter.is_active = filter.wanted_count + filter.excluded_count > 0
+    filter.tests_rows = filter.wanted_count + filter.excluded_count > 0
+    filter.is_active = filter.tests_rows | filter.has_where
     outcome = 0 if objects.raised_error() else _search(call, trusted_until)
     drop(excluded)
     return outcome
@@ -201,8 +206,8 @@ def _reply(outcome: Object, answer: Object) -> Object:
 
 @inlined
 def _read_request(call: NearestCall, given: Object) -> bool:
-    request, max_checks = call.request, tuple_item(given, 6)
-    request.k, request.max_distance = as_integer(tuple_item(given, 4)), as_real(tuple_item(given, 5))
+    request, max_checks = call.request, tuple_item(given, 7)
+    request.k, request.max_distance = as_integer(tuple_item(given, 5)), as_real(tuple_item(given, 6))
     request.max_checks = EXACT if max_checks == NONE() else as_integer(max_checks)
     is_sound = 0 < request.k <= USUAL_K and request.k * call.batch_size <= MOST_NEIGHBORS and request.max_distance >= 0
     return is_sound and (max_checks == NONE() or request.max_checks > 0)
@@ -210,18 +215,19 @@ def _read_request(call: NearestCall, given: Object) -> bool:
 
 @kernel_on_objects
 def nearest(arguments: tuple[NearestCall, Object, float]) -> Any:
-    """Answer `(x, workers, labels, exclude, k, max_distance, max_checks, among)`."""
+    """Answer `(x, workers, labels, exclude, where, k, max_distance, max_checks, among)`."""
     call, given, trusted_until = arguments
     request, among, outcome, answer = call.request, 0, 0, 0
     is_one = read_point(tuple_item(given, 0), call.point, call.dim)
     call.batch_size = 0 if is_one else read_points(tuple_item(given, 0), call.point, call.dim, call.batch_room)
     if (is_one or call.batch_size > 0) and _read_request(call, given):
-        # The leaf that `among` is gathered into has no labels, and needs no budget.
-        if tuple_item(given, 7) != NONE() and tuple_item(given, 2) == NONE() and request.max_checks == EXACT:
-            among = new_sorted_ids(tuple_item(given, 7))
+        # The leaf that `among` is gathered into has no labels or fields, and needs no budget.
+        is_plain = tuple_item(given, 2) == tuple_item(given, 4) == NONE() and request.max_checks == EXACT
+        if tuple_item(given, 8) != NONE() and is_plain:
+            among = new_sorted_ids(tuple_item(given, 8))
         if among:
             call.among.ids, call.among.count = view(data_of(among), 0, np.int64), objects.length_of(among)
-        if among or tuple_item(given, 7) == NONE():
+        if among or tuple_item(given, 8) == NONE():
             outcome = _search_with_options(call, given, trusted_until)
         drop(among)
     if outcome == NONE() and not is_one:
@@ -252,10 +258,10 @@ def _read_extent(call: RegionCall, extent: Object) -> bool:
 
 @kernel_on_objects
 def in_region(arguments: tuple[RegionCall, Object, float]) -> Any:
-    """Answer `(x, workers, labels, exclude, radius)`, or the same with a box's corners first and last."""
+    """Answer `(x, workers, labels, exclude, where, radius)`, or the same with a box's corners first and last."""
     call, given, trusted_until = arguments
     hits, outcome, answer = call.hits, 0, 0
-    is_read = read_point(tuple_item(given, 0), call.point, call.dim) and _read_extent(call, tuple_item(given, 4))
+    is_read = read_point(tuple_item(given, 0), call.point, call.dim) and _read_extent(call, tuple_item(given, 5))
     if is_read and (call.check == 0 or _run(call.check)):
         outcome = _search_with_options(call, given, trusted_until)
     if outcome == NONE() and hits.room < 0:
@@ -287,6 +293,7 @@ def get(arguments: tuple[GetCall, Object, float]) -> Any:
         records.serial, records.has_payloads = state.serial, tuple_item(given, 1) == _TRUE()
         outcome = _search(call, trusted_until)
     if outcome == NONE() and records.count == records.asked_count:
-        answer = new_batch(records, ids, call.dim, state.labels, state.label_count)
+        heading = tuple_item(state.headings, records.has_payloads)
+        answer = new_batch(records, ids, call.dim, state.labels, state.label_count, heading)
     drop(ids)
     return to_python(_reply(outcome, answer))

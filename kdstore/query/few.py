@@ -52,7 +52,7 @@ class FewRecords(RowsView):
 def _block_with(pager: Pager, records: FewRecords, record_id: int) -> BlockHint:
     hint: BlockHint = records.hints[record_id // _IDS_A_HINT & HINTS - 1]
     if hint.serial != records.serial or not hint.first_id <= record_id <= hint.last_id:
-        hint.page, hint.last_id = fetch_block(pager, record_id)
+        hint.page, hint.last_id = fetch_block(pager, pager.tables[0], record_id)
         hint.serial, hint.first_id = records.serial, head_of(hint.page).first_id
     return hint
 
@@ -92,16 +92,17 @@ def _fill_lists(records: FewRecords, labels: Object, payloads: Object, by_code: 
 
 
 @compiled
-def new_batch(records: FewRecords, ids: Object, dim: int, by_code: Object, label_count: int) -> Object:
+def new_batch(records: FewRecords, ids: Object, dim: int, by_code: Object, label_count: int, heading: Object) -> Object:
     """Make a `Batch` whose payloads are still packed. Returns 0 if a label or a payload needs more reading."""
     batch, count = objects.new_instance(_BATCH(), 0), records.count
     points = objects.new_array(records.dtype_object, count, dim)
-    labels, payloads = objects.new_list(count), objects.new_list(count)
+    labels, payloads, no_fields = objects.new_list(count), objects.new_list(count), objects.new_dict()
     last_code = min(label_count, objects.length_of(by_code) - 1)
-    is_whole = min(batch, points, labels, payloads) > 0 and _fill_lists(records, labels, payloads, by_code, last_code)
+    is_whole = min(batch, points, labels, payloads, no_fields) > 0
+    is_whole = is_whole and _fill_lists(records, labels, payloads, by_code, last_code)
     if is_whole:
         copy(objects.data_of(points), records.points, count * records.point_bytes)
-    for place, column in enumerate((points, kept(ids), labels, payloads)):
+    for place, column in enumerate((points, kept(ids), labels, payloads, no_fields, kept(heading))):
         if is_whole:
             objects.set_attribute(batch, objects.tuple_item(_FIELDS(), place), column)
         drop(column)

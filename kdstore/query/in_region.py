@@ -12,10 +12,9 @@ from kdstore.jit.memory import copy
 from kdstore.jit.simd import LANES
 from kdstore.jit.structs import Float64s, Int64s, Pointer, quick_to_fill
 from kdstore.pages.page import Entry
-from kdstore.pages.reader import Reader
 from kdstore.pages.rows import Rows, offsets_of, sorted_once
 from kdstore.query.box_union import BoxUnion
-from kdstore.query.regions import Balls, Boxes, Region
+from kdstore.query.regions import Balls, Boxes, Everywhere, Region
 from kdstore.query.scope import FIRST, Scope, Task, require_room, search_for
 from kdstore.query.sinks import Hits, LeafRows, Sink
 from kdstore.query.sorting import Ranking, new_ranking, sort
@@ -45,6 +44,10 @@ def balls(centres: Floats, radii: Floats) -> Regions:
 
 def boxes(lower: Floats, upper: Floats) -> Regions:
     return Regions(lambda: Boxes(lowers=lower, uppers=upper), lower)
+
+
+def everywhere() -> Regions:
+    return Regions(Everywhere, np.empty((1, 0)))
 
 
 def count_in(scope: Scope, regions: Regions) -> Ints:
@@ -97,6 +100,15 @@ def list_in(scope: Scope, regions: Regions, by_distance: bool = False) -> Groups
     return Groups(ids, offsets, distances)
 
 
+def without_each(groups: Groups, excluded: Ints | None) -> Groups:
+    """Leave one id out of each query's group."""
+    if excluded is None:
+        return groups
+    is_kept = groups.ids != excluded.repeat(np.diff(groups.offsets))
+    offsets = groups.offsets - np.flatnonzero(~is_kept).searchsorted(groups.offsets)
+    return Groups(groups.ids[is_kept], offsets, None if groups.distances is None else groups.distances[is_kept])
+
+
 def stream_in(scope: Scope, region: Region) -> Iterator[Rows]:
     """Yield the records in one region as the tree has them, in chunks of nearby ones."""
     reader, layout = scope.tree, scope.tree.layout
@@ -113,21 +125,28 @@ def stream_in(scope: Scope, region: Region) -> Iterator[Rows]:
             yield rows if sink.size == sink.row_count else rows.take(places[: sink.size])
 
 
-def ids_in_boxes(reader: Reader, lower: Floats, upper: Floats, most: float = math.inf) -> Ints | None:
+def ids_in_boxes(scope: Scope, lower: Floats, upper: Floats, most: float = math.inf) -> Ints | None:
     """Return the ids that are in any of the boxes, sorted and each once; or None if they are more than `most`."""
-    scope, total = Scope(reader), 0
+    total = 0
     for start in range(0, len(lower), _BOXES_AT_A_TIME):
         some = slice(start, start + _BOXES_AT_A_TIME)
         total += int(count_in(scope, boxes(lower[some], upper[some])).sum())
-        if total > min(most, reader.header.count):
+        if total > min(most, scope.tree.header.count):
             break
     else:
         return sorted_once(list_in(scope, boxes(lower, upper)).ids)
     # Boxes that overlap would list a record many times over. Their union is slower to test, but meets it once.
-    union, task, counts = BoxUnion(lower, upper), Task(reader, FIRST, None), np.empty(1, np.int64)
-    regions = Regions(lambda: union, lower)
-    count = _collect(scope, task, regions, 0, counts).size
-    return None if count > most else np.sort(_collect(scope, task, regions, count, counts).ids[:count])
+    union = BoxUnion(lower, upper)
+    return sorted_ids_in(scope, Regions(lambda: union, lower), most)
+
+
+def sorted_ids_in(scope: Scope, region: Regions, most: float = math.inf) -> Ints | None:
+    """Return the ids in one region, or None if they are more than `most`."""
+    task, counts = Task(scope.tree, FIRST, None), np.empty(1, np.int64)
+    hits = _collect(scope, task, region, int(min(most, _HITS_OF_A_SCAN)), counts)
+    if hits.room < hits.size <= most:
+        hits = _collect(scope, task, region, hits.size, counts)
+    return None if hits.size > most else np.sort(hits.ids[: hits.size])
 
 
 def _collect(scope: Scope, task: Task, regions: Regions, room: int, counts: Ints) -> Hits:

@@ -29,6 +29,7 @@ from kdstore.query.scan import scan
 from kdstore.query.search import (
     QUERIES_AHEAD,
     Frame,
+    Step,
     begin_call,
     box_of,
     fetch_home_ahead,
@@ -47,21 +48,21 @@ _CLEARLY_LESS = 1 - 2.0**-20  # a distance times this is less than it, whatever 
 
 
 @compiled
-def _open(space: Space, search: Shortlist, branch: Bytes, gaps: Float64s) -> int:
+def _open(space: Space, search: Shortlist, entry: Entry, branch: Bytes, gaps: Float64s) -> int:
     """Measure the children. Returns a bit for each that may hold a neighbour."""
-    passed, after = 0, search.request.after_distance
+    passed, after = ~search.filter.test_fields(search.pager, entry, search.passing, 0), search.request.after_distance
     if after > 0:
         # What lies wholly nearer than a stream's last neighbour has been given out.
         nearer = tightened(space.to_reduced(after * _CLEARLY_LESS))
-        passed = measure_children(space, search, branch, gaps, True, nearer)
+        passed |= measure_children(space, search, branch, gaps, True, nearer)
     return ~passed & measure_children(space, search, branch, gaps, False, search.limit)
 
 
 @inlined
-def _open_frame(space: Space, search: Shortlist, depth: int, branch: Bytes, done: int) -> None:
+def _open_frame(space: Space, search: Shortlist, depth: int, entry: Entry, branch: Bytes, done: int) -> None:
     """Give each child that may hold a neighbour a key: the top of its reduced distance, and its place."""
     frame, gaps, keys = search.frames[depth], search.gaps + depth * MAX_FANOUT, search.child_keys + depth * MAX_FANOUT
-    frame.branch, frame.pending = branch, _open(space, search, branch, gaps) & ~done
+    frame.branch, frame.pending = branch, _open(space, search, entry, branch, gaps) & ~done
     for at in range(0, head_of(branch).size, LANES):
         store(keys + at, top_halves(load(gaps + at)) & -MAX_FANOUT | counting(at))
     # Translating a far page's address takes as long as reading it, and several can be translated at once.
@@ -93,7 +94,10 @@ def _scan(space: Space, search: Shortlist, entry: Entry, leaf: Bytes) -> None:
     if request.trace_room:
         request.trace[min(request.leaves, request.trace_room - 1)] = entry
         request.leaves += 1
-    scan(space, search, leaf)
+    if search.filter.test_fields(search.pager, entry, search.passing, 0):
+        scan(space, search, leaf)
+    else:
+        search.checks += entry.count
 
 
 @inlined
@@ -114,10 +118,10 @@ def _drop_if_beaten(space: Space, search: Shortlist, frame: Frame, child: int, g
 
 
 @compiled
-def _search_below(space: Space, search: Shortlist, branch: Bytes, done: int) -> None:
+def _search_below(space: Space, search: Shortlist, top: Step, done: int) -> None:
     """Search depth first, nearest child first, leaving out the child that is done."""
     pager, frames, depth = search.pager, search.frames, 0
-    _open_frame(space, search, 0, branch, 1 << done)
+    _open_frame(space, search, 0, top.entry, top.page, 1 << done)
     while depth >= 0:
         frame, gaps = frames[depth], search.gaps + depth * MAX_FANOUT
         child = _take_nearest_child(search, frame, search.child_keys + depth * MAX_FANOUT)
@@ -137,7 +141,7 @@ def _search_below(space: Space, search: Shortlist, branch: Bytes, done: int) -> 
             _scan(space, search, entry, fetch(pager, entry))
         else:
             depth += 1
-            _open_frame(space, search, depth, fetch(pager, entry), 0)
+            _open_frame(space, search, depth, entry, fetch(pager, entry), 0)
 
 
 @inlined
@@ -147,7 +151,7 @@ def _backtrack(space: Space, search: Shortlist) -> None:
     step = go_home(space, search, point)
     _scan(space, search, path[step].entry, path[step].page)
     while step > 0 and not holds_ball(space, search, step):
-        _search_below(space, search, path[step - 1].page, path[step].child)
+        _search_below(space, search, path[step - 1], path[step].child)
         step -= 1
 
 
@@ -172,7 +176,7 @@ def _best_bin_first(space: Space, search: Shortlist, max_checks: int) -> None:
             _scan(space, search, entry, fetch(pager, entry))
             continue
         branch = fetch(pager, entry)
-        children = _open(space, search, branch, gaps)
+        children = _open(space, search, entry, branch, gaps)
         while children:
             child = lowest_bit(children)
             children &= children - 1

@@ -9,12 +9,15 @@ import numpy as np
 from kdstore.jit.structs import quick_to_fill
 from kdstore.query import sweep
 from kdstore.query.bins import QueueFullError
+from kdstore.query.filter import NO_FILTER
+from kdstore.query.in_region import everywhere, sorted_ids_in
 from kdstore.query.nearest import find_nearest
 from kdstore.query.retrieval import records_of
 from kdstore.query.scope import FIRST, Scope, Task, require_room, search_for
 from kdstore.query.shortlist import EXACT, Request
-from kdstore.records import labels
-from kdstore.results import Array, Floats, Neighbors
+from kdstore.records import string_ids
+from kdstore.records.dictionary import Dictionary
+from kdstore.results import Array, Floats, Ints, Neighbors
 from kdstore.storage.layout import LABELS
 from kdstore.tree.outline import Outline, summarise_pages
 
@@ -22,10 +25,30 @@ from kdstore.tree.outline import Outline, summarise_pages
 _EFFORT_A_NEIGHBOR, _EFFORT_OF_A_FILTER = 0.1, 20
 _FIRST_STREAM_K, _GREATEST_STREAM_K = 16, 2**16
 _VOTES_AT_A_TIME = 2**19
+# A batch with `where` sends a few queries ahead, to learn what the filter costs. Costs are in points compared.
+_LEAST_TO_CONDENSE, _PILOT_QUERIES, _GOLDEN_RATIO = 16, 4, (1 + 5**0.5) / 2
+_CHECKS_A_QUERY, _CHECKS_A_NEIGHBOR = 200, 25  # without a filter
+_CHECKS_TO_FILTER_A_RECORD, _CHECKS_TO_BUILD_A_RECORD = 0.5, 200
+_MOST_CONDENSED_BYTES, _COPIES_OF_A_MATCH = 128 << 20, 3
 
 
-def nearest(scope: Scope, points: Floats, k: int, max_distance: float = math.inf, max_checks: int = EXACT) -> Neighbors:
+def nearest(
+    scope: Scope,
+    points: Floats,
+    k: int,
+    max_distance: float = math.inf,
+    max_checks: int = EXACT,
+    excluded: Ints | None = None,
+) -> Neighbors:
+    """Answer a batch. `excluded` has an id for each query to leave out."""
     require_room(16 * k * max(1, len(points)), "ask for fewer queries at a time, or stream with iter_nearest")
+    if excluded is not None:
+        more = nearest(scope, points, k + 1, max_distance, max_checks)
+        # Each query loses its excluded neighbour, or else its last.
+        has_passed = np.logical_or.accumulate(more.ids[:, :-1] == excluded[:, None], axis=1)
+        return Neighbors(*(np.where(has_passed, values[:, 1:], values[:, :-1]) for values in more))
+    if scope.filter.has_where and len(points) >= _LEAST_TO_CONDENSE and max_checks == EXACT:
+        _condense_if_quicker(scope, points, k)
     result = Neighbors(quick_to_fill((len(points), k)), quick_to_fill((len(points), k), np.int64))
     request = Request(points, *result, k, max_distance, max_checks)
 
@@ -45,14 +68,14 @@ def nearest(scope: Scope, points: Floats, k: int, max_distance: float = math.inf
     return result
 
 
-def stream_nearest(scope: Scope, point: Floats) -> Iterator[Iterator[tuple[float, int]]]:
+def stream_nearest(scope: Scope, point: Floats) -> Iterator[Iterator[tuple[float, Any]]]:
     """Yield the results of ever larger searches, each for the neighbours that follow the last one given out."""
     k, after = _FIRST_STREAM_K, dict[str, float]()
     while True:
         request = _search_once(scope, point, k, **after)
         distances, ids = request.distances, request.ids
         count = int(np.count_nonzero(ids >= 0))
-        yield zip(distances[:count].tolist(), ids[:count].tolist(), strict=True)
+        yield zip(distances[:count].tolist(), string_ids.public(scope.reader, ids[:count]).tolist(), strict=True)
         if count < k:
             return
         k = min(4 * k, _GREATEST_STREAM_K)
@@ -77,8 +100,24 @@ def classify(scope: Scope, points: Floats, k: int, by_distance: bool) -> Array:
     for start in range(0, len(points), step):
         codes[start : start + step] = _vote(scope, nearest(scope, points[start : start + step], k), by_distance)
     winners, places = np.unique(codes, return_inverse=True)
-    names = labels.decode(scope.reader, winners)
+    names = Dictionary(scope.reader).decode(winners)
     return np.array(names, np.int64 if all(type(name) is int for name in names) else object)[places]
+
+
+def _condense_if_quicker(scope: Scope, points: Floats, k: int) -> None:
+    """Turn to a tree of just the records that pass the filter, if the batch would pass over far more that do not."""
+    search, records = search_for(scope.tree, k), scope.tree.header.count
+    k, before, scan = max(1, min(k, records)), search.checks, records * _CHECKS_TO_FILTER_A_RECORD
+    for pilots in range(1, min(_PILOT_QUERIES, len(points) // _LEAST_TO_CONDENSE) + 1):
+        _search_once(scope, points[int(len(points) * (pilots * _GOLDEN_RATIO % 1))], k)
+        if search.checks - before > scan:
+            break
+    waste = ((search.checks - before) / pilots - _CHECKS_A_QUERY - _CHECKS_A_NEIGHBOR * k) * len(points)
+    if waste > 2 * scan:
+        room = _MOST_CONDENSED_BYTES // (_COPIES_OF_A_MATCH * scope.tree.layout.row_bytes(scope.tree.layout.schema))
+        if (ids := sorted_ids_in(scope, everywhere(), min(waste / _CHECKS_TO_BUILD_A_RECORD, room))) is not None:
+            scope.keep_only(ids)
+            scope.filter = NO_FILTER
 
 
 def _vote(scope: Scope, neighbors: Neighbors, by_distance: bool) -> Array:

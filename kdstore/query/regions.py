@@ -1,8 +1,10 @@
-"""Regions: balls and boxes. A region says which children of a branch it meets or holds, and which rows of a leaf."""
+"""Regions: balls, boxes and all of space. Each says which children of a branch it meets or holds, and which rows."""
+
+import numpy as np
 
 from kdstore.errors import InvalidInputError
 from kdstore.jit.compress import append_places
-from kdstore.jit.memory import prefetch
+from kdstore.jit.memory import prefetch, view
 from kdstore.jit.simd import LANES, bits, convert, first_bits, load, lowest_bit, maximum, splat
 from kdstore.jit.structs import Bytes, Float64s, Struct, out_of_line
 from kdstore.pages.page import head_of
@@ -54,6 +56,29 @@ class Region(Struct):
 
     def measure(self, space: Space, search: Search, leaf: Bytes, count: int, distances: Float64s) -> None:
         """Write the distances of the first `count` of `search.rows`, if the region has distances."""
+
+
+class Everywhere(Region):
+    """All of space, in which only the filter chooses."""
+
+    may_pause = True
+
+    def meets(self, space: Space, search: Search, branch: Bytes) -> int:
+        return ~(-2 << head_of(branch).size - 1)  # type: ignore[no-any-return]
+
+    def holds(self, space: Space, search: Search, branch: Bytes) -> int:
+        return self.meets(space, search, branch)
+
+    def axes_to_read(self, space: Space, search: Search, frame: Frame, child: int) -> tuple[int, int]:
+        return 0, 0
+
+    def select(self, space: Space, search: Search, leaf: Bytes, first: int, axes: int) -> int:
+        count, rows, passing, found = head_of(leaf).count, search.rows, view(search.passing, 0, np.uint16), 0
+        search.checks += count
+        for at in range(0, count, LANES):
+            chosen = passing[at // LANES] if search.filter.has_where else first_bits(count - at)
+            found += append_places(rows + found, at, chosen)
+        return found
 
 
 class Balls(Region):

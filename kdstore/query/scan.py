@@ -10,11 +10,13 @@ import numpy as np
 
 from kdstore.jit.compiling import compiled, inlined
 from kdstore.jit.compress import append_places
+from kdstore.jit.memory import view
 from kdstore.jit.simd import (
     LANES,
     bits,
     largest,
     load,
+    mask_of,
     minimum,
     smallest,
     splat,
@@ -43,7 +45,10 @@ def scan(space: Space, search: Shortlist, leaf: Bytes) -> None:
     if bits(least <= search.limit) == 0:
         return
     if search.filter.is_active or search.request.is_resumed:
-        _strike_out(space, search, leaf, rows_within(search, leaf, least))
+        if search.filter.tests_rows or search.request.is_resumed:
+            _strike_out(space, search, leaf, rows_within(search, leaf, least))
+        else:
+            _strike_out_by_fields(search, head_of(leaf).count)
         least = least_of(search.reduced, 0, head_of(leaf).count, LANES)
         if bits(least <= search.limit) == 0:
             return
@@ -64,7 +69,7 @@ def _strike_out(space: Space, search: Shortlist, leaf: Bytes, count: int) -> Non
     """Give an infinite reduced distance to the rows that the filter rejects, or that a stream has passed."""
     request, layout = search.request, search.pager.layout
     rows, reduced, kept = search.rows, search.reduced, search.refined
-    count = search.filter.keep(layout, leaf, rows, count)
+    count = search.filter.keep(layout, leaf, search.passing, rows, count)
     is_refined = request.is_resumed and space.needs_refining(search.has_lost_sums)
     if is_refined:
         refine(space, search, leaf, count, kept)
@@ -78,6 +83,13 @@ def _strike_out(space: Space, search: Shortlist, leaf: Bytes, count: int) -> Non
         store(reduced + at, splat(math.inf, reduced))
     for i in range(count):
         reduced[rows[i]] = kept[i]
+
+
+@inlined
+def _strike_out_by_fields(search: Shortlist, count: int) -> None:
+    reduced, passing = search.reduced, view(search.passing, 0, np.uint16)
+    for at in range(0, count, LANES):
+        store(reduced + at, where(mask_of(passing[at // LANES]), load(reduced + at), math.inf))
 
 
 @inlined

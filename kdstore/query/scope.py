@@ -2,24 +2,27 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from kdstore import machine
 from kdstore.errors import InvalidInputError
+from kdstore.inputs.ids import as_id_filter, as_id_for_each
+from kdstore.inputs.labels import as_labels
 from kdstore.jit.simd import LANES
 from kdstore.jit.structs import aligned
 from kdstore.pages.draft import Draft
 from kdstore.pages.reader import Reader
 from kdstore.pages.rows import sorted_once
+from kdstore.query import where
 from kdstore.query.bins import BinQueue
 from kdstore.query.filter import NO_FILTER, new_filter
 from kdstore.query.search import Frame, Step
 from kdstore.query.shortlist import Shortlist, room_for
 from kdstore.query.sorting import new_ranking
-from kdstore.records import table
-from kdstore.results import Floats, Ints, Label
+from kdstore.records import string_ids, table
+from kdstore.results import Floats, Ints
 from kdstore.storage.layout import MAX_FANOUT, MAX_HEIGHT
 from kdstore.threads import Stop, in_parallel
 from kdstore.tree import update
@@ -39,6 +42,10 @@ _LARGE_RESULT_BYTES, _SHARE_FOR_A_RESULT = 64 << 20, 0.8
 _GROWTH_A_DIMENSION, _COORDINATES_A_QUERY = 1.8, 2000
 _EFFORT_FOR_A_THREAD = 6000  # a few milliseconds, beside which starting one costs little
 _LEAST_EFFORT_OF_A_SCAN, _LEAVES_A_QUERY = 1024, 4
+
+
+# What a caller gave as `labels`, `among`, `exclude` and `where`.
+Filters = tuple[Any, Any, Any, Any]
 
 
 class Task(NamedTuple):
@@ -62,14 +69,35 @@ class Scope:
         self.reader = self.tree = reader
         self.filter, self.workers = NO_FILTER, workers
 
-    def narrow(self, labels: list[Label] | None, among: Ints | None, exclude: Ints | None, labelled_only: bool) -> None:
-        reader = self.reader
-        self.filter = new_filter(reader, labels, exclude, labelled_only)
+    def narrow(self, filters: Filters, labelled_only: bool = False) -> None:
+        """Check the filters against the reader's state, and take them up."""
+        reader, (labels, among, exclude, conditions) = self.reader, filters
+        labels = None if labels is None else as_labels(labels)
+        among, exclude = self.find_ids(among, "among"), self.find_ids(exclude, "exclude")
+        program = None if conditions is None else where.program_of(where.checked(reader, conditions))
+        self.filter = new_filter(reader, labels, exclude, program, labelled_only)
         if among is not None:
-            rows, _ = table.look_up(reader, sorted_once(among[among >= 0]), payloads=False)
-            draft = Draft.in_memory(reader.environment, reader.snapshot, reader.header, reader.writer)
-            self.tree = reader.another(draft)
-            update.build(self.tree, draft, rows, self.workers)
+            self.keep_only(sorted_once(among))
+
+    def find_ids(self, ids: Any, what: str) -> Ints | None:
+        return None if ids is None else string_ids.resolve(self.reader, as_id_filter(ids, self.reader.layout, what))
+
+    def find_each(self, ids: Any, count: int) -> Ints | None:
+        """Return the id that each of so many queries leaves out, given `exclude_each`."""
+        if ids is None:
+            return None
+        found = string_ids.resolve(self.reader, as_id_for_each(ids, self.reader.layout, count))
+        return np.broadcast_to(found, count)
+
+    def keep_only(self, sorted_ids: Ints) -> None:
+        """Build a tree of just these records in RAM, and search that from now on."""
+        reader = self.reader
+        rows, _ = table.look_up(reader, sorted_ids, payloads=False)
+        draft = Draft.in_memory(reader.environment, reader.snapshot, reader.header, reader.writer)
+        before, self.tree = self.tree, reader.another(draft)
+        if before is not reader:
+            before.release()
+        update.build(self.tree, draft, rows, self.workers)
 
     def __enter__(self) -> Self:
         return self
@@ -134,6 +162,7 @@ def search_for(reader: Reader, k: int = 1) -> Shortlist:
             whole=np.empty(layout.tree_dim, np.int32),
             reduced=aligned(rows),
             refined=np.empty(rows),
+            passing=np.empty(rows // 64 + 1, np.int64),
             rows=np.empty(rows, np.int32),
             gaps=aligned(levels * MAX_FANOUT),
             child_keys=aligned(levels * MAX_FANOUT // 2).view(np.int32),

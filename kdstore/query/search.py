@@ -80,6 +80,7 @@ class Search(Struct):
     # The leaf in hand.
     reduced: Float64s  # for each row
     has_lost_sums: bool
+    passing: Int64s  # a bit for each row that passes the filter's `where`
     rows: Int32s  # the candidates
     refined: Float64s  # their distances, where `reduced` cannot give them
     # The way to it.

@@ -9,22 +9,26 @@ from typing import Any
 import numpy as np
 
 from kdstore.inputs.arguments import FEW_IDS, small_batch
+from kdstore.inputs.ids import as_id_filter
 from kdstore.jit.objects import kernel_on_objects
 from kdstore.jit.simd import LANES
 from kdstore.pages.reader import Reader, private_zeros
 from kdstore.pages.rows import Rows
-from kdstore.query import calls
+from kdstore.query import calls, where
 from kdstore.query.among import Among, find_nearest_among
 from kdstore.query.calls import BALL, BOX, PINNED, POINT, Call, GetCall, KnownState, NearestCall, RegionCall
 from kdstore.query.few import HINTS, BlockHint, FewRecords, fetch_records
 from kdstore.query.filter import Filter
 from kdstore.query.in_region import balls, boxes
 from kdstore.query.nearest import find_nearest
+from kdstore.query.retrieval import heading_of
 from kdstore.query.scope import FIRST, search_for
 from kdstore.query.shortlist import Request
 from kdstore.query.sinks import Hits
 from kdstore.query.traversal import find_in_regions
-from kdstore.records import labels
+from kdstore.records import string_ids
+from kdstore.records.dictionary import Dictionary
+from kdstore.results import Heading, Neighbors
 from kdstore.storage.layout import INLINE_PAYLOAD_BYTES, LABELS
 
 _MOST_HITS = 4096
@@ -45,16 +49,33 @@ class Single:
 
     def __init__(self) -> None:
         self.state = KnownState(wanted=np.zeros(1, np.uint8))
+        self.headings: tuple[Heading, ...] = ()
         self.calls: dict[str, tuple[Callable[[tuple[Call, int, float]], Any], Call]] = {}
 
 
 def answer(reader: Reader, kind: str, arguments: tuple[Any, ...]) -> Any:
     """Make a call on a reader whose state is pinned. None means that the general path must answer."""
+    if kind == "get":
+        return None if reader.layout.fields or reader.layout.has_string_ids else _call(reader, kind, arguments)
+    point, workers, labels, exclude, conditions, *rest = arguments
+    program = None if conditions is None else where.program_of(where.checked(reader, conditions))
+    if not reader.layout.has_string_ids:
+        return _call(reader, kind, (point, workers, labels, exclude, program, *rest))
+    if exclude is not None:
+        exclude = string_ids.resolve(reader, as_id_filter(exclude, reader.layout, "exclude"))
+    found = _call(reader, kind, (point, workers, labels, exclude, program, *rest))
+    if isinstance(found, Neighbors):
+        return Neighbors(found.distances, string_ids.public(reader, found.ids))
+    return string_ids.public(reader, found) if isinstance(found, np.ndarray) else found
+
+
+def _call(reader: Reader, kind: str, arguments: tuple[Any, ...]) -> Any:
     single = reader.single = reader.single or Single()
     reader.aim()
-    if not reader.ready:
+    if single.state.serial != reader.serial or not (reader.ready or reader.layout.has_string_ids):
         _describe_state(reader, single.state)
-        reader.ready = single.calls
+        # Strings must be read under the pin of the search that found their ids.
+        reader.ready = {} if reader.layout.has_string_ids else single.calls
     if kind not in single.calls:
         prepare = _prepare_get if kind == "get" else _prepare_region if kind in _REGIONS else _prepare_nearest
         kernel, call, search = prepare(reader, kind)
@@ -65,11 +86,12 @@ def answer(reader: Reader, kind: str, arguments: tuple[Any, ...]) -> Any:
 
 
 def _describe_state(reader: Reader, state: KnownState) -> None:
-    environment, count = reader.environment, labels.count_stored(reader)
-    if count >= len(state.wanted):
-        state.wanted = np.zeros(2 * count, np.uint8)
-    state.labels, state.label_codes, state.label_count = id(environment.labels), id(environment.label_codes), count
-    state.serial = reader.serial
+    environment, labels = reader.environment, Dictionary(reader)
+    if labels.stored >= len(state.wanted):
+        state.wanted = np.zeros(2 * labels.stored, np.uint8)
+    state.labels, state.label_codes, state.label_count = id(labels.values), id(labels.codes), labels.stored
+    reader.single.headings = heading_of(reader, False), heading_of(reader, True)
+    state.serial, state.headings = reader.serial, id(reader.single.headings)
     if reader.writer is None:
         state.txn_id = txn_id = reader.committed.txn_id
         state.slot, state.next_txn_id, state.retired = environment.addresses_for_pinning(txn_id)

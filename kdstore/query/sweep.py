@@ -98,7 +98,7 @@ def answer(task: Task, request: Request, pilots: Ints) -> None:
 
 
 def _corners(reader: Reader) -> Floats:
-    return Outline.of_root(reader).boxes[0].astype(np.float64)  # type: ignore[no-any-return]
+    return Outline.of_root(reader).boxes[0, :, : reader.layout.dim].astype(np.float64)
 
 
 def _new_sweep(reader: Reader, count: int, room: int) -> Sweep:

@@ -3,9 +3,9 @@
 from kdstore.jit.compiling import compiled, inlined
 from kdstore.jit.gil import Gil, kernel_with_gil
 from kdstore.jit.simd import count_bits, lowest_bit
-from kdstore.jit.structs import Bytes, Int64s
+from kdstore.jit.structs import Int64s
 from kdstore.pages.branch import entries_of
-from kdstore.pages.page import head_of
+from kdstore.pages.page import Entry, head_of
 from kdstore.pages.pager import fetch, fetch_ahead, read_ahead
 from kdstore.query.filter import Filter
 from kdstore.query.regions import Region
@@ -18,12 +18,15 @@ _MOST_AXES_AHEAD = 3  # after those, the processor goes on by itself
 
 
 @inlined
-def _open(space: Space, search: Search, region: Region, frame: Frame, branch: Bytes, only_counts: bool) -> None:
-    pager, pending = search.pager, region.meets(space, search, branch)
-    frame.branch, frame.entries, frame.pending, frame.inside = branch, entries_of(pager.layout, branch), pending, 0
+def _open(space: Space, search: Search, region: Region, frame: Frame, entry: Entry, only_counts: bool) -> None:
+    pager, filter, branch = search.pager, search.filter, fetch(search.pager, entry)
+    pending = region.meets(space, search, branch)
     # A child can hardly lie inside unless the region touches several.
-    if count_bits(pending) > 1 and (only_counts or not region.has_distances) and not search.filter.is_active:
-        frame.inside = region.holds(space, search, branch)
+    may_hold = count_bits(pending) > 1 and (only_counts or not region.has_distances) and not filter.tests_rows
+    pending &= filter.test_fields(pager, entry, search.passing, int(may_hold))
+    frame.branch, frame.entries, frame.pending, frame.inside = branch, entries_of(pager.layout, branch), pending, 0
+    if may_hold:
+        frame.inside = region.holds(space, search, branch) & (search.passing[0] if filter.has_where else -1)
     unread = pending & ~frame.inside if only_counts else pending
     if pager.coldness > 0 and count_bits(unread) > 1:
         read_ahead(pager, frame.entries, unread)
@@ -55,16 +58,18 @@ def _traverse(space: Space, search: Search, region: Region, sink: Sink, depth: i
         elif not search.filter.may_match(entry):
             pass
         elif entry.height > 0:
-            _open(space, search, region, frames[depth], fetch(pager, entry), sink.only_counts())
+            _open(space, search, region, frames[depth], entry, sink.only_counts())
             depth += 1
         elif is_inside:
             search.checks += entry.count
             sink.take_leaf(search, entry, fetch(pager, entry))
+        elif not search.filter.test_fields(pager, entry, search.passing, 0):
+            search.checks += entry.count
         else:
             leaf, (first, axes) = fetch(pager, entry), region.axes_to_read(space, search, frame, child)
             count = region.select(space, search, leaf, first, axes)
             if search.filter.is_active:
-                count = search.filter.keep(pager.layout, leaf, search.rows, count)
+                count = search.filter.keep(pager.layout, leaf, search.passing, search.rows, count)
             if count > 0:
                 sink.take_rows(space, search, region, entry, leaf, count)
     return depth

@@ -1,4 +1,4 @@
-"""The record table: looking up ids, merging changes into blocks, and cutting records into new blocks."""
+"""Tables: looking up ids, merging changes into blocks, and cutting records into new blocks."""
 
 from typing import Annotated, Any
 
@@ -21,7 +21,7 @@ from kdstore.pages.block import (
 from kdstore.pages.gather import values_of
 from kdstore.pages.overlay import first_not_below
 from kdstore.pages.page import LayoutView, head_of, item_bytes, scramble
-from kdstore.pages.pager import Pager, fetch_block
+from kdstore.pages.pager import Pager, TableView, fetch_block
 from kdstore.pages.rows import RowsView
 from kdstore.storage.keys import MAX_ID
 
@@ -59,33 +59,43 @@ def _append_rows(layout: LayoutView, source: RowsView, start: int, stop: int, ta
 
 
 @kernel
-def locate_ids(pager: Pager, ids: Int64s, order: Int64s, count: int, places: BlockSlices) -> tuple[int, int]:
+def locate_ids(
+    pager: Pager, table: TableView, ids: Int64s, order: Int64s, count: int, places: BlockSlices
+) -> tuple[int, int]:
     """Give each id a slice of one row, or of none. `order` sorts the ids. Returns their rows and payload bytes."""
     page, last_id, rows, size = pager.blank, -1, 0, 0
     for rank in range(count):
         record_id, place = ids[order[rank]], places[order[rank]]
+        # The padding -1 comes first, and is not found in the blank block.
         if record_id > last_id:
-            page, last_id = fetch_block(pager, record_id)
+            page, last_id = fetch_block(pager, table, record_id)
         place.page = page
-        place.start, place.stop = find_row(pager.layout, page, record_id)
+        place.start, place.stop = find_row(table.layout, page, record_id)
         rows += place.stop - place.start
-        size += payload_bytes(pager.layout, page, place.start, place.stop)
+        size += payload_bytes(table.layout, page, place.start, place.stop)
     return rows, size
 
 
 @kernel
 def locate_blocks(
-    pager: Pager, ids: Int64s, count: int, removing: bool, following: int, blocks: BlockSlices, room: int
+    pager: Pager,
+    table: TableView,
+    ids: Int64s,
+    count: int,
+    removing: bool,
+    following: int,
+    blocks: BlockSlices,
+    room: int,
 ) -> tuple[int, int, int, int]:
     """Find the blocks that hold some sorted ids, and the `following` ones after the last id.
 
     A block that a removal leaves sparse brings the next with it. Returns the numbers of blocks, of their rows
     and payload bytes, and of the ids that they cover, which is not all if `room` ran out.
     """
-    layout, found, rows, size, covered = pager.layout, 0, 0, 0, 0
+    layout, found, rows, size, covered = table.layout, 0, 0, 0, 0
     record_id = ids[0]
     while found < room:
-        page, last_id = fetch_block(pager, record_id)
+        page, last_id = fetch_block(pager, table, record_id)
         head, block = head_of(page), blocks[found]
         block.page, block.start, block.stop, block.first_id, block.last_id = page, 0, head.count, head.first_id, last_id
         payloads = payload_bytes(layout, page, 0, head.count)
@@ -198,9 +208,9 @@ def fingerprint(layout: LayoutView, coordinates: Int64s, width: int, records: Ro
         for axis in range(layout.dim):
             mixed += scramble(coordinates[row * width + axis], 1 + axis)
         for place in range(layout.column_count):
-            size, word = item_bytes(layout, records.columns, place), 0
+            size, word = item_bytes(layout, records.columns, place), np.uint64(0)
             for at in range(row * size, row * size + size):
-                word = word << 8 | values_of(records, place)[at]
+                word = scramble(word + np.uint64(values_of(records, place)[at]), 0)
             mixed += scramble(word, 1 + layout.dim + place)
         total += scramble(scramble(mixed, 1), 2)
     return total

@@ -38,8 +38,8 @@ class Environment:
         self.handle = handle = Handle(path)
         handle.close_with(self)
         self.retired = handle.retired
-        self.labels: list[Label | None] = [None]  # by code: as much of the dictionary as was needed so far
-        self.label_codes: dict[Label, int] = {}
+        # As much of each dictionary as was needed so far: its values by code, and their codes.
+        self.dictionaries = dict[int, tuple[list[Label | None], dict[Label, int]]]()
         self._hold = handle.readers.hold
         self._mapping = Mapping.with_room_to_grow(handle.data.fd, file_size(handle.data.fd))
         self._metas = Mapping(handle.data.fd, 2 * handle.page_size)

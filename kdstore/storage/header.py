@@ -1,6 +1,6 @@
 """The header: the format, the settings, and the counters that each commit updates."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 import msgpack
@@ -8,10 +8,18 @@ import numpy as np
 
 from kdstore.errors import CorruptStoreError, StorageError
 from kdstore.storage import keys
+from kdstore.storage.fields import Field
 from kdstore.storage.layout import MAX_HEIGHT, Column, Layout
 
 FORMAT = 1
-KNOWN_FEATURES: frozenset[str] = frozenset()
+KNOWN_FEATURES = frozenset({"fields", "string_ids"})
+MAX_CODE = 2**20  # in a dictionary
+LABEL_DICTIONARY = 0  # that of the field at place i is 1 + i
+
+_COUNTERS = (
+    *("root", "height", "count", "bounds", "next_id", "next_page", "next_payload"),
+    *("has_payloads", "leaf_pages", "branch_pages"),
+)
 
 
 @dataclass
@@ -24,11 +32,22 @@ class Header:
     next_id: int = 0
     next_page: int = keys.FIRST_PAGE
     next_payload: int = 0
-    labels: int = 0
     has_payloads: bool = False
     leaf_pages: int = 0
     branch_pages: int = 0
-    record_pages: int = 0
+    blocks: list[int] = field(default_factory=lambda: [0] * len(keys.TABLES))  # in each table
+    dictionaries: list[int] = field(default_factory=list)  # the length of each
+
+    def __post_init__(self) -> None:
+        self.dictionaries = self.dictionaries or [0] * (1 + len(self.layout.fields))
+
+    @property
+    def labels(self) -> int:
+        return self.dictionaries[LABEL_DICTIONARY]
+
+    @property
+    def record_pages(self) -> int:
+        return self.blocks[keys.RECORD_TABLE.number]
 
     @property
     def columns(self) -> tuple[Column, ...]:
@@ -36,20 +55,35 @@ class Header:
         return self.layout.schema if self.labels else self.layout.schema[1:]
 
     def copy(self) -> "Header":
-        return Header(**vars(self))
+        return Header(**{**vars(self), "blocks": self.blocks.copy(), "dictionaries": self.dictionaries.copy()})
 
     def pack(self) -> bytes:
-        layout = self.layout
+        layout, own, features = self.layout, vars(self), list[str]()
         settings = [layout.dim, layout.dtype.type.__name__, layout.metric, layout.page_entries]  # `name` is slow
-        packed: bytes = msgpack.packb({"format": FORMAT, "features": [], **vars(self), "layout": settings})
+        stored = {"format": FORMAT, "features": features, "layout": settings, **{name: own[name] for name in _COUNTERS}}
+        stored["labels"], stored["record_pages"] = self.labels, self.record_pages
+        if layout.fields:
+            features.append("fields")
+            stored["fields"] = [(each.name, each.type) for each in layout.fields]
+            stored["categories"] = self.dictionaries[1:]
+        if layout.has_string_ids:
+            features.append("string_ids")
+            stored["string_pages"] = self.blocks[1:]
+        packed: bytes = msgpack.packb(stored)
         return packed
 
     @staticmethod
     def unpack(content: bytes) -> "Header":
         try:
-            stored = msgpack.unpackb(content)
+            stored = msgpack.unpackb(content, use_list=False)
             _require_readable(stored["format"], stored["features"])
-            header = Header(_layout(*stored["layout"]), *[stored[name] for name in _COUNTERS])
+            id_type = "str" if "string_ids" in stored["features"] else "int"
+            header = Header(
+                _layout(*stored["layout"], stored.get("fields", ()), id_type),
+                **{name: stored[name] for name in _COUNTERS},
+                blocks=[stored["record_pages"], *stored.get("string_pages", (0, 0))],
+                dictionaries=[stored["labels"], *stored.get("categories", ())],
+            )
             if header._is_in_range():
                 return header
         except (ValueError, TypeError, KeyError):
@@ -64,18 +98,18 @@ class Header:
             and 0 <= self.root < self.next_page <= keys.LAST_PAGE
             and 0 <= self.leaf_pages <= pages < self.next_page
             and self.count <= self.leaf_pages * self.layout.page_bytes
-            and 0 <= self.labels < 2**31
+            and (len(self.blocks), len(self.dictionaries)) == (len(keys.TABLES), 1 + len(self.layout.fields))
+            and 0 <= min(self.dictionaries) <= max(self.dictionaries) < 2**31
             and 0 <= self.next_payload < keys.PAYLOADS
-            and len(self.bounds) == (2 * self.layout.tree_point_bytes if self.count else 0)
+            and len(self.bounds) == (2 * self.layout.corner * self.layout.tree_dtype.itemsize if self.count else 0)
         )
 
 
-_COUNTERS = [field.name for field in fields(Header)][1:]
-
-
 @lru_cache(maxsize=256)
-def _layout(dim: int, dtype: str, metric: str | float, page_entries: int) -> Layout:
-    return Layout(dim, np.dtype(dtype), metric, page_entries)
+def _layout(
+    dim: int, dtype: str, metric: str | float, page_entries: int, fields: tuple[tuple[str, str], ...], id_type: str
+) -> Layout:
+    return Layout(dim, np.dtype(dtype), metric, page_entries, tuple(Field(*each) for each in fields), id_type)
 
 
 def _require_readable(version: int, features: list[str]) -> None:

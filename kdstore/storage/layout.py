@@ -1,16 +1,19 @@
 """A store's fixed settings and its schema, and the sizes of its pages that follow from them.
 
-A page is a msgpack array of `bin 32` fields: the head, the page's own arrays, and filler.
+A page is a msgpack array of `bin 32` parts: the head, the page's own arrays, and filler. In a store with fields, that
+is only the *core* of a tree page. Its *tail* follows, and is read only by those who want the fields.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kdstore.space import Space, space_of
+from kdstore.storage.fields import Field, FieldRow, field_row
 
 OS_PAGE = 4096
 LMDB_HEADER = 16
@@ -23,6 +26,7 @@ ENTRY_BYTES = 56
 MAX_FANOUT = 64
 MAX_HEIGHT = 126
 MAX_COLUMNS = 7  # a page's head has a bit for each
+TAIL_BODY_AT = 16  # after the tail's msgpack header and its checksum
 # A longer payload overflows from its record block to a key of its own.
 INLINE_PAYLOAD_BYTES = 512
 
@@ -30,6 +34,9 @@ INLINE_PAYLOAD_BYTES = 512
 _LEAST_ROWS, _LEAST_CHILDREN = 32, 16
 _CAPACITY_STEP = 8  # rows, so that each axis of a leaf starts on a whole word
 _ROWS_A_SPARE_ROW = 15  # in a new leaf, so that the first inserts do not split it
+# A core shrinks, in steps, by up to this share if that saves a page of the system's.
+_MOST_SHRINKING, _CORE_STEP = 0.25, 64
+_VECTOR = 16  # keys are read so many at a time, which may reach past the last
 
 
 class Column(NamedTuple):
@@ -40,9 +47,11 @@ class Column(NamedTuple):
     kind: str  # chooses the code that checks, encodes and decodes its values
     dtype: np.dtype[Any]  # as stored
     is_summarised: bool = False  # whether branches know which values lie below; true of one column, of int32 codes
+    is_in_tail: bool = False  # true of the field rows, which come last
 
 
 LABELS = Column(0, "label", "labels", np.dtype(np.int32), is_summarised=True)
+CORE_COLUMNS = (LABELS,)
 
 
 def bytes_of(columns: Iterable[Column]) -> int:
@@ -56,42 +65,67 @@ def _derived() -> Any:
 
 @dataclass(frozen=True)
 class Layout:
-    schema: ClassVar[tuple[Column, ...]] = (LABELS,)
-
     dim: int
     dtype: np.dtype[Any]
     metric: str | float
     # Tests lower this limit on the rows or children of a page, to get deep trees from few points.
     page_entries: int = 2**15
+    fields: tuple[Field, ...] = ()
+    id_type: str = "int"
 
     # The rest follow from those.
     space: Space = _derived()  # noqa: RUF009
+    has_string_ids: bool = _derived()
+    field_row: FieldRow = _derived()  # noqa: RUF009
+    field_column: Column = _derived()  # noqa: RUF009
+    schema: tuple[Column, ...] = _derived()
     # The coordinates that the tree keeps for a point: its own, and then those that its space embeds.
     tree_dim: int = _derived()
     tree_dtype: np.dtype[Any] = _derived()  # noqa: RUF009
     tree_point_bytes: int = _derived()
     point_bytes: int = _derived()
+    corner: int = _derived()  # the numbers in a corner of a subtree's box: the coordinates, and room for a field row
     page_bytes: int = _derived()
+    core_bytes: int = _derived()
     fanout: int = _derived()
 
     def __post_init__(self) -> None:
         derive = partial(object.__setattr__, self)
         derive("space", space_of(self.metric, self.dim, self.dtype))
+        derive("has_string_ids", self.id_type == "str")
+        derive("field_row", field_row(self.fields))
+        derive("field_column", Column(len(CORE_COLUMNS), "field", "fields", self.field_row.dtype, is_in_tail=True))
+        derive("schema", (*CORE_COLUMNS, self.field_column) if self.fields else CORE_COLUMNS)
         derive("tree_dim", self.dim + self.space.embedded)
         derive("tree_dtype", np.dtype(self.space.scalar))
         derive("tree_point_bytes", self.tree_dim * self.tree_dtype.itemsize)
         derive("point_bytes", self.dim * self.dtype.itemsize)
+        derive("corner", self.tree_dim + -(-self.field_row.size // self.tree_dtype.itemsize))
         child_bytes = 2 * self.tree_point_bytes + ENTRY_BYTES
-        needed = max(_LEAST_ROWS * self.row_bytes(self.schema), _LEAST_CHILDREN * child_bytes)
-        derive("page_bytes", -(-(needed + self._overhead + LMDB_HEADER) // OS_PAGE) * OS_PAGE - LMDB_HEADER)
-        derive("fanout", min((self.page_bytes - self._overhead) // child_bytes, MAX_FANOUT, self.page_entries))
+        needed = self._overhead + max(_LEAST_ROWS * self.row_bytes(CORE_COLUMNS), _LEAST_CHILDREN * child_bytes)
+
+        def size_for(core: int) -> int:
+            """Take up that size of core, and return the page's."""
+            derive("core_bytes", core)
+            derive("fanout", min((core - self._overhead) // child_bytes, MAX_FANOUT, self.page_entries))
+            return _whole_pages(core + (self.tail_offsets()[-1] + _VECTOR * ID_BYTES if self.fields else 0))
+
+        whole = _whole_pages(needed)
+        least = max(needed, int(whole * (1 - _MOST_SHRINKING))) if self.fields else whole
+        derive("page_bytes", size_for(min(range(whole, least - 1, -_CORE_STEP), key=size_for)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Layout, (self.dim, self.dtype, self.metric, self.page_entries, self.fields, self.id_type)
+
+    def differs_only_in_fields(self, other: "Layout") -> bool:
+        return self == replace(other, fields=self.fields)
 
     def row_bytes(self, columns: Iterable[Column] = ()) -> int:
         """Return what a record takes in a leaf that has these columns."""
         return self.tree_point_bytes + ID_BYTES + bytes_of(columns)
 
     def leaf_capacity(self, columns: Iterable[Column] = ()) -> int:
-        fits = (self.page_bytes - self._overhead) // self.row_bytes(columns)
+        fits = (self.core_bytes - self._overhead) // self.row_bytes(each for each in columns if not each.is_in_tail)
         return min(fits - fits % _CAPACITY_STEP, self.page_entries)
 
     def leaf_fill(self, columns: Iterable[Column]) -> int:
@@ -100,6 +134,25 @@ class Layout:
         return capacity - max(1, capacity // _ROWS_A_SPARE_ROW)
 
     @property
+    def tail_rows(self) -> int:
+        """Return the rows of a tail. A branch has one for each child's least keys, and then for its greatest."""
+        return max(self.leaf_capacity(), 2 * self.fanout)
+
+    @property
+    def tail_bits_bytes(self) -> int:
+        return -(-self.tail_rows // 8)
+
+    def tail_offsets(self) -> list[int]:
+        """Return where each field starts in a tail, with a bit for each row and then the keys; and where they end."""
+        sizes = (self.tail_bits_bytes + self.tail_rows * each.dtype.itemsize for each in self.fields)
+        return list(accumulate(sizes, initial=TAIL_BODY_AT))
+
+    @property
     def _overhead(self) -> int:
         """Return a leaf's head, and the headers of its ids, columns and filler."""
-        return BODY_AT + (2 + len(self.schema)) * BIN_HEADER
+        return BODY_AT + (2 + len(CORE_COLUMNS)) * BIN_HEADER
+
+
+def _whole_pages(size: int) -> int:
+    """Round up to a size that fills pages of the system's, together with LMDB's header."""
+    return -(-(size + LMDB_HEADER) // OS_PAGE) * OS_PAGE - LMDB_HEADER

@@ -20,16 +20,19 @@ def open(
     dim: int | None = None,
     dtype: Any = None,
     metric: str | float | None = None,
+    fields: Any = None,
+    id_type: str | None = None,
     readonly: bool = False,
     memory: int | str = DEFAULT_MEMORY,
     timeout: float | None = None,
 ) -> Store:
     """Open the store in a directory, or create it there if `dim` or `metric="geo"` is given.
 
+    `fields` maps names to types, and `id_type` is "int" or "str".
     `memory` is the working budget of loads, rebuilds, checks and compaction.
     `timeout` is how many seconds a write waits for another writer.
     """
-    directory, settings = Directory(as_path(path)), as_settings(dim, dtype, metric)
+    directory, settings = Directory(as_path(path)), as_settings(dim, dtype, metric, fields, id_type)
     options = as_options(readonly, memory, timeout)
     if not directory.has_store() and directory.is_vacant():
         if "dim" not in settings or options.readonly:
@@ -38,9 +41,11 @@ def open(
         directory.create(new_layout(settings), options.timeout)
     store = Store(directory.path, options)
     for name, value in settings.items():
-        if getattr(store, name) != value:
+        value = {field.name: field.type for field in value} if name == "fields" else value
+        if (found := getattr(store, name)) != value:
             store.close()
-            raise InvalidInputError(f"{store.path} has {name} {getattr(store, name)}, not {value}")
+            advice = ": open it without them, and call alter" * (name == "fields")
+            raise InvalidInputError(f"{store.path} has {name} {found}, not {value}{advice}")
     return store
 
 

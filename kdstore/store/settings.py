@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kdstore.errors import InvalidInputError
-from kdstore.inputs.arguments import as_count, as_distance, as_flag, as_real, show
+from kdstore.inputs.arguments import as_choice, as_count, as_distance, as_flag, as_real, show
+from kdstore.inputs.fields import as_declared
 from kdstore.space import NAMED
 from kdstore.storage.layout import Layout
 
@@ -43,9 +44,14 @@ def as_path(path: Any) -> str:
     return os.path.abspath(text)
 
 
-def as_settings(dim: Any, dtype: Any, metric: Any) -> dict[str, Any]:
+def as_settings(dim: Any, dtype: Any, metric: Any, fields: Any = None, id_type: Any = None) -> dict[str, Any]:
     """Return the settings that were given, and those that follow from them."""
-    given = {"dim": (dim, _as_dim), "dtype": (dtype, _as_dtype), "metric": (metric, _as_metric)}
+    given: dict[str, tuple[Any, Any]] = {
+        "dim": (dim, _as_dim),
+        "dtype": (dtype, _as_dtype),
+        "metric": (metric, _as_metric),
+    }
+    given |= {"fields": (fields, as_declared), "id_type": (id_type, _as_id_type)}
     settings: dict[str, Any] = {name: check(value) for name, (value, check) in given.items() if value is not None}
     if (space := NAMED.get(settings.get("metric", ""))) and space.fixed_dim:
         settings.setdefault("dim", space.fixed_dim)
@@ -56,6 +62,10 @@ def as_settings(dim: Any, dtype: Any, metric: Any) -> dict[str, Any]:
 
 def new_layout(settings: dict[str, Any]) -> Layout:
     return Layout(**{"dtype": np.dtype(np.float64), "metric": "euclidean", **settings})
+
+
+def _as_id_type(value: Any) -> str:
+    return as_choice(value.__name__ if value is int or value is str else value, "id_type", "int", "str")
 
 
 def _as_dim(value: Any) -> int:

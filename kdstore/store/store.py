@@ -5,20 +5,22 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-from kdstore import admin, pages, query, write
+from kdstore import admin, pages, write
 from kdstore.admin.info import describe
 from kdstore.errors import CorruptStoreError, InvalidInputError, ReadOnlyError
 from kdstore.inputs.arguments import as_count, as_progress
+from kdstore.inputs.fields import as_declared
 from kdstore.interrupts import GuardedBlock, Result
 from kdstore.pages.pool import Pool
-from kdstore.results import Fault, Floats, OnProgress
+from kdstore.results import Fault, OnProgress
 from kdstore.storage.directory import Directory
 from kdstore.storage.header import Header
+from kdstore.storage.layout import Layout
 from kdstore.storage.readers import Pin
 from kdstore.store.settings import Options, as_path
 from kdstore.store.turn import Turn
 from kdstore.store.views import Snapshot, Transaction, TransactionBlock
-from kdstore.store.writes import Writes
+from kdstore.store.writes import ListIds, MakeTest, Writes
 
 if TYPE_CHECKING:
     from kdstore.pages.reader import Reader
@@ -63,10 +65,28 @@ class Store(Writes):
         """Reads and writes that commit together, or not at all if the block raises. Its changes must fit in RAM."""
         return TransactionBlock(self._new_turn())
 
-    def load(self, source: Any, *, progress: OnProgress | None = None) -> int:
-        """Insert an array, a `Batch`, or an iterable of them, of any size. Returns the number of records."""
-        turn = self._new_turn()
-        return turn.run(lambda editor: write.load.load(turn.directory, editor, source, as_progress(progress)))
+    def load(
+        self,
+        source: Any,
+        *,
+        coords: Any = None,
+        id: Any = None,
+        label: Any = None,
+        payload: Any = None,
+        progress: OnProgress | None = None,
+    ) -> int:
+        """Insert an array, a table, a `Batch`, or an iterable of batches, of any size. Returns the number of records.
+
+        `coords`, `id`, `label` and `payload` name a table's columns. Those named like the store's fields fill them.
+        """
+        turn, roles = self._new_turn(), (coords, id, label, payload)
+        return turn.run(lambda editor: write.load.load(turn.directory, editor, source, roles, as_progress(progress)))
+
+    def alter(self, add: Any = None, drop: Any = None, *, progress: OnProgress | None = None) -> None:
+        """Add and drop fields, in one step. A new field takes its values from the payloads' key of that name."""
+        turn, added = self._new_turn(), as_declared({} if add is None else add, "add")
+        change = self._options.memory, added, () if drop is None else drop, as_progress(progress)
+        turn.run(lambda editor: write.alter.alter(turn.directory, editor.reader, *change))
 
     def info(self) -> dict[str, Any]:
         """Settings, counts, sizes and readers."""
@@ -107,11 +127,10 @@ class Store(Writes):
         directory, pool = self._directory or self._open_directory(), self._pool if pool is None else pool
         reader = pool.take() or pages.reader.Reader(self._layout, pool)
         try:
-            reader.environment, reader.committed = directory.pin(reader.pin)
+            return reader.attach(*directory.pin(reader.pin))
         except BaseException:
             reader.release()
             raise
-        return reader
 
     def _single(self, kind: str, arguments: tuple[Any, ...]) -> Any:
         """Let the kernel pin for itself, if an idle reader is turned to the newest commit that this process knows."""
@@ -152,14 +171,17 @@ class Store(Writes):
 
         return self._new_turn().run(change_and_commit)
 
-    def _delete_boxes(self, lower: Floats, upper: Floats) -> int:
+    def _newest_layout(self) -> Layout:
+        if (layout := self._header().layout) is not self._layout and layout.differs_only_in_fields(self._layout):
+            self._layout = layout
+        return self._layout
+
+    def _delete_found(self, list_ids: ListIds, make_test: MakeTest) -> int:
         turn = self._new_turn()
 
         def delete(editor: "Editor") -> int:
-            list_ids = partial(query.in_region.ids_in_boxes, editor.reader, lower, upper)
-            return write.delete.delete_region(
-                turn.directory, editor, list_ids, lambda: query.box_union.BoxUnion(lower, upper).holds_points
-            )
+            steps = partial(list_ids, editor.reader), partial(make_test, editor.reader)
+            return write.delete.delete_found(turn.directory, editor, *steps)
 
         return turn.run(delete)
 

@@ -113,6 +113,9 @@ class Transaction(Writes):
             self._is_sound = True
             return result
 
+    def _newest_layout(self) -> Layout:
+        return self._layout
+
     def _flushed(self) -> "Editor":
         self._edit(lambda editor: editor.flush())
         return self._require_open()

@@ -1,64 +1,106 @@
 """The writes that a store and a transaction both offer."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from kdstore import query
+from kdstore import query, records
 from kdstore.errors import InvalidInputError
 from kdstore.inputs import arguments, columns
-from kdstore.results import Floats
-from kdstore.storage.layout import LABELS
+from kdstore.inputs.columns import Given
+from kdstore.inputs.ids import as_given_ids
+from kdstore.inputs.where import require_condition
+from kdstore.pages.rows import Rows
+from kdstore.results import Array, Ints
+from kdstore.storage.layout import Layout
 from kdstore.store.reads import Reads
 
 if TYPE_CHECKING:
+    from kdstore.pages.reader import Reader
+    from kdstore.query.scope import Scope
     from kdstore.write.editor import Editor
 
 Result = TypeVar("Result")
+# Gives the sorted ids of the records to delete, or None if they are more than so many.
+ListIds = Callable[["Reader", float], Ints | None]
+# Gives a function that says which of some records are to be deleted.
+MakeTest = Callable[["Reader"], Callable[[Rows], Array]]
 
 
 class Writes(Reads):
-    """With one point, of shape `(dim,)`, the id, label and payload are bare values. With n they are columns."""
+    """With one point, of shape `(dim,)`, the id, label, payload and fields are bare values. With n they are columns."""
 
     @abstractmethod
     def _edit(self, change: "Callable[[Editor], Result]") -> Result:
         """Make one call's change. A `with` block would not do: Ctrl-C can come between a block and its exit."""
 
-    def _delete_boxes(self, lower: Floats, upper: Floats) -> int:
+    def _delete_found(self, list_ids: ListIds, make_test: MakeTest) -> int:
         """Delete in place, however many records that is."""
 
         def delete(editor: "Editor") -> int:
             editor.flush()
-            ids = query.in_region.ids_in_boxes(editor.reader, lower, upper)
+            ids = list_ids(editor.reader, math.inf)
             assert ids is not None
             return editor.delete(ids)
 
         return self._edit(delete)
 
-    def insert(self, points: Any, ids: Any = None, *, labels: Any = None, payloads: Any = None) -> Any:
+    def insert(
+        self, points: Any, ids: Any = None, *, labels: Any = None, payloads: Any = None, fields: Any = None
+    ) -> Any:
         """Add records, and return their ids. An id that is present or repeated refuses them all."""
-        checked = columns.with_points(self._layout, points, ids, {LABELS: labels}, payloads)
+        checked = columns.with_points(self._layout_for(fields), points, ids, Given(labels, payloads, fields))
         added = self._edit(lambda editor: editor.insert(checked))
+        added = added if checked.strings is None else records.string_ids.as_objects(checked.strings)
         return added.item(0) if checked.is_single else added
 
-    def upsert(self, points: Any, ids: Any, *, labels: Any = None, payloads: Any = None) -> None:
-        """Add or move records. An omitted column is kept, and a None inside a column clears that value."""
+    def upsert(self, points: Any, ids: Any, *, labels: Any = None, payloads: Any = None, fields: Any = None) -> None:
+        """Add or move records. An omitted column or field is kept, and a None inside a column clears that value."""
         if ids is None:
             raise InvalidInputError("upsert needs ids; insert assigns them")
-        checked = columns.with_points(self._layout, points, ids, {LABELS: labels}, payloads)
+        checked = columns.with_points(self._layout_for(fields), points, ids, Given(labels, payloads, fields))
         self._edit(lambda editor: editor.upsert(checked))
 
-    def update(self, ids: Any, *, labels: Any = None, payloads: Any = None) -> None:
-        """Change the labels or payloads of records that exist, as `upsert` does."""
-        checked = columns.without_points(ids, {LABELS: labels}, payloads)
+    def update(self, ids: Any, *, labels: Any = None, payloads: Any = None, fields: Any = None) -> None:
+        """Change the labels, payloads or fields of records that exist, as `upsert` does."""
+        checked = columns.without_points(self._layout_for(fields), ids, Given(labels, payloads, fields))
         self._edit(lambda editor: editor.upsert(checked))
 
     def delete(self, ids: Any) -> int:
         """Remove records, and return how many of them existed."""
-        doomed = arguments.as_ids(ids)[0]
+        doomed = as_given_ids(ids, self._layout)[0]
         return self._edit(lambda editor: editor.delete(doomed))
 
-    def delete_box(self, lo: Any, hi: Any) -> int:
-        """Remove all records in a box, or in any of several, and return how many."""
+    def delete_box(self, lo: Any, hi: Any, *, where: Any = None) -> int:
+        """Remove all records in a box, or in any of several, and return how many. `where` spares those that fail it."""
         lower, upper, _, _ = arguments.as_boxes(lo, hi, self._layout)
-        return self._delete_boxes(lower, upper)
+
+        def make_test(reader: "Reader") -> Callable[[Rows], Array]:
+            holds, passes = query.box_union.BoxUnion(lower, upper).holds_points, query.where.test_for(reader, where)
+            return lambda rows: holds(rows.points) & passes(rows)
+
+        return self._delete_found(
+            lambda reader, most: query.in_region.ids_in_boxes(_scope_of(reader, where), lower, upper, most), make_test
+        )
+
+    def delete_where(self, where: Any) -> int:
+        """Remove all records that pass the filter, and return how many."""
+        require_condition(where)
+        regions = query.in_region
+        return self._delete_found(
+            lambda reader, most: regions.sorted_ids_in(_scope_of(reader, where), regions.everywhere(), most),
+            lambda reader: query.where.test_for(reader, where),
+        )
+
+    def _layout_for(self, fields: Any) -> Layout:
+        return self._layout if fields is None else self._newest_layout()
+
+    @abstractmethod
+    def _newest_layout(self) -> Layout: ...
+
+
+def _scope_of(reader: "Reader", where: Any) -> "Scope":
+    scope = query.scope.Scope(reader)
+    scope.narrow((None, None, None, where))
+    return scope

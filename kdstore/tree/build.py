@@ -207,5 +207,5 @@ def _write_leaves(
     for i in range(count):
         leaf = pages + i * layout.page_bytes
         write_leaf(space, layout, leaf, rows, start, entries[i].count)
-        summarise_leaf(space, layout, leaf, entries[i], boxes + 2 * i * layout.tree_dim)
+        summarise_leaf(space, layout, leaf, entries[i], boxes + 2 * i * layout.corner)
         start += entries[i].count

@@ -6,7 +6,7 @@ from kdstore.jit.structs import Bytes, Pointer
 from kdstore.pages.branch import entries_of, set_child, summarise
 from kdstore.pages.leaf import append_to_leaf, remove_from_leaf
 from kdstore.pages.page import Entries, head_of
-from kdstore.pages.pager import DamagedPageError, Pager, fetch
+from kdstore.pages.pager import DamagedPageError, Pager, fetch_with_tail
 from kdstore.pages.rows import RowsView
 from kdstore.space.base import Space
 from kdstore.tree.balance import needs_rebuild
@@ -31,7 +31,7 @@ def edit_pages(
     """
     layout = pager.layout
     for index in range(route.visited):
-        copy(pages + index * layout.page_bytes, fetch(pager, reached[index]), layout.page_bytes)
+        copy(pages + index * layout.page_bytes, fetch_with_tail(pager, reached[index]), layout.page_bytes)
     for index in range(route.visited - 1, -1, -1):
         page, visit, entry = pages + index * layout.page_bytes, route.visits[index], reached[index]
         head, rows = head_of(page), visit.stop - visit.start

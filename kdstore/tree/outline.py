@@ -8,7 +8,7 @@ from kdstore.jit.compiling import kernel
 from kdstore.jit.structs import Bytes, Int64s, Pointer
 from kdstore.pages.branch import read_branch, span, summarise, summarise_branch, top_of, write_branch
 from kdstore.pages.page import Entries, Entry, LayoutView
-from kdstore.pages.pager import Pager, fetch
+from kdstore.pages.pager import Pager, fetch_with_tail
 from kdstore.pages.reader import Reader
 from kdstore.pages.writer import Writer
 from kdstore.results import Array, Ints
@@ -21,17 +21,17 @@ _ENTRY_BYTES = np.dtype((np.void, Entry.dtype.itemsize))
 
 class Outline(NamedTuple):
     entries: Array
-    boxes: Array  # (entries, 2, tree_dim): lower and upper corners
+    boxes: Array  # (entries, 2, corner): lower and upper corners, each with its field row
 
     @staticmethod
     def blank(layout: Layout, size: int) -> "Outline":
-        return Outline(np.empty(size, Entry.dtype), np.empty((size, 2, layout.tree_dim), layout.tree_dtype))
+        return Outline(np.empty(size, Entry.dtype), np.empty((size, 2, layout.corner), layout.tree_dtype))
 
     @staticmethod
     def of_root(reader: Reader) -> "Outline":
         layout = reader.layout
         bounds = np.frombuffer(reader.header.bounds, layout.tree_dtype)
-        return Outline(reader.root, bounds.reshape(-1, 2, layout.tree_dim).copy())
+        return Outline(reader.root, bounds.reshape(-1, 2, layout.corner).copy())
 
     @staticmethod
     def join(parts: "list[Outline]") -> "Outline":
@@ -143,7 +143,7 @@ def _write_branches(
     for group in range(groups):
         start, size = starts[group], starts[group + 1] - starts[group]
         if size > 1:
-            box = boxes + 2 * start * layout.tree_dim
+            box = boxes + 2 * start * layout.corner
             write_branch(space, layout, pages, entries + start, box, size)
             summarise_branch(space, layout, pages, entries[start], box)
             pages += layout.page_bytes
@@ -155,8 +155,8 @@ def _read_branches(
 ) -> int:
     layout, total = pager.layout, 0
     for i in range(count):
-        branch = fetch(pager, parents[i])
-        sizes[i] = read_branch(space, layout, branch, entries + total, boxes + 2 * total * layout.tree_dim)
+        branch = fetch_with_tail(pager, parents[i])
+        sizes[i] = read_branch(space, layout, branch, entries + total, boxes + 2 * total * layout.corner)
         total += sizes[i]
     return total
 
@@ -165,4 +165,6 @@ def _read_branches(
 def summarise_pages(space: Space, pager: Pager, entries: Entries, count: int, boxes: Pointer) -> None:
     """Replace what the entries say with what their pages really hold."""
     for i in range(count):
-        summarise(space, pager.layout, fetch(pager, entries[i]), entries[i], boxes + 2 * i * pager.layout.tree_dim)
+        summarise(
+            space, pager.layout, fetch_with_tail(pager, entries[i]), entries[i], boxes + 2 * i * pager.layout.corner
+        )

@@ -10,7 +10,7 @@ from kdstore.jit.compiling import kernel
 from kdstore.jit.structs import Int64s
 from kdstore.pages.leaf import read_leaf
 from kdstore.pages.page import Entries, head_of
-from kdstore.pages.pager import DamagedPageError, Pager, fetch
+from kdstore.pages.pager import DamagedPageError, Pager, fetch, fetch_with_tail
 from kdstore.pages.reader import Reader
 from kdstore.pages.rows import Rows, RowsView
 from kdstore.results import Array, Cells, Ints
@@ -47,10 +47,10 @@ def pages_under(
         yield outline.part(0, end)
 
 
-def rows_of(reader: Reader, leaves: Array, missing: Ints | None = None) -> Rows:
+def rows_of(reader: Reader, leaves: Array, missing: Ints | None = None, *, fields: bool = True) -> Rows:
     """Return the records of some leaves. With `missing`, that many rows are left unset after each leaf's."""
-    layout = reader.layout
-    rows = Rows.blank(int(leaves["count"].sum()), layout.tree_dim, layout.tree_dtype, reader.header.columns)
+    layout, columns = reader.layout, [column for column in reader.header.columns if fields or not column.is_in_tail]
+    rows = Rows.blank(int(leaves["count"].sum()), layout.tree_dim, layout.tree_dtype, columns)
     gaps = np.zeros(len(leaves), np.int64) if missing is None else missing
     _read_leaves(reader.plain_space, reader.pager, leaves, gaps, len(leaves), rows.view(count=0))
     return rows
@@ -59,7 +59,8 @@ def rows_of(reader: Reader, leaves: Array, missing: Ints | None = None) -> Rows:
 @kernel
 def _read_leaves(space: Space, pager: Pager, entries: Entries, missing: Int64s, count: int, target: RowsView) -> None:
     for i in range(count):
-        leaf = fetch(pager, entries[i])
+        has_fields = target.columns >> pager.layout.core_columns
+        leaf = fetch_with_tail(pager, entries[i]) if has_fields else fetch(pager, entries[i])
         if head_of(leaf).count + missing[i] != entries[i].count:
             pager.suspect = entries[i].page
             raise DamagedPageError("its count differs from its parent's")
@@ -75,6 +76,7 @@ def deepest_cut(reader: Reader, limit: int) -> Outline:
     if outline.size <= limit:
         return outline
     starts = np.concatenate(([0], np.sort(outline.entries["level"][1:].argsort(kind="stable")[: limit - 1] + 1)))
+    outline = Outline(outline.entries, outline.boxes[:, :, : reader.layout.dim])
     cut = outline.take(starts)
     cut.entries["count"] = np.add.reduceat(outline.entries["count"], starts)
     cut.boxes[:, 0] = np.minimum.reduceat(outline.boxes[:, 0], starts)
@@ -104,5 +106,5 @@ def sample(reader: Reader, count: int) -> Array:
             if not len(branches := np.flatnonzero(entries["height"])):
                 break
             entries = Outline(entries, Outline.blank(layout, len(entries)).boxes).expand(reader, branches).entries
-        points.append(rows_of(reader, entries).points[wanted, : layout.dim].astype(layout.dtype))
+        points.append(rows_of(reader, entries, fields=False).points[wanted, : layout.dim].astype(layout.dtype))
     return np.concatenate(points)

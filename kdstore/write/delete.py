@@ -1,13 +1,11 @@
-"""Deletes a region of any size: in place if that fits the memory budget, or else by rewriting the store."""
+"""Deletes any number of records: in place if that fits the memory budget, or else by rewriting the store."""
 
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from kdstore import budget
-from kdstore.pages.reader import Reader
 from kdstore.pages.rows import Rows
-from kdstore.pages.stream import Stream
 from kdstore.records import table
 from kdstore.results import Array, Ints
 from kdstore.storage.directory import Directory
@@ -17,16 +15,16 @@ from kdstore.write.editor import Editor
 _BYTES_TO_LIST_AN_ID = 32  # as it is found and sorted, and its record looked up
 
 
-def delete_region(
+def delete_found(
     directory: Directory,
     editor: Editor,
     list_ids: Callable[[int], Ints | None],
-    make_test: Callable[[], Callable[[Array], Array]],
+    make_test: Callable[[], Callable[[Rows], Array]],
 ) -> int:
-    """Delete a region's records, and return how many they were.
+    """Delete the records in a region, or those that pass a filter, and return how many they were.
 
     `list_ids(most)` gives their sorted ids, or None if they are more than `most`. `make_test()` gives a
-    function that says which of some points lie in the region. Only a rewrite needs that.
+    function that says which of some records go. Only a rewrite needs that.
     """
     reader, most = editor.reader, budget.LISTED_IDS.of(editor.draft.memory) // _BYTES_TO_LIST_AN_ID
     if (ids := list_ids(most)) is not None and _can_delete_in_place(editor, ids):
@@ -35,8 +33,8 @@ def delete_region(
         return count
     holds = make_test()
 
-    def survivors(new: Reader, stream: Stream) -> Iterator[Rows]:
-        return rewrite.carried_over(reader, new, stream, lambda rows: rows.take(np.flatnonzero(~holds(rows.points))))
+    def survivors(target: rewrite.Target) -> Iterator[Rows]:
+        return rewrite.carried_over(reader, target, lambda rows: rows.take(np.flatnonzero(~holds(rows))))
 
     return reader.header.count - rewrite.rewrite(directory, reader.header, editor.draft.memory, survivors)
 

@@ -1,18 +1,19 @@
 """Loads of any size. One that fits the memory budget is made in place; a larger one rewrites the store."""
 
 from collections.abc import Iterable, Iterator, Sized
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 from kdstore import budget
 from kdstore.errors import InvalidInputError
-from kdstore.inputs import arrays, columns
+from kdstore.inputs import arrays, columns, frames
 from kdstore.inputs.arguments import as_matrix, is_array, is_bare, show
-from kdstore.inputs.columns import CheckedRows
+from kdstore.inputs.columns import CheckedRows, Given
+from kdstore.inputs.fields import as_mapping
 from kdstore.inputs.packing import pack_payloads
-from kdstore.pages.reader import Reader
+from kdstore.inputs.sequences import as_column
 from kdstore.pages.rows import Rows
-from kdstore.pages.stream import Stream
 from kdstore.results import Batch, OnProgress, Progress
 from kdstore.storage.directory import Directory
 from kdstore.storage.layout import ID_BYTES, Layout, bytes_of
@@ -21,13 +22,18 @@ from kdstore.write.editor import Editor, encode
 
 _SMALL_LOAD = 2**14  # a larger load that adds over half to the store is quicker as a rewrite
 _MOST_PAYLOADS_A_PIECE = 2**14
+_STRING_BYTES = 64  # a guess at a string id, as it is checked
 _CHECKED_BYTES = 8  # a coordinate may be checked as a float64
 
+# The columns of a table that are its coordinates, id, label and payload; None where the caller named none.
+Roles = tuple[Any, Any, Any, Any]
 
-def load(directory: Directory, editor: Editor, source: Any, progress: OnProgress) -> int:
+
+def load(directory: Directory, editor: Editor, source: Any, roles: Roles, progress: OnProgress) -> int:
     reader, memory = editor.reader, editor.draft.memory
     before = reader.header.count
-    pieces = _pieces(source, reader.layout, budget.INPUT_PIECE.of(memory))
+    batches, total = _open(source, reader.layout, roles)
+    pieces = _pieces(batches, reader.layout, budget.INPUT_PIECE.of(memory))
     first: list[CheckedRows] = []
     count = size = given_ids = tree_pages = 0
     for piece in pieces:
@@ -47,13 +53,31 @@ def load(directory: Directory, editor: Editor, source: Any, progress: OnProgress
         editor.commit()
         return count
 
-    def records(new: Reader, stream: Stream) -> Iterator[Rows]:
-        yield from rewrite.carried_over(reader, new, stream)
+    def records(target: rewrite.Target) -> Iterator[Rows]:
+        yield from rewrite.carried_over(reader, target)
         for piece in chain(_draining(first), pieces):
-            yield encode(new, stream, piece)
+            rows = encode(target.reader, target.stream, piece)
+            if target.strings is not None and piece.strings is not None:
+                target.strings.write(replace(piece.strings, ids=rows.ids))
+            yield rows
 
-    total = before + len(source) if _is_one_batch(source) and isinstance(source, Sized) else None
-    return rewrite.rewrite(directory, reader.header, memory, records, total, progress) - before
+    return rewrite.rewrite(directory, reader.header, memory, records, total and before + total, progress) - before
+
+
+def _open(source: Any, layout: Layout, roles: Roles) -> tuple[Iterator[Batch], int | None]:
+    """Return the source's batches, and its number of rows if that is known."""
+    has_roles = any(role is not None for role in roles)
+    if frames.is_frame(source):
+        names = arrays.column_names(source, is_one_row=False)
+        is_bare_points = len(names) == layout.dim and is_array(source) and not hasattr(type(source), "geom_type")
+        if has_roles or not is_bare_points or not layout.field_row.places.keys().isdisjoint(names):
+            frame = frames.Frame(source)
+            return frames.batches_of(frame, layout, *roles), frame.count
+    elif has_roles:
+        raise InvalidInputError(
+            f"coords, id, label and payload name a table's columns, but the source is {show(source)}"
+        )
+    return _batches(source), len(source) if _is_one_batch(source) and isinstance(source, Sized) else None
 
 
 def _draining(pieces: list[CheckedRows]) -> Iterator[CheckedRows]:
@@ -82,10 +106,10 @@ def _is_row(item: Any) -> bool:
     return is_bare(item) or (getattr(item, "ndim", 1) == 1 and len(item) > 0 and is_bare(next(iter(item))))
 
 
-def _pieces(source: Any, layout: Layout, size: int) -> Iterator[CheckedRows]:
+def _pieces(batches: Iterable[Batch], layout: Layout, size: int) -> Iterator[CheckedRows]:
     """Yield the source, checked, in pieces of about `size` bytes."""
     row = 0
-    for batch in _batches(source):
+    for batch in batches:
         for piece in _cut(batch, layout, size, row):
             row += len(piece)
             yield piece
@@ -93,20 +117,21 @@ def _pieces(source: Any, layout: Layout, size: int) -> Iterator[CheckedRows]:
 
 def _cut(batch: Batch, layout: Layout, size: int, first_row: int) -> Iterator[CheckedRows]:
     """Cut a batch into pieces. Each is a copy, so that a memmap or a frame is read once, and never held whole."""
-    points, ids, payloads = batch.points, batch.ids, batch.payloads
-    given = {column: getattr(batch, f"{column.name}s") for column in layout.schema}
+    points, ids, given = batch.points, batch.ids, Given(batch.labels, batch.payloads, batch.fields)
     if not arrays.is_sliceable(points, layout.dim):
         points, is_single = as_matrix(points, layout, "point", first_row)
         if is_single:
-            yield columns.with_points(layout, points[0], ids, given, payloads, first_row)
+            yield columns.with_points(layout, points[0], ids, given, first_row)
             return
-    count, most = len(points), max(1, size // (_CHECKED_BYTES * layout.dim + ID_BYTES + bytes_of(layout.schema)))
-    if count <= 1 or (count <= most and payloads is None):
-        yield columns.with_points(layout, points, ids, given, payloads, first_row)
+    row_bytes = _CHECKED_BYTES * layout.dim + ID_BYTES + bytes_of(layout.schema) + _STRING_BYTES * layout.has_string_ids
+    count, most = len(points), max(1, size // row_bytes)
+    if count <= 1 or (count <= most and given.payloads is None):
+        yield columns.with_points(layout, points, ids, given, first_row)
         return
-    ids = None if ids is None else columns.as_column(ids, count, "ids")
-    sliced = {key: columns.as_column(v, count, f"{key.name}s") for key, v in given.items() if not is_bare(v)}
-    payloads = None if payloads is None else columns.as_column(payloads, count, "payloads")
+    ids, labels = None if ids is None else as_column(ids, count, "ids"), _sliceable(given.labels, count, "labels")
+    named = {} if given.fields is None else as_mapping(given.fields)
+    fields = {name: _sliceable(values, count, f"values of {name!r}") for name, values in named.items()}
+    payloads = None if given.payloads is None else as_column(given.payloads, count, "payloads", marks_missing=False)
     start = 0
     while start < count:
         stop, packed, row = min(start + most, count), None, first_row + start
@@ -115,10 +140,18 @@ def _cut(batch: Batch, layout: Layout, size: int, first_row: int) -> Iterator[Ch
             stop = min(stop, start + _MOST_PAYLOADS_A_PIECE)
             packed = pack_payloads(columns.as_payloads(payloads[start:stop], stop - start), row, size)
             stop = start + len(packed)
-        some_ids = None if ids is None else ids[start:stop]
-        some = given | {column: values[start:stop] for column, values in sliced.items()}
-        piece = columns.with_points(layout, arrays.slice_rows(points, start, stop), some_ids, some, None, row)
+        some = slice(start, stop)
+        given = Given(_part(labels, some), None, {name: _part(values, some) for name, values in fields.items()})
+        piece = columns.with_points(layout, arrays.slice_rows(points, start, stop), _part(ids, some), given, row)
         if len(piece) != stop - start:
             raise InvalidInputError(f"the source had {count} rows, but lost some while it was read")
         piece.packed, start = packed, stop
         yield piece
+
+
+def _sliceable(values: Any, count: int, what: str) -> Any:
+    return values if is_bare(values) else as_column(values, count, what)
+
+
+def _part(values: Any, some: slice) -> Any:
+    return values if is_bare(values) else values[some]

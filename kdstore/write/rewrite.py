@@ -1,27 +1,42 @@
 """Writes a whole new generation from a stream of records: for large loads, compaction, backups and salvage."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
+from functools import partial
+from typing import NamedTuple
 
 from kdstore import budget
 from kdstore.errors import CorruptStoreError, DuplicateIdError
 from kdstore.interrupts import with_cleanup
 from kdstore.pages.reader import Reader, take_reader
 from kdstore.pages.rows import Rows, is_ascending, repeats_in
+from kdstore.pages.spill import Spill
 from kdstore.pages.stream import Stream
-from kdstore.records import columns, payloads, table
+from kdstore.records import dictionary, payloads, string_ids, table
+from kdstore.records.columns import KINDS
 from kdstore.records.sorting import in_sorted_chunks
 from kdstore.results import OnProgress, Progress, ignore_progress
 from kdstore.storage import keys
 from kdstore.storage.directory import Directory
 from kdstore.storage.environment import Environment
 from kdstore.storage.header import Header
+from kdstore.storage.layout import Layout
 from kdstore.tree.build import Builder, for_tree
 from kdstore.tree.outline import Outline, make_root
 
 _SCANS_A_COMMIT = 4  # blocks grow as they become rows, so a scan reads less than a commit writes
 
-# Gives records whose columns and payloads are encoded for the new generation, given its reader and its writer.
-MakeRecords = Callable[[Reader, Stream], Iterable[Rows]]
+
+class Target(NamedTuple):
+    """The generation that is being written."""
+
+    reader: Reader
+    stream: Stream
+    strings: Spill | None  # takes the string id of each record, in a store that has those
+
+
+# Gives records whose columns and payloads are encoded for the new generation.
+MakeRecords = Callable[[Target], Iterable[Rows]]
 
 
 def rewrite(
@@ -32,15 +47,22 @@ def rewrite(
     total: int | None = None,
     progress: OnProgress = ignore_progress,
     model: str | None = None,
+    layout: Layout | None = None,
 ) -> int:
     """Replace the store, atomically, and return its new count. The caller holds its write lock."""
-    header = Header(old.layout, next_id=old.next_id, next_payload=old.next_payload)
+    header = Header(layout or old.layout, next_id=old.next_id, next_payload=old.next_payload)
 
     def write(stream: Stream) -> int:
-        with take_reader(old.layout).attach(stream.environment, stream.snapshot, stream) as reader:
-            count, only_chunk = _write_table(reader, stream, records(reader, stream), directory.path, total, progress)
+        with (
+            take_reader(header.layout).attach(stream.environment, stream.snapshot, stream) as reader,
+            Spill(directory.path) if header.layout.has_string_ids else nullcontext() as strings,
+        ):
+            made = records(Target(reader, stream, strings))
+            count, only_chunk = _write_table(reader, stream, made, directory.path, total, progress)
+            if strings is not None:
+                _write_strings(reader, stream, strings, directory.path)
             _write_tree(reader, stream, count, only_chunk, progress)
-            columns.save(reader, stream)
+            dictionary.save_all(reader)
         stream.put_document(keys.HEADER, header.pack())
         stream.flush()
         return count
@@ -49,7 +71,7 @@ def rewrite(
         stream = Stream(environment, header, memory)
         return with_cleanup(lambda: write(stream), stream.close)
 
-    return directory.new_generation(old.layout, fill, model)
+    return directory.new_generation(header.layout, fill, model)
 
 
 def copy(source: Reader, directory: Directory, memory: int, progress: OnProgress, least_next_id: int = 0) -> None:
@@ -57,21 +79,24 @@ def copy(source: Reader, directory: Directory, memory: int, progress: OnProgress
     old = source.header.copy()
     old.next_id = max(old.next_id, least_next_id)
     model = None if directory.has_store() else source.environment.path
-    rewrite(directory, old, memory, lambda new, stream: carried_over(source, new, stream), old.count, progress, model)
+    rewrite(directory, old, memory, partial(carried_over, source), old.count, progress, model)
 
 
-def carried_over(
-    source: Reader, new: Reader, stream: Stream, choose: Callable[[Rows], Rows] = lambda rows: rows
-) -> Iterator[Rows]:
-    """Yield the source's records. Only the labels and large payloads that they still use go with them."""
-    count = 0
+def carried_over(source: Reader, target: Target, choose: Callable[[Rows], Rows] = lambda rows: rows) -> Iterator[Rows]:
+    """Yield the source's records. Only the labels, categories and large payloads that they still use go with them."""
+    count, (new, stream, strings) = 0, target
     with source.another() as reader:
         for rows in table.scan(reader, stream.commit_bytes // _SCANS_A_COMMIT):
             count += len(rows)
             rows = choose(rows)
-            rows.columns = columns.converted(rows.columns, lambda kind, values: kind.carry(reader, values, new, stream))
+            old, rows.columns = rows.columns, {}
+            for column, values in old.items():
+                if (carried := KINDS[column.kind].carry(reader, values, new)) is not None:
+                    rows.columns[new.layout.schema[column.place]] = carried
             for key, content in payloads.read_overflow(reader, rows, stream.commit_bytes):
                 stream.put_document(key, content)
+            if strings is not None:
+                strings.write(string_ids.strings_of(reader, rows.ids))
             yield rows
     if count != source.header.count:
         raise CorruptStoreError(f"the record table has {count} records, but the tree has {source.header.count}")
@@ -102,6 +127,18 @@ def _write_table(
         written += len(rows)
         del rows
     return written, only_chunk
+
+
+def _write_strings(reader: Reader, stream: Stream, strings: Spill, spill_in: str) -> None:
+    size, blocks = budget.SORTED_CHUNK.of(stream.memory), stream.header.blocks
+    for rows in in_sorted_chunks(strings, size, spill_in):
+        if blocks[keys.STRING_TABLE.number]:
+            stream.flush()
+        table.put(reader, stream, rows, keys.STRING_TABLE)
+    for rows in in_sorted_chunks(map(string_ids.hashed, strings), size, spill_in):
+        if blocks[keys.HASH_TABLE.number]:
+            stream.flush()
+        string_ids.add_hashed(reader, stream, rows)
 
 
 def _write_tree(reader: Reader, stream: Stream, count: int, only_chunk: list[Rows], progress: OnProgress) -> None:
