@@ -82,7 +82,7 @@ def figure(
 
 def _plane(names: Sequence[str], axes: Sequence[str | int] | None) -> list[int]:
     if axes is None:
-        return [1, 0] if names == ["lat", "lon"] else [0, 1][: len(names)]
+        return [1, 0] if names == ("lat", "lon") else [0, 1][: len(names)]
     known = {key: axis for axis, name in enumerate(names) for key in (name, str(axis + 1))}
     plane = [known.get(str(axis).strip().lower(), -1) for axis in axes]
     if len(plane) != 2 or len(set(plane) - {-1}) != 2:

@@ -127,7 +127,7 @@ def test_a_new_region_is_counted_listed_and_streamed_with_any_filter(new_store, 
     for options, passes in FILTERS:
         expected = [IDS[passes & (points @ plane[:2] <= plane[2])].tolist() for plane in planes]
         # These lines are all that its public calls would hold.
-        with db._scope(db._read(), **options) as scope:
+        with db._scope(db._read(), tuple(map(options.get, ["labels", "among", "exclude", "where"]))) as scope:
             assert in_region.count_in(scope, regions).tolist() == list(map(len, expected))
             assert [sorted(ids) for ids in in_region.list_in(scope, regions)] == expected
             assert sorted(i for rows in in_region.stream_in(scope, regions.new()) for i in rows.ids) == expected[0]

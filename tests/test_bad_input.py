@@ -268,7 +268,7 @@ def test_a_bad_option(db, name, values):
 def test_a_bad_choice(db):
     with refused("'uniform' or 'distance', not 'rank'"):
         db.classify([0, 0], weights="rank")
-    with refused("'raise' or 'skip', not 'ignore'"):
+    with refused("'raise' or 'skip' or 'fill', not 'ignore'"):
         db.get(0, missing="ignore")
     with refused("upsert needs ids"):
         db.upsert([0, 0], None)

@@ -153,7 +153,8 @@ def test_every_module_that_kernels_import_counts_as_their_source():
                 is_package = PACKAGE.parent.joinpath(*node.module.split(".")).is_dir()
                 imported |= {f"{node.module}.{name.name}" for name in node.names} if is_package else {node.module}
     outside = {name.removeprefix("kdstore.") for name in imported if name.split(".")[1] not in sources.PACKAGES}
-    never_compiled = {"budget", "forking", "inputs.arguments", "lazy", "machine", "results", "threads"}
+    never_compiled = {"axes", "budget", "forking", "lazy", "machine", "results", "tables", "threads", "storage.fields"}
+    never_compiled |= {f"inputs.{name}" for name in ["arguments", "frames", "ids", "labels", "where"]}
     never_compiled |= {
         f"storage.{name}" for name in ["documents", "environment", "faults", "header", "readers", "seal", "commit"]
     }

@@ -37,7 +37,20 @@ VALUES = {
     "seen": ("datetime64[ms]", TIMES, [NOON.replace(microsecond=1), np.datetime64("1970-01-01T00:00:00.000000001")]),
     "kind": ("category", ["", "van", "Van", "\u00e9", "e\u0301", *"abcdefgh"], ["bus", "c0"]),
 }
-STRINGS = ["", "\u00e9", "e\u0301", "\u00c5", "\u212b", "a\0", "a", "A", "x" * 255, "1", "01", *(f"B-AB {n}" for n in range(300))]
+STRINGS = [
+    "",
+    "\u00e9",
+    "e\u0301",
+    "\u00c5",
+    "\u212b",
+    "a\0",
+    "a",
+    "A",
+    "x" * 255,
+    "1",
+    "01",
+    *(f"B-AB {n}" for n in range(300)),
+]
 ORDERS = {
     "==": operator.eq,
     "!=": operator.ne,

@@ -54,7 +54,7 @@ def test_our_way_through_the_b_tree_agrees_with_lmdbs_and_holds_under_later_comm
         sizes = random.choice([0, 1, 300, 300, 1500, 2022, 2023, 4080, 9000], 30).tolist()
         changed = random.choice(some_keys, 30, replace=False)
         deleted = random.choice(some_keys, random.choice([1, 20, 600], p=[0.5, 0.49, 0.01]))
-        audit.require_safe_to_change(environment.latest(), [changed], [deleted])
+        audit.require_safe_to_change(environment.latest(), 4080, [changed], [deleted])
         puts = list(zip(keys.encode_all(changed), map(random.bytes, sizes), strict=True))
         environment.commit(puts, [deleted], make_seal=audit.make_seal)
         if turn % 10 == 0:

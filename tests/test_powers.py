@@ -13,7 +13,7 @@ import kdstore
 from kdstore.query import in_region, neighbors
 from kdstore.query.nearest import find_nearest
 from kdstore.query.traversal import find_in_regions
-from kdstore.store import reads
+from kdstore.store import searchable
 
 POWERS = [1.0001, 1.5, 2, 2.7, 3, 5, 20, 100, 256, 257, 1e4, 1e18, 1e300]
 
@@ -123,7 +123,7 @@ def test_searches_compare_few_points_at_any_scale_and_in_heaps(new_store, monkey
 
         return call
 
-    monkeypatch.setattr(reads, "small_batch", lambda layout: 0)  # its kernel would call the search unseen
+    monkeypatch.setattr(searchable, "small_batch", lambda layout: 0)  # its kernel would call the search unseen
     monkeypatch.setattr(neighbors, "find_nearest", counted(find_nearest))
     monkeypatch.setattr(in_region, "find_in_regions", counted(find_in_regions))
     queries = np.array([[0.3, 0.3], [0.5, 0.7]]) * scale

@@ -12,7 +12,7 @@ import pytest
 from harness import in_child
 
 import kdstore
-from kdstore.store import reads
+from kdstore.store import neighbor_reads, reads, region_reads
 
 COUNT = 3000
 POINTS = np.random.default_rng(0).integers(0, 60, (COUNT, 2)).astype(float)
@@ -34,8 +34,8 @@ def only_short_path(db, monkeypatch):
     def refuse(*arguments, **options):
         raise AssertionError("the call took the general path")
 
-    for name in "as_queries", "as_ids":
-        monkeypatch.setattr(reads, name, refuse)
+    for module, name in (neighbor_reads, "as_queries"), (region_reads, "as_queries"), (reads, "as_given_ids"):
+        monkeypatch.setattr(module, name, refuse)
     monkeypatch.setattr(reads.Reads, "_in_boxes", refuse)
 
 
@@ -63,8 +63,8 @@ def test_a_small_batch_answers_as_single_calls_do(db, size):
 
 
 def test_a_quick_batch_takes_the_short_path_and_a_slow_one_leaves_it(db, monkeypatch):
-    general, as_queries = [], reads.as_queries
-    monkeypatch.setattr(reads, "as_queries", lambda x, layout: general.append(len(x)) or as_queries(x, layout))
+    general, as_queries = [], neighbor_reads.as_queries
+    monkeypatch.setattr(neighbor_reads, "as_queries", lambda x, layout: general.append(len(x)) or as_queries(x, layout))
     assert as_lists(db.nearest([HERE], 3)) == tuple([side] for side in brute_force(3))
     # Each of these queries scans all of a thousand leaves, and together they take many milliseconds.
     assert (db.nearest([HERE] * 64, exclude=range(1, COUNT)).ids == 0).all()

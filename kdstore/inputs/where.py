@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -73,7 +74,9 @@ def _as_term(term: Any, row: FieldRow, category_of: Callable[[int], Categories])
             raise ValueError("None goes only with 'is' and 'is not', and they go only with None")
         if value is None:
             return Term(place, None if op == "is" else [key_range(field)])
-        return Term(place, _ranges(field, op, value, category_of(place) if field.type == CATEGORY else None))
+        if field.type == CATEGORY:
+            return Term(place, _ranges(field, op, value, category_of(place)))
+        return Term(place, (_known_ranges if type(value) in (int, float, bool) else _ranges)(field, op, value, None))
     except ValueError as reason:
         raise InvalidInputError(f"where has {show(tuple(term))}: {reason}") from None
 
@@ -98,6 +101,10 @@ def _ranges(field: Field, op: str, value: Any, categories: Categories | None) ->
         starts, stops = [least, *(last + 1 for _, last in ranges)], [*(first - 1 for first, _ in ranges), greatest]
         return _merged(list(zip(starts, stops, strict=True)), least, greatest)
     return ranges
+
+
+# A service asks much the same again and again.
+_known_ranges = lru_cache(maxsize=1024, typed=True)(_ranges)
 
 
 def _as_list(values: Any) -> Any:

@@ -3,9 +3,11 @@
 import numpy as np
 
 from kdstore.jit.compiling import compiled, inlined, kernel
-from kdstore.jit.memory import copy, struct_view, view
+from kdstore.jit.memory import copy, prefetch, struct_view, view
 from kdstore.jit.structs import Bytes, Int64s, Pointer, Struct
 from kdstore.pages.rows import RowsView
+
+_AHEAD = 16  # so many scattered reads can wait for memory together
 
 
 class _ColumnPointer(Struct):
@@ -31,11 +33,20 @@ def gather(target: Bytes, source: Bytes, itemsize: int, chosen: Pointer, count: 
 
 
 @kernel
-def gather_ranges(target: Bytes, source: Bytes, offsets: Int64s, chosen: Int64s, count: int) -> None:
+def measure_ranges(offsets: Int64s, chosen: Int64s, count: int, starts: Int64s, new_offsets: Int64s) -> None:
+    """Note where the chosen ranges start, and where they will lie when they are side by side."""
+    new_offsets[0] = 0
     for i in range(count):
-        size = offsets[chosen[i] + 1] - offsets[chosen[i]]
-        copy(target, source + offsets[chosen[i]], size)
-        target += size
+        prefetch(offsets + chosen[min(i + _AHEAD, count - 1)])
+        starts[i] = offsets[chosen[i]]
+        new_offsets[i + 1] = new_offsets[i] + offsets[chosen[i] + 1] - starts[i]
+
+
+@kernel
+def gather_ranges(target: Bytes, offsets: Int64s, source: Bytes, starts: Int64s, count: int) -> None:
+    for i in range(count):
+        prefetch(source + starts[min(i + _AHEAD, count - 1)])
+        copy(target + offsets[i], source + starts[i], offsets[i + 1] - offsets[i])
 
 
 @compiled

@@ -71,9 +71,10 @@ class Rows:
         columns = {column: values.take(chosen) for column, values in self.columns.items()}
         rows = Rows(self.points.take(chosen, axis=0), self.ids.take(chosen), columns)
         if self.offsets is not None:
-            rows.offsets = offsets_of(self.payload_sizes().take(chosen))
+            rows.offsets, starts = np.empty(len(chosen) + 1, np.int64), np.empty_like(chosen, np.int64)
+            pages.gather.measure_ranges(self.offsets, chosen, len(chosen), starts, rows.offsets)
             rows.payloads = np.empty(rows.offsets[-1], np.uint8)
-            pages.gather.gather_ranges(rows.payloads, self.payloads, self.offsets, chosen, len(chosen))
+            pages.gather.gather_ranges(rows.payloads, rows.offsets, self.payloads, starts, len(chosen))
         return rows
 
     def sorted(self) -> "Rows":

@@ -13,7 +13,7 @@ from kdstore.pages.reader import Reader
 from kdstore.pages.rows import Rows
 from kdstore.pages.writer import Writer
 from kdstore.records import table
-from kdstore.records.strings import ABSENT, SLOTS, find_all, find_firsts, hash_all, make_objects
+from kdstore.records.strings import ABSENT, SLOTS, find_all, find_firsts, hash_all, make_objects, make_stored_objects
 from kdstore.results import Array, Ints
 from kdstore.storage.keys import HASH_TABLE, STRING_TABLE
 
@@ -76,7 +76,12 @@ def public(reader: Reader, ids: Ints) -> Array:
     if not reader.layout.has_string_ids:
         return ids
     flat = ids.ravel()
-    if not len(flat) or flat.item(flat.argmin()) >= 0:
+    if len(flat) <= _OBJECTS_A_CALL:
+        texts, (places, count, _) = np.empty(ids.shape, object), table.locate(reader, STRING_TABLE, flat)
+        if count == len(flat) or count == np.count_nonzero(flat >= 0):
+            make_stored_objects(reader.view_of_table(STRING_TABLE).layout, places, len(flat), address_of(texts))
+            return texts
+    if flat.min() >= 0:
         return as_objects(strings_of(reader, flat)).reshape(ids.shape)
     texts, is_found = np.empty(ids.shape, object), ids >= 0
     texts[is_found] = as_objects(strings_of(reader, ids[is_found]))

@@ -9,9 +9,10 @@ from kdstore.jit.objects import kernel_on_objects
 from kdstore.jit.structs import Bytes, Int64s
 from kdstore.pages.block import block_of, end_before, payload_of, payloads_between
 from kdstore.pages.overlay import first_not_below
-from kdstore.pages.page import head_of, scramble
+from kdstore.pages.page import LayoutView, head_of, scramble
 from kdstore.pages.pager import Pager, TableView, fetch_block
 from kdstore.pages.rows import RowsView
+from kdstore.records.blocks import BlockSlices
 
 # A row of the hash table has a 48-bit hash and then a slot, so that strings with one hash lie side by side.
 SLOTS = 2**12
@@ -102,16 +103,31 @@ def find_firsts(strings: RowsView, hashes: Int64s, order: Int64s, firsts: Int64s
             firsts[row] = firsts[~firsts[row]]
 
 
+@inlined
+def _put_text(items: int, row: int, data: Bytes, size: int) -> None:
+    text, slot = objects.new_text(data, size, 0), view(objects.memory_at(items), 8 * row, np.int64)
+    if not text:
+        objects.clear_error()
+        raise MemoryError
+    objects.drop(slot[0])
+    slot[0] = text
+
+
 @kernel_on_objects
 def make_objects(arguments: tuple[RowsView, int, int, int]) -> None:
-    """Put the strings of rows `start` to `stop` in the array of objects at that address, up to any that fails."""
-    strings, start, stop, address = arguments
-    items = view(objects.memory_at(address), 0, np.int64)
+    """Put the strings of rows `start` to `stop` in the array of objects at the address `items`."""
+    strings, start, stop, items = arguments
     for row in range(start, stop):
         data, size = _string_at(strings, row)
-        text = objects.new_text(data, size, 0)
-        if not text:
-            objects.clear_error()
-            raise MemoryError
-        objects.drop(items[row])
-        items[row] = text
+        _put_text(items, row, data, size)
+
+
+@kernel_on_objects
+def make_stored_objects(arguments: tuple[LayoutView, BlockSlices, int, int]) -> None:
+    """Like `make_objects`, for the strings at some places in their table. An empty place leaves its item alone."""
+    layout, places, count, items = arguments
+    for row in range(count):
+        place = places[row]
+        if place.start < place.stop:
+            data, size = payload_of(block_of(layout, place.page), head_of(place.page).has_payloads, place.start)
+            _put_text(items, row, data, size)

@@ -6,7 +6,7 @@ import numpy as np
 
 from kdstore import budget
 from kdstore.pages.reader import Reader
-from kdstore.pages.rows import Rows
+from kdstore.pages.rows import Rows, is_ascending
 from kdstore.pages.writer import Writer
 from kdstore.records.blocks import (
     BlockSlice,
@@ -20,15 +20,18 @@ from kdstore.records.blocks import (
 from kdstore.results import Array, Ints
 from kdstore.storage.keys import HASH_TABLE, MAX_ID, RECORD_TABLE, Table
 
+# For scattered ids that are a large share of a table, reading all of it costs less than sorting and finding them.
+_MANY_IDS, _RECORDS_AN_ID, _MOST_WHOLE_BYTES = 2**14, 6, 256 << 20
+
 
 def contains(reader: Reader, ids: Ints, table: Table = RECORD_TABLE) -> Array:
-    places, _, _ = _locate(reader, table, ids)
+    places, _, _ = locate(reader, table, ids)
     return _are_found(places)
 
 
 def count_blocks(reader: Reader, sorted_ids: Ints) -> int:
     """Return how many blocks hold these ids."""
-    pages = _locate(reader, RECORD_TABLE, sorted_ids)[0]["page"]
+    pages = locate(reader, RECORD_TABLE, sorted_ids)[0]["page"]
     return len(pages[:1]) + int(np.count_nonzero(pages[1:] != pages[:-1]))
 
 
@@ -36,7 +39,9 @@ def look_up(
     reader: Reader, ids: Ints, *, payloads: bool = True, table: Table = RECORD_TABLE
 ) -> tuple[Rows, Array | None]:
     """Return the records that exist, in the order asked, and which they are; None if they all do."""
-    places, count, payload_bytes = _locate(reader, table, ids)
+    if len(ids) >= _MANY_IDS and _is_quicker_whole(reader, table, ids):
+        return _pick_from_whole(reader, table, ids, payloads)
+    places, count, payload_bytes = locate(reader, table, ids)
     rows = _read(reader, table, places, count, payload_bytes * payloads)
     return rows, None if count == len(ids) else _are_found(places)
 
@@ -83,9 +88,28 @@ def remove(reader: Reader, writer: Writer, rows: Rows, table: Table = RECORD_TAB
     _merge(reader, writer, table, rows, removing=True)
 
 
-def _locate(reader: Reader, table: Table, ids: Ints) -> tuple[Array, int, int]:
+def locate(reader: Reader, table: Table, ids: Ints) -> tuple[Array, int, int]:
+    """Return a slice of a block for each id, the number that are found, and the bytes of their payloads."""
     places = np.empty(len(ids), BlockSlice.dtype)
     return places, *locate_ids(reader.pager, reader.view_of_table(table), ids, ids.argsort(), len(ids), places)
+
+
+def _is_quicker_whole(reader: Reader, table: Table, ids: Ints) -> bool:
+    header = reader.header
+    size = header.blocks[table.number] * reader.layout.page_bytes
+    is_dense = 0 < header.count <= _RECORDS_AN_ID * len(ids) and header.next_id <= 2 * _RECORDS_AN_ID * len(ids)
+    return is_dense and size <= _MOST_WHOLE_BYTES and table is not HASH_TABLE and not is_ascending(ids[:_MANY_IDS])
+
+
+def _pick_from_whole(reader: Reader, table: Table, ids: Ints, payloads: bool) -> tuple[Rows, Array | None]:
+    with reader.snapshot.mapping.reading_ahead():
+        rows = read_blocks(reader, table, 0, reader.header.blocks[table.number], payloads=payloads)[0]
+    if rows.ids.item(-1) == len(rows) - 1 and ids.view(np.uint64).max() < len(rows):
+        return rows.take(ids), None
+    places = np.full(rows.ids.item(-1) + 2, -1)  # the last is for the padding, and for all greater ids
+    places[rows.ids] = np.arange(len(rows))
+    found = (places := places.take(np.minimum(ids, len(places) - 1))) >= 0
+    return (rows.take(places), None) if found.all() else (rows.take(places[found]), found)
 
 
 def _are_found(places: Array) -> Array:

@@ -61,11 +61,12 @@ def load(directory: Directory, editor: Editor, source: Any, roles: Roles, progre
                 target.strings.write(replace(piece.strings, ids=rows.ids))
             yield rows
 
+    total = len(source) if total is None and _is_one_batch(source) and isinstance(source, Sized) else total
     return rewrite.rewrite(directory, reader.header, memory, records, total and before + total, progress) - before
 
 
 def _open(source: Any, layout: Layout, roles: Roles) -> tuple[Iterator[Batch], int | None]:
-    """Return the source's batches, and its number of rows if that is known."""
+    """Return the source's batches, and a table's number of rows if that is known."""
     has_roles = any(role is not None for role in roles)
     if frames.is_frame(source):
         names = arrays.column_names(source, is_one_row=False)
@@ -77,7 +78,7 @@ def _open(source: Any, layout: Layout, roles: Roles) -> tuple[Iterator[Batch], i
         raise InvalidInputError(
             f"coords, id, label and payload name a table's columns, but the source is {show(source)}"
         )
-    return _batches(source), len(source) if _is_one_batch(source) and isinstance(source, Sized) else None
+    return _batches(source), None
 
 
 def _draining(pieces: list[CheckedRows]) -> Iterator[CheckedRows]:
