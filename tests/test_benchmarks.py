@@ -12,9 +12,10 @@ if not hasattr(os, "sched_getaffinity"):
     pytest.skip("the benchmark needs Linux", allow_module_level=True)
 
 from benchmarks import compare, machine, report, timing
+from benchmarks.peers import postgis
 from benchmarks.peers.ordering import MOST_FOR_SHORT_KEYS, in_spatial_order, spatial_order
 from benchmarks.results import Results, record_of
-from benchmarks.rows import Baseline, Figures, Row, faster
+from benchmarks.rows import Baseline, Figures, Row, Skipped, faster
 from benchmarks.timing import Contender
 
 HERE = {"hardware": "this machine", "instructions": "AVX2", "versions": "Python"}
@@ -129,3 +130,28 @@ def test_compare_looks_again_at_a_suspect_row_and_blames_only_a_steady_loss():
         "unclear",
         "SLOWER",
     ]
+
+
+def test_compare_skips_a_row_that_only_the_older_commit_cannot_run():
+    figures, failure = Figures(1, "s"), RuntimeError("Traceback:\n  open(fields=...)\nTypeError: no fields\n")
+    with pytest.raises(Skipped, match=r"^the older commit cannot run it: TypeError: no fields$"):
+        compare.require_figures(figures, failure)
+    for then in (figures, failure):
+        with pytest.raises(RuntimeError, match="broken now"):
+            compare.require_figures(RuntimeError("broken now"), then)
+
+
+def test_postgis_rows_need_a_server_that_has_the_extension(monkeypatch, tmp_path):
+    def install(*names):
+        for name in names:
+            (tmp_path / name).parent.mkdir(parents=True)
+            (tmp_path / name).touch()
+
+    monkeypatch.setattr(postgis, "PROGRAMS", tmp_path / "lib")
+    monkeypatch.setattr(postgis, "SHARED", tmp_path / "share")
+    install("lib/17/bin/postgres", "share/16/extension/postgis.control")
+    with pytest.raises(Skipped, match="apt install"), postgis.server():
+        pass
+    for version in ("9.6", "15"):
+        install(f"lib/{version}/bin/postgres", f"share/{version}/extension/postgis.control")
+    assert postgis.find_programs() == tmp_path / "lib/15/bin"

@@ -13,6 +13,7 @@ from statistics import median
 from typing import Any
 
 from benchmarks.report import number
+from benchmarks.rows import Skipped
 
 TOOLS = Path(__file__).resolve().parents[1]
 # The machine's speed changes little in this time, and a shorter turn would be spent on refilling the caches.
@@ -82,13 +83,19 @@ def passes(now: Version, then: Version, suite: str, name: str, least: int) -> li
     while len(pairs) < least or wants_another(ratios_of(pairs), seconds):
         number, start, kernels = next(numbers), time.perf_counter(), now.kernels() | then.kernels()
         answers = one_pass([now, then] if number % 2 else [then, now], (suite, name, number))
-        for answer in answers.values():
-            if isinstance(answer, Exception):
-                raise answer
+        require_figures(answers[now], answers[then])
         if now.kernels() | then.kernels() <= kernels:  # or the pass may have timed the compiler
             pairs.append((answers[now], answers[then]))
             seconds += time.perf_counter() - start
     return pairs
+
+
+def require_figures(now: Any, then: Any) -> None:
+    """Raise a row's failure. One that only the older commit has is a reason to skip, since the row may be newer."""
+    if isinstance(now, Exception):
+        raise now
+    if isinstance(then, Exception):
+        raise Skipped(f"the older commit cannot run it: {str(then).strip().splitlines()[-1]}")
 
 
 def ratios_of(pairs: list[tuple[Any, Any]]) -> list[float]:

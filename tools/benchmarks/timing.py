@@ -74,6 +74,10 @@ def interleave(steps: dict[str, Callable[[int], object]], rounds: int) -> dict[s
     return {name: taken[1:] for name, taken in seconds.items()}
 
 
+def median_seconds_of(steps: dict[str, Callable[[int], object]], rounds: int) -> dict[str, float]:
+    return {name: statistics.median(taken) for name, taken in interleave(steps, rounds).items()}
+
+
 def race(
     contenders: dict[str, Contender], batch: int, rounds: int, turn_seconds: float = TURN_SECONDS
 ) -> dict[str, Lap]:

@@ -15,7 +15,7 @@ from benchmarks.datasets import COMMON
 from benchmarks.rows import Row, Skipped
 
 # A round of these takes seconds, so a pass has only one.
-SLOW_SUITES = ("loads", "commands", "files")
+SLOW_SUITES = ("loads", "records", "commands", "files")
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ USUAL = (
     "loads",
     "updates",
     "family",
+    "records",
     "wide",
     "calls",
     "commands",
@@ -20,7 +21,7 @@ USUAL = (
 # These take many minutes each, so they run only when named.
 LONG = ("window", "billion")
 # What `compare` runs unless it is told otherwise, and what it can run.
-COMPARED = ("queries", "single", "loads", "updates", "calls", "commands", "files")
+COMPARED = ("queries", "single", "loads", "updates", "records", "calls", "commands", "files")
 COMPARABLE = tuple(name for name in USUAL if name != "big")
 ALL = USUAL + LONG
 
