@@ -74,7 +74,7 @@ def server() -> Iterator[Any]:
             nobody = pwd.getpwnam("nobody")
             os.chown(folder, nobody.pw_uid, nobody.pw_gid)
             options |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
-        create = [programs / "initdb", "-D", "data", "-U", USER, "--auth=trust", "--no-sync"]
+        create = [programs / "initdb", "-D", "data", "-U", USER, "-E", "UTF8", "--auth=trust", "--no-sync"]
         if subprocess.run(create, **options).returncode:
             raise _failure(log)
         settings = [f"--{name}={value}" for name, value in (SETTINGS | {"unix_socket_directories": folder}).items()]
