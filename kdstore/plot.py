@@ -82,7 +82,7 @@ def figure(
 
 def _plane(names: Sequence[str], axes: Sequence[str | int] | None) -> list[int]:
     if axes is None:
-        return [1, 0] if names == ["lat", "lon"] else [0, 1][: len(names)]
+        return [1, 0] if names == ("lat", "lon") else [0, 1][: len(names)]
     known = {key: axis for axis, name in enumerate(names) for key in (name, str(axis + 1))}
     plane = [known.get(str(axis).strip().lower(), -1) for axis in axes]
     if len(plane) != 2 or len(set(plane) - {-1}) != 2:
@@ -115,7 +115,7 @@ def _draw_query(panel: Any, query: Array, plane: list[int]) -> None:
 
 
 def _draw_search(panel: Any, view: Snapshot, query: Array, k: int, plane: list[int], most_points: int) -> None:
-    neighbours = view.get(view.nearest(query, k).ids, payloads=False).points
+    neighbours = view.get(view.nearest(query, k).ids, payloads=False, fields=[]).points
     leaves = view.visited(query, k)
     extent = np.vstack([query, neighbours, leaves.lo, leaves.hi])
     lo, hi = extent.min(axis=0), extent.max(axis=0)
@@ -125,7 +125,7 @@ def _draw_search(panel: Any, view: Snapshot, query: Array, k: int, plane: list[i
     panel.set_ylim((lo[plane[1]], hi[plane[1]]) if len(plane) == 2 else (-1.2, 1.2))
 
     if view.count_box(lo, hi) <= most_points:
-        around = view.get(view.box(lo, hi), payloads=False).points
+        around = view.get(view.box(lo, hi), payloads=False, fields=[]).points
     else:
         around = view.sample(max(most_points, 1))
     _draw_points(panel, _project(around, plane))

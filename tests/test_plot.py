@@ -71,3 +71,21 @@ def test_a_query_is_drawn_where_the_store_takes_it_to_be(tmp_path):
         db.insert([[50, -11], [51, -9]])
         for panel in plot.figure(db, query=pd.Series({"lon": 350, "lat": 50})).axes:
             assert panel.lines[-1].get_xydata().tolist() == [[-10, 50]]
+
+
+@pytest.mark.parametrize("count", [0, 2, len(POINTS)])
+def test_string_ids_and_fields_change_nothing_that_is_drawn(tmp_path, count):
+    def drawn(db):
+        close_up = plot.figure(db, query=[0.5, 0.25, 0.75], k=4).axes[1]
+        return {line.get_label(): sorted(line.get_xydata().tolist()) for line in close_up.lines[1:]}
+
+    points, ids = POINTS[:count], [f"é{row}" for row in range(count)]
+    with (
+        kdstore.open(tmp_path / "plain.kd", dim=3) as plain,
+        kdstore.open(tmp_path / "named.kd", dim=3, id_type="str", fields={"x": "int8", "kind": "category"}) as named,
+    ):
+        plain.load(points)
+        named.load(kdstore.Batch(points, ids, fields={"kind": "van"}))
+        assert drawn(named) == drawn(plain)
+        assert len(drawn(named)["neighbours"]) == min(count, 4)
+        assert len(plot.figure(named).axes[0].lines[0].get_xydata()) == count
