@@ -9,6 +9,7 @@ from kdstore.errors import InvalidInputError
 from kdstore.extras import needing
 from kdstore.inputs.arguments import as_choice, as_count, show
 from kdstore.inputs.arrays import as_array, column_names, names_in_each, require_no_unit
+from kdstore.inputs.reuse import reusable
 from kdstore.results import Array, Batch, Floats, Ints, Neighbors
 from kdstore.store.reads import Reads
 from kdstore.store.store import Store
@@ -40,12 +41,18 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
     n_jobs: int | None
     store_: Store
     _is_borrowed = False
+    _where: Any = None  # the filter that a borrowed store's samples pass
     _swaps_columns = False  # whether `fit` saw longitude before latitude
     _fitted_columns: tuple[Any, ...] = ()  # scikit-learn records their names only if all are text
 
     @property
     def n_samples_fit_(self) -> int:
         return len(self.store_)
+
+    def sample_ids(self) -> Array:
+        """Return the ids of the samples, sorted. This is the order of the rows of a call without X."""
+        check_is_fitted(self)
+        return self._sample_ids(self.store_)
 
     def kneighbors(self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True) -> Any:
         """Return distances and ids, which after `fit` are row numbers. Without X, find each sample's nearest others."""
@@ -55,13 +62,23 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
         return found if return_distance else found.ids
 
     def kneighbors_graph(self, X: Any = None, n_neighbors: int | None = None, mode: str = "connectivity") -> Any:
-        """Return a sparse matrix with a row for each query and a column for each id."""
+        """Return a sparse matrix with a row for each query and a column for each id.
+
+        String ids cannot number columns, so there the columns are those of `sample_ids`.
+        """
         as_choice(mode, "mode", *_MODES)
-        distances, ids = self.kneighbors(X, n_neighbors)
+        check_is_fitted(self)
+        with self.store_.snapshot() as view:
+            distances, ids = self._search(view, X, self.n_neighbors if n_neighbors is None else n_neighbors)
+            if view.id_type == "str":
+                samples = self._sample_ids(view)
+                ids, width = samples.searchsorted(ids), len(samples)
+            else:
+                width = self.store_.info()["next_id"]
         values = distances.ravel() if mode == "distance" else np.ones(ids.size)
         starts = np.arange(0, ids.size + 1, ids.shape[1])
         sparse = csr_array if get_config().get("sparse_interface") == "sparray" else csr_matrix
-        graph = csr_matrix((values, ids.ravel(), starts), shape=(len(ids), self.store_.info()["next_id"]))
+        graph = csr_matrix((values, ids.ravel(), starts), shape=(len(ids), width))
         return sparse(graph)  # by way of a matrix, which narrows the indices to the 32 bits that many solvers need
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -86,7 +103,7 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
 
     def _forget(self) -> None:
         """Drop what was fitted, so that a failed `fit` does not leave old samples beside new attributes."""
-        for name in ("store_", "_is_borrowed", "_swaps_columns", "_fitted_columns"):
+        for name in ("store_", "_is_borrowed", "_where", "_swaps_columns", "_fitted_columns"):
             self.__dict__.pop(name, None)
 
     def _validate(self, X: Any, **options: Any) -> Any:
@@ -119,24 +136,32 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
     def _eligible_labels(self) -> list[Any] | None:
         return None
 
+    def _filters(self) -> dict[str, Any]:
+        """Return the options of a search that keep it to the records that are samples."""
+        return {"labels": self._eligible_labels(), "where": self._where}
+
+    def _sample_ids(self, view: Reads) -> Array:
+        return np.sort(view.box(np.full(view.dim, -np.inf), np.full(view.dim, np.inf), **self._filters()))
+
     def _search(self, view: Reads, X: Any, n_neighbors: Any) -> Neighbors:
-        k, labels = as_count(n_neighbors, "n_neighbors"), self._eligible_labels()
+        k = as_count(n_neighbors, "n_neighbors")
         if X is None:
-            X, own_ids = _samples(view, labels)
+            own_ids = self._sample_ids(view)
+            X = view.get(own_ids, payloads=False, fields=[]).points
         else:
             X, own_ids = self._as_points(self._validate(X, reset=False), X), None
         wanted = k + (own_ids is not None)
         workers = effective_n_jobs(self.n_jobs)
         distances, ids = view.nearest(
-            X, min(wanted, len(view) + 1), max_checks=self.max_checks, labels=labels, workers=workers
+            X, min(wanted, len(view) + 1), max_checks=self.max_checks, workers=workers, **self._filters()
         )
-        if not len(ids) or ids[0, -1] < 0:
-            others = max(0, np.count_nonzero(ids[:1] >= 0) - (own_ids is not None))
+        if (found := np.count_nonzero(ids[:1] != (None if view.id_type == "str" else -1))) < wanted:
+            others = max(0, found - (own_ids is not None))
             raise InvalidInputError(f"n_neighbors is {k}, but there are only n_samples = {others} to choose from")
         if own_ids is None:
             return Neighbors(distances, ids)
         is_other = ids != own_ids[:, None]
-        is_other[is_other.all(axis=1), -1] = False  # duplicates with lower ids have crowded the sample itself out
+        is_other[is_other.all(axis=1), -1] = False  # duplicates that come first have crowded the sample itself out
         return Neighbors(distances[is_other].reshape(-1, k), ids[is_other].reshape(-1, k))
 
 
@@ -167,17 +192,22 @@ class KNeighborsClassifier(ClassifierMixin, _Neighbors):  # type: ignore[misc]
         self.n_jobs = n_jobs
 
     @classmethod
-    def from_store(cls, store: Store, **params: Any) -> Self:
-        """Make a classifier of a store's labelled records. `partial_fit` adds to that store; `fit` lets go of it."""
+    def from_store(cls, store: Store, *, where: Any = None, **params: Any) -> Self:
+        """Make a classifier of a store's labelled records, or of those that pass `where`.
+
+        `partial_fit` adds to that store, and `fit` lets go of it.
+        """
         if not isinstance(store, Store):
             raise InvalidInputError(f"from_store takes what kdstore.open returns, not {show(store)}")
         if fixed := sorted(params.keys() & {"metric", "p", "dtype"}):
             raise InvalidInputError(f"{fixed[0]} cannot be given: it is the store's")
-        labels = {label for batch in store.iter_box(payloads=False) for label in batch.labels} - {None}
+        where = reusable(where, "where")
+        labels = {label for batch in store.iter_box(payloads=False, where=where) for label in batch.labels} - {None}
         if not labels:
-            raise InvalidInputError(f"{store.path} has no labelled records: insert some, or use fit")
+            passing = "" if where is None else f" that pass {show(where)}"
+            raise InvalidInputError(f"{store.path} has no labelled records{passing}: insert some, or use fit")
         model = cls(metric=store.metric, dtype=store.dtype.name, **params)
-        model.store_, model._is_borrowed = store, True
+        model.store_, model._is_borrowed, model._where = store, True, where
         model.classes_, model.n_features_in_ = np.array(sorted(labels)), store.dim
         return model
 
@@ -185,8 +215,13 @@ class KNeighborsClassifier(ClassifierMixin, _Neighbors):  # type: ignore[misc]
         self._forget()
         return self.partial_fit(X, y)
 
-    def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
-        """Add samples, in one commit. New classes may turn up at any time; `classes` announces them early."""
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, *, ids: Any = None, fields: Any = None) -> Self:
+        """Add samples, in one commit. New classes may turn up at any time; `classes` announces them early.
+
+        After `from_store`, the new records may be given `ids` and `fields`. A store of string ids needs `ids`.
+        """
+        if not self._is_borrowed and not (ids is None and fields is None):
+            raise InvalidInputError("ids and fields are for a store of your own: make the classifier with from_store")
         is_first = not self.__sklearn_is_fitted__()
         _require_weights(self.weights)
         samples, y = self._validate(X, y=y, reset=is_first)
@@ -204,7 +239,7 @@ class KNeighborsClassifier(ClassifierMixin, _Neighbors):  # type: ignore[misc]
         if is_first:
             self._fill(samples, X, labels)
         else:
-            self.store_.load(Batch(self._as_points(samples, X), labels=labels))
+            self.store_.load(Batch(self._as_points(samples, X), ids, labels, fields=fields))
         self.classes_ = known
         return self
 
@@ -235,7 +270,7 @@ class KNeighborsClassifier(ClassifierMixin, _Neighbors):  # type: ignore[misc]
         check_is_fitted(self)
         with self.store_.snapshot() as view:
             distances, ids = self._search(view, X, self.n_neighbors)
-            labels = view.get(ids, payloads=False).labels
+            labels = view.get(ids, payloads=False, fields=[]).labels
         place_of = {label: place for place, label in enumerate(self.classes_.tolist())}
         places = np.fromiter(map(place_of.__getitem__, labels), np.int64, ids.size).reshape(ids.shape)
         return places, _weigh(distances, self.weights)
@@ -282,12 +317,6 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _
         # A fitted sample is its own nearest, at 0, so by scikit-learn's convention distances come with one more.
         k = as_count(self.n_neighbors, "n_neighbors") + (self.mode == "distance")
         return self.kneighbors_graph(X, k, self.mode)
-
-
-def _samples(view: Reads, labels: list[Any] | None) -> tuple[Array, Ints]:
-    """Return the points and their ids, in order of id."""
-    ids = np.sort(view.box(np.full(view.dim, -np.inf), np.full(view.dim, np.inf), labels=labels))
-    return view.get(ids, payloads=False).points, ids
 
 
 def _weigh(distances: Floats, weights: Any) -> Floats:

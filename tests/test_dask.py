@@ -13,6 +13,7 @@ from distributed import Client, LocalCluster
 
 import kdstore
 import kdstore.dask as kd
+from kdstore.inputs import frames
 
 rng = np.random.default_rng(0)
 POINTS, QUERIES = rng.random((3000, 3)), rng.random((200, 3))
@@ -111,8 +112,19 @@ FRAME = dd.from_pandas(pd.DataFrame(POINTS, columns=list("xyz")), npartitions=3)
         (lambda db: kd.load(db, X[X[:, 0] > 0], ids=np.arange(200)), "compute_chunk_sizes"),
         (lambda db: kd.load(db, X, coords=["x", "y", "z"]), "dataframe"),
         (lambda db: kd.load(db, X, blocks_at_once=0), "blocks_at_once"),
-        (lambda db: kd.load(db, FRAME), "coords must name 3"),
-        (lambda db: kd.load(db, FRAME, coords=["x", "y", "z"], labels="kind"), "'kind' is not"),
+        (lambda db: kd.load(db, FRAME[["x", "y"]]), "has 3 axes"),
+        (lambda db: kd.load(db, FRAME, coords=["x", "y"]), "has 3 axes"),
+        (lambda db: kd.load(db, FRAME, id="x", ids="x"), "id or ids, not both"),
+        (lambda db: kd.load(db, FRAME, fields={"size": 1}), "fields is for an array"),
+        (lambda db: kd.load(db, X, id="key"), "dataframe"),
+        (lambda db: kd.load(db, X, ids=[1, 2]), "200 rows"),
+        (lambda db: kd.load(db, X, fields={"size": X[:, 0]}), "'size' is not a field"),
+        (lambda db: kd.nearest(db, X, where=("size", ">", 1)), "'size' is not a field"),
+        (lambda db: kd.nearest(db, X, exclude_each=[1, 2]), "each of 200 queries"),
+        (lambda db: kd.nearest(db, X, exclude_each=X), "200 rows"),
+        (lambda db: kd.nearest(db, X, exclude_each=[1] * 199 + ["a"]), "id in row 199"),
+        (lambda db: kd.nearest(db, X[X[:, 0] > 0], exclude_each=np.arange(200)), "compute_chunk_sizes"),
+        (lambda db: kd.load(db, FRAME, coords=["x", "y", "z"], labels="kind"), "'kind', but the table has no such"),
     ],
 )
 def test_mistakes_are_refused_before_anything_is_computed(empty, call, message):
@@ -218,3 +230,126 @@ def test_a_masked_radius_is_refused(db):
     radii = np.ma.masked_array(np.ones(len(QUERIES)), np.arange(len(QUERIES)) == 150)
     with pytest.raises(kdstore.InvalidInputError, match="row 150 is 'masked'"):
         kd.count_within(db, X, radii).compute()
+
+
+FIELDS = {"seats": "int64", "speed": "float32", "kind": "category", "seen": "datetime64[s]", "x": "bool"}
+# Their sorted order is not their order of insertion, and NumPy's own strings would lose the last character of some.
+NAMES = np.array([f"é{row * 7 % len(POINTS)}" + "\0" * (row % 2) for row in range(len(POINTS))], object)
+VANS = pd.DataFrame(POINTS, columns=list("xyz")).assign(
+    plate=NAMES,
+    depot=np.where(LABELS == 0, np.nan, LABELS),
+    seats=pd.array([None if row % 9 == 0 else 2**53 + row % 5 for row in range(len(POINTS))], "Int64"),
+    speed=np.where(POINTS[:, 0] < 0.1, np.nan, POINTS[:, 1]),
+    kind=pd.Categorical(np.array(["van", "bus", None])[np.arange(len(POINTS)) % 3]),
+    seen=pd.date_range("2024-03-30", periods=len(POINTS), freq="min", tz="Europe/Paris"),
+    x_field=POINTS[:, 2] > 0.5,
+    note=[f"note {row}" for row in range(len(POINTS))],
+)
+WHERE = [[("seats", ">", 2**53 + 2), ("kind", "in", ["van"])], [("speed", "is", None)]]
+
+
+@pytest.fixture
+def new_fleet(new_store):
+    return lambda: new_store(dim=3, page_entries=None, fields=FIELDS, id_type="str")
+
+
+@pytest.fixture
+def fleet(new_fleet):
+    (db := new_fleet()).load(VANS, id="plate", label="depot")
+    return db
+
+
+def assert_same_records(db, expected):
+    assert len(db) == len(expected)
+    pd.testing.assert_frame_equal(db.get(NAMES).to_pandas(), expected.get(NAMES).to_pandas())
+
+
+def test_string_ids_and_filters_on_worker_processes_equal_local_ones(client, fleet):
+    options = {"where": WHERE, "exclude": NAMES[:500]}
+    expected = fleet.nearest(QUERIES, 4, max_distance=0.1, **options)
+    assert {type(id) for id in expected.ids.flat} == {str, type(None)}
+    for lazy, local in zip(kd.nearest(fleet, X, 4, max_distance=0.1, **options), expected, strict=True):
+        assert_same(lazy, local)
+    assert_same(kd.classify(fleet, X, **options), fleet.classify(QUERIES, **options))
+    assert_same(kd.count_within(fleet, X, 0.2, **options), fleet.count_within(QUERIES, 0.2, **options))
+    assert_same(kd.count_box(fleet, X, X + 0.3, **options), fleet.count_box(QUERIES, QUERIES + 0.3, **options))
+    assert_same(kd.nearest(fleet, X, among=NAMES[:9]).ids, fleet.nearest(QUERIES, among=NAMES[:9]).ids)
+
+
+def test_records_and_joins_come_back_from_tasks_of_ones_own(client, fleet):
+    batch = dask.delayed(kdstore.Store.get)(fleet, kd.nearest(fleet, X, 2, max_distance=0.04).ids, missing="fill")
+    expected = fleet.get(fleet.nearest(QUERIES, 2, max_distance=0.04).ids, missing="fill")
+    pd.testing.assert_frame_equal(batch.compute().to_pandas(), expected.to_pandas())
+    joined = FRAME.map_partitions(lambda part: fleet.join(part, where=WHERE).to_pandas()[["id", "distance"]])
+    assert joined.compute()["id"].tolist() == fleet.nearest(POINTS, where=WHERE).ids.ravel().tolist()
+
+
+@pytest.mark.parametrize("store", ["db", "fleet"])
+def test_exclude_each_is_cut_with_the_queries(request, store):
+    db = request.getfixturevalue(store)
+    # Some are padding.
+    ids = db.nearest(QUERIES, max_distance=0.05).ids
+    expected, flat = db.nearest(QUERIES, 2, exclude_each=ids).ids, ids.ravel()
+    assert not (expected == ids).any()
+    series, lazy = pd.Series(flat), kd.nearest(db, X, max_distance=0.05).ids
+    for form in (ids, list(flat), iter(flat), series, dd.from_pandas(series, 3), da.from_array(flat, 33), lazy):
+        assert_same(kd.nearest(db, X, 2, exclude_each=form).ids, expected)
+    assert_same(kd.nearest(db, X, exclude_each=expected[0, 0]).ids, db.nearest(QUERIES, exclude=expected[0, 0]).ids)
+
+
+def test_the_values_of_a_where_filter_serve_every_block(fleet):
+    expected = fleet.nearest(QUERIES, where=("kind", "in", ["bus"])).ids
+    for values in ((kind for kind in ["bus"]), {"bus": 1}.keys()):
+        assert_same(kd.nearest(fleet, X, where=[[("kind", "in", values)]]).ids, expected)
+
+
+@pytest.mark.parametrize("payload", ["note", ["note", "seats"]])
+def test_a_dataframe_loads_as_it_does_in_the_store(client, new_fleet, payload):
+    db, expected, roles = new_fleet(), new_fleet(), {"id": "plate", "label": "depot", "payload": payload}
+    source = dd.from_pandas(VANS, npartitions=5)
+    # One partition is left empty.
+    assert kd.load(db, dd.concat([source.partitions[0].query("x < 0"), source]), **roles) == len(VANS)
+    expected.load(VANS, **roles)
+    assert_same_records(db, expected)
+    records = db.get(NAMES)
+    assert records.labels == [label or None for label in LABELS.tolist()]
+    assert records.fields["seats"][:2].tolist() == [None, 2**53 + 1]
+    assert records.fields["x"].tolist() == VANS["x_field"].tolist()
+
+
+def test_a_load_reads_only_the_columns_that_it_uses_and_fills_a_new_field(empty, monkeypatch):
+    with kdstore.open(empty.path) as other:
+        other.alter(add={"speed": "float64"})
+    seen, batches_of = [], frames.batches_of
+    monkeypatch.setattr(frames, "batches_of", lambda frame, *rest: seen.append(frame.names) or batches_of(frame, *rest))
+    kd.load(empty, dd.from_pandas(VANS, npartitions=2), payloads="speed")
+    assert seen[1:] == [["x", "y", "z", "speed"]] * 2
+    records = empty.get(np.arange(len(VANS)))
+    np.testing.assert_array_equal(records.fields["speed"], VANS["speed"])
+    assert records.payloads == [{"speed": None if np.isnan(speed) else speed} for speed in VANS["speed"]]
+
+
+@pytest.mark.parametrize("ids", [list(NAMES), VANS["plate"], da.from_array(NAMES, 700)], ids=lambda x: type(x).__name__)
+def test_an_array_loads_with_string_ids_and_fields(client, new_fleet, ids):
+    db, expected = new_fleet(), new_fleet()
+    fields = {name: VANS[name] for name in ("seats", "speed", "kind", "seen")} | {"x": True}
+    lazy = {"speed": da.from_array(VANS["speed"].to_numpy(), 1000), "seen": dd.from_pandas(VANS["seen"], 2)}
+    kd.load(db, da.from_array(POINTS, (450, 2)), ids=ids, labels=VANS["depot"], fields=fields | lazy)
+    expected.load(kdstore.Batch(POINTS, NAMES, VANS["depot"], fields=fields))
+    assert_same_records(db, expected)
+
+
+def test_a_bad_record_in_a_late_partition_loads_nothing(new_fleet):
+    db = new_fleet()
+    for column, value, error, message in [
+        ("plate", None, kdstore.InvalidInputError, r"id in row 2500\b"),
+        ("plate", NAMES[0], kdstore.DuplicateIdError, "é0"),
+        ("speed", 1e300, kdstore.InvalidInputError, r"'speed' in row 2500\b"),
+    ]:
+        bad = VANS.copy()
+        bad.loc[2500, column] = value
+        with pytest.raises(error, match=message):
+            kd.load(db, dd.from_pandas(bad, npartitions=4), id="plate")
+    with pytest.raises(kdstore.InvalidInputError, match="give each record an id"):
+        kd.load(db, FRAME)
+    assert len(db) == 0

@@ -282,3 +282,70 @@ def test_named_rows_go_by_name_on_the_globe():
     assert model.predict([namedtuple("place", "lat lon")(49, 11)]).tolist() == ["north"]
     with pytest.raises(kdstore.InvalidInputError, match="name their coordinates alike"):
         model.predict([place(11, 49), (49, 11)])
+
+
+# Their sorted order is not their order of insertion.
+PLATES = np.array([f"é{row * 7 % len(X)}" for row in range(len(X))], object)
+AGES = np.arange(len(X)) % 5
+
+
+@pytest.fixture
+def forest(new_store):
+    db = new_store(dim=3, fields={"age": "int8"}, id_type="str")
+    db.insert(X, PLATES, labels=NAMES, fields={"age": AGES})
+    db.insert(QUERIES[:5], list("abcde"), fields={"age": 1})
+    return db
+
+
+@pytest.mark.parametrize("ages", [None, (1, 3)])
+def test_a_store_of_string_ids_answers_as_scikit_learn_on_its_sorted_samples(forest, ages):
+    where = ages and ("age", "in", iter(ages))
+    model = pickle.loads(pickle.dumps(KNeighborsClassifier.from_store(forest, where=where, n_neighbors=3)))
+    rows = [row for row in np.argsort(PLATES) if not ages or AGES[row] in ages]
+    theirs = neighbors.KNeighborsClassifier(3).fit(X[rows], NAMES[rows])
+    assert model.sample_ids().tolist() == PLATES[rows].tolist()
+    for queries in (QUERIES, None):
+        np.testing.assert_allclose(model.predict_proba(queries), theirs.predict_proba(queries))
+        np.testing.assert_array_equal(model.predict(queries), theirs.predict(queries))
+        np.testing.assert_array_equal(model.kneighbors(queries).ids, PLATES[rows][theirs.kneighbors(queries)[1]])
+        graphs = (each.kneighbors_graph(queries, mode="distance").toarray() for each in (model, theirs))
+        np.testing.assert_allclose(*graphs)
+    budgeted = model.set_params(max_checks=1).kneighbors(QUERIES, 20).ids
+    assert set(budgeted.flat) <= set(PLATES[rows])
+    for queries, count in ((QUERIES, len(rows)), (None, len(rows) - 1)):
+        with pytest.raises(kdstore.InvalidInputError, match=f"n_samples = {count} "):
+            model.kneighbors(queries, count + 1)
+
+
+def test_where_chooses_the_classes_and_the_voters_until_the_next_fit(new_store):
+    db = new_store(dim=1, fields={"age": "int8"})
+    db.insert([[0], [1], [2], [3]], labels=["ash", "elm", "oak", "oak"], fields={"age": [9, 1, 9, None]})
+    model = KNeighborsClassifier.from_store(db, where=("age", ">", 5), n_neighbors=1)
+    assert (model.classes_.tolist(), model.predict([[0.9]]).tolist()) == (["ash", "oak"], ["ash"])
+    assert model.kneighbors_graph([[3]]).toarray().tolist() == [[0, 0, 1, 0]]
+    db.update([0, 3], fields={"age": [1, 9]})
+    assert (model.sample_ids().tolist(), model.predict([[0.9]]).tolist()) == ([2, 3], ["oak"])
+    assert model.fit([[0]], ["yew"]).predict([[0]]).tolist() == ["yew"]
+    for where, message in [(("age", ">", 50), "no labelled records that pass"), (("size", ">", 1), "not a field")]:
+        with pytest.raises(kdstore.InvalidInputError, match=message):
+            KNeighborsClassifier.from_store(db, where=where)
+
+
+def test_partial_fit_gives_a_users_records_ids_and_fields(forest):
+    model, far = KNeighborsClassifier.from_store(forest, where=("age", ">", 0), n_neighbors=1), [[9, 9, 9], [8, 8, 8]]
+    with pytest.raises(kdstore.InvalidInputError, match="give each record an id"):
+        model.partial_fit(far, ["yew", "yew"])
+    with pytest.raises(kdstore.DuplicateIdError):
+        model.partial_fit(far, ["yew", "yew"], ids=["new", "a"])
+    assert ("yew" in model.classes_, len(forest)) == (False, len(X) + 5)
+    model.partial_fit(far, ["fir", "yew"], ids=["young", "old"], fields={"age": [0, 7]})
+    assert (model.predict(far[:1]).tolist(), model.kneighbors(far[:1]).ids.tolist()) == (["yew"], [["old"]])
+    with pytest.raises(kdstore.InvalidInputError, match="from_store"):
+        clone(model).partial_fit(far, ["fir", "yew"], ids=[1, 2])
+
+
+def test_a_sample_with_a_string_id_is_never_its_own_neighbour(new_store):
+    db = new_store(dim=1, id_type="str")
+    db.insert(np.zeros((4, 1)), ["d", "c", "b", ""], labels=1)
+    model = KNeighborsClassifier.from_store(db, n_neighbors=2)
+    assert model.kneighbors().ids.tolist() == [["d", "c"], ["d", "c"], ["d", "b"], ["c", "b"]]
