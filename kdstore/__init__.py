@@ -16,6 +16,7 @@ from kdstore.results import Batch, Cells, Fault, Groups, Neighbors, Progress
 from kdstore.store.opening import open, restore, salvage
 from kdstore.store.store import Store
 from kdstore.store.views import Snapshot, Transaction
+from kdstore.store.writer import Writer
 
 __all__ = [
     "Batch",
@@ -36,6 +37,7 @@ __all__ = [
     "Store",
     "StoreNotFoundError",
     "Transaction",
+    "Writer",
     "open",
     "restore",
     "salvage",

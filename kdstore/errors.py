@@ -38,3 +38,7 @@ class CorruptStoreError(Error):
 
 class StorageError(Error, OSError):
     """The file system refused an operation, or the format is one that this release cannot read."""
+
+
+# A write that raises one of these has changed nothing.
+REFUSALS = InvalidInputError, DuplicateIdError, MissingIdError

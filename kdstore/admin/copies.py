@@ -94,15 +94,13 @@ def _replace(source: Reader, directory: Directory, memory: int, timeout: float |
             directory.current_path()  # refuses a directory that holds something else
 
     def replace() -> None:
-        next_id, ours, theirs = 0, source.layout, source.layout
+        header, theirs = None, source.layout
         with suppress(CorruptStoreError):
             if directory.has_store():
                 header = directory.environment_for_writer().latest().header
-                # Ids that were handed out after the backup must not be handed out again.
-                next_id, ours = header.next_id, header.layout
-        if not ours.differs_only_in_fields(theirs):
-            raise InvalidInputError(f"the backup has {_settings(theirs)}, but the store has {_settings(ours)}")
-        rewrite.copy(source, directory, memory, progress, next_id)
+        if header is not None and not header.layout.differs_only_in_fields(theirs):
+            raise InvalidInputError(f"the backup has {_settings(theirs)}, but the store has {_settings(header.layout)}")
+        rewrite.copy(source, directory, memory, progress, header)
 
     directory.lock(timeout).run(replace)
 

@@ -10,7 +10,7 @@ from kdstore.errors import InvalidInputError
 from kdstore.inputs import arrays, sequences
 from kdstore.inputs.arguments import as_text, is_bare, show
 from kdstore.inputs.labels import MAX_LABEL_BYTES, distinct_values
-from kdstore.inputs.values import ATTOSECONDS, NO_TIME, is_missing, key_of, key_range
+from kdstore.inputs.values import ATTOSECONDS, NO_TIME, is_missing, key_of
 from kdstore.results import Array
 from kdstore.storage.fields import CATEGORY, MAX_FIELDS, TYPES, Field, FieldRow, GivenFields, Keys
 
@@ -98,7 +98,7 @@ def as_category(value: Any) -> str:
     return text
 
 
-def _refusal(field: Field, value: Any, row: int, reason: object) -> InvalidInputError:
+def refusal(field: Field, value: Any, row: int, reason: object) -> InvalidInputError:
     shown = show(value.item() if isinstance(value, (np.number, np.bool_, np.str_)) else value)
     shown = str(value) if isinstance(value, (datetime.date, np.datetime64)) else shown
     return InvalidInputError(f"field {field.name!r} in row {row} is {shown}: {reason}")
@@ -120,7 +120,7 @@ def _categories(field: Field, values: Any, first_row: int) -> tuple[list[Any], A
         try:
             return None if is_missing(value) else as_category(value)
         except ValueError as reason:
-            raise _refusal(field, value, row, reason) from None
+            raise refusal(field, value, row, reason) from None
 
     return distinct_values(values, first_row, check)
 
@@ -133,7 +133,7 @@ def _one_by_one(field: Field, values: Any, first_row: int) -> Keys:
         try:
             keys.append(key_of(field, value) if is_present else 0)
         except ValueError as reason:
-            raise _refusal(field, value, row, reason) from None
+            raise refusal(field, value, row, reason) from None
     return Keys(np.array(keys, field.key_dtype), None if all(present) else np.array(present))
 
 
@@ -179,7 +179,7 @@ def _convert_times(field: Field, times: Array) -> tuple[Array, Array | None]:
     given, wanted = steps * ATTOSECONDS[unit], ATTOSECONDS[np.datetime_data(field.dtype)[0]]
     if given == wanted:
         return ticks, None
-    common, greatest = np.gcd(given, wanted, dtype=object), key_range(field)[1]
+    common, greatest = np.gcd(given, wanted, dtype=object), field.greatest
     factor, divisor = min(given // common, greatest), min(wanted // common, greatest)
     whole, rest = np.divmod(ticks, divisor)
     return whole * factor, (rest == 0) & (abs(whole) <= greatest // factor) | (ticks == NO_TIME)

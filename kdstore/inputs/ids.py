@@ -73,7 +73,7 @@ def as_id_for_each(values: Any, layout: Layout, count: int) -> GivenIds:
 
 def _as_strings(values: Any, first_row: int, may_be_padded: bool) -> tuple[Rows, tuple[int, ...]]:
     if isinstance(values, str):
-        return _encode([values], first_row, may_be_padded), ()
+        return encode_strings([values], first_row, may_be_padded), ()
     if type(values) not in arrays.PLAIN_TYPES:
         values = _as_id_container(values)
     if (column := sequences.as_arrow(values)) is not None:
@@ -81,12 +81,13 @@ def _as_strings(values: Any, first_row: int, may_be_padded: bool) -> tuple[Rows,
             return strings, (len(strings),)
         values = column.to_pylist()
     if isinstance(values, (list, tuple)) and (not values or isinstance(values[0], str)):
-        return _encode(items := list(values), first_row, may_be_padded), (len(items),)
+        return encode_strings(items := list(values), first_row, may_be_padded), (len(items),)
     array = as_array(values, "ids", "O")
-    return _encode(array.ravel().tolist(), first_row, may_be_padded), array.shape
+    return encode_strings(array.ravel().tolist(), first_row, may_be_padded), array.shape
 
 
-def _encode(items: list[Any], first_row: int, may_be_padded: bool) -> Rows:
+def encode_strings(items: list[Any], first_row: int = 0, may_be_padded: bool = False) -> Rows:
+    """Check a flat list of string ids."""
     ids = np.zeros(len(items), np.int64)
     try:
         data = (joined := "".join(items)).encode()
@@ -101,7 +102,7 @@ def _encode(items: list[Any], first_row: int, may_be_padded: bool) -> Rows:
     for row, item in enumerate(items):
         if not is_padding[row] and as_text(item, MAX_STRING_BYTES) is None:
             raise InvalidInputError(f"id in row {first_row + row} is {show(item)}: {_RULE_FOR_STRINGS}")
-    strings = _encode(["" if is_none else item for item, is_none in zip(items, is_padding, strict=True)], 0, False)
+    strings = encode_strings(["" if is_none else item for item, is_none in zip(items, is_padding, strict=True)])
     strings.ids[is_padding] = -1
     return strings
 

@@ -12,7 +12,7 @@ from kdstore.results import Array
 from kdstore.space.base import GREATEST_COORDINATE, Space
 
 _FEW_NUMBERS = 64
-_FLOAT32, _UINT8 = np.dtype(np.float32), np.dtype(np.uint8)
+_UINT8 = np.dtype(np.uint8)
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -24,7 +24,16 @@ class Rule(Enum):
 
 def greatest_in(dtype: np.dtype[Any]) -> float:
     """Return the greatest coordinate that any space allows in this dtype."""
-    return _FLOAT32_MAX if dtype == _FLOAT32 else GREATEST_COORDINATE
+    return _FLOAT32_MAX if dtype.char == "f" else GREATEST_COORDINATE
+
+
+def are_kept(point: tuple[float, ...], space: Space, dtype: np.dtype[Any]) -> bool:
+    """Tell whether one point keeps all the rules."""
+    (lows, highs), is_byte = space.limits(greatest_in(dtype)), dtype.itemsize == 1
+    for low, value, high in zip(cycle(lows), point, cycle(highs)):
+        if not low <= value <= high or (is_byte and not (0 <= value <= 255 and value % 1 == 0)):
+            return False
+    return True
 
 
 def judge(points: Array, space: Space, dtype: np.dtype[Any]) -> list[tuple[Rule, Array]]:

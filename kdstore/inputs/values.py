@@ -24,37 +24,37 @@ _EPOCH, _MICROSECOND = datetime.datetime(1970, 1, 1), datetime.timedelta(microse
 _UTC_EPOCH = _EPOCH.replace(tzinfo=datetime.UTC)
 _FINER_DIGITS = re.compile(r"[.,]\d{6}(\d{1,12})")  # Python drops them
 _FLOATS = {size: struct.Struct(letter) for size, letter in ((2, "<e"), (4, "<f"), (8, "<d"))}
+_TICKS = {f"datetime64[{unit}]": size for unit, size in ATTOSECONDS.items()}
+_OWN_TYPES: dict[str, type[int]] = {"i": int, "b": bool}  # whose values are their own keys
 _BEYOND_ANY_KEY = 2**65
+_NEVER_MISSING = frozenset({int, str, bool, datetime.datetime})
 _TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
 _MISSING_TEXTS = ("", "na", "n/a", "nan", "nat", "null", "none")
 
 
 def is_missing(value: Any) -> bool:
     """Tell whether it is None, NaN, NaT, masked, or pandas' NA."""
-    if type(value) in (int, str, bool):
+    if type(value) in _NEVER_MISSING:
         return False
     if value is None or isinstance(value, (float, np.floating, np.datetime64, datetime.datetime, Decimal)):
         return value is None or bool(value != value)
     return type(value).__name__ in ("NAType", "MaskedConstant")
 
 
-def key_range(field: Field) -> tuple[int, int]:
-    half = 1 << 8 * field.dtype.itemsize - 1
-    return (0, 1) if field.dtype.kind == "b" else (-half + (field.dtype.kind == "M"), half - 1)
-
-
 def key_of(field: Field, value: Any) -> int:
     """Return the key that stores a value which is not missing. Only floats are rounded."""
-    kind = field.dtype.kind
+    kind = field.kind
+    if type(value) is _OWN_TYPES.get(kind) and field.least <= value <= field.greatest:
+        return int(value)
     if kind == "f":
         key, rounded = _nearest_float(field, number := _as_number(field, value))
         if math.isinf(rounded) and rounded != number:
             raise ValueError(f"it is too large for {field.type}")
         return key
-    (least, greatest), (above, below) = key_range(field), keys_around(field, value)
+    above, below = keys_around(field, value)
     if above != below and kind == "M":
         raise ValueError(f"it is finer than {field.type}: round it, or give the field a finer unit")
-    if not least <= above == below <= greatest:
+    if not field.least <= above == below <= field.greatest:
         if kind in "bM":
             raise ValueError("a bool is True or False" if kind == "b" else f"it is out of the range of {field.type}")
         limits = np.iinfo(field.dtype)
@@ -64,16 +64,16 @@ def key_of(field: Field, value: Any) -> int:
 
 def keys_around(field: Field, value: Any) -> tuple[int, int]:
     """Return the least key whose value is not below this one, and the greatest whose value is not above it."""
-    kind = field.dtype.kind
+    kind = field.kind
     if kind == "M":
-        below, rest = divmod(_attoseconds(value), ATTOSECONDS[field.type[len("datetime64[") : -1]])
+        below, rest = divmod(_attoseconds(value), _TICKS[field.type])
         return below + (rest > 0), below
     number = _as_number(field, value)
     if kind == "f":
         key, rounded = _nearest_float(field, number)
         first, last = (-1, 0) if rounded == 0 else (key, key)  # -0.0 and 0.0
         return (first, last) if rounded == number else (last + 1, last) if rounded < number else (first, first - 1)
-    number, offset = max(-_BEYOND_ANY_KEY, min(number, _BEYOND_ANY_KEY)), key_range(field)[0] * (kind == "u")
+    number, offset = max(-_BEYOND_ANY_KEY, min(number, _BEYOND_ANY_KEY)), field.least * (kind == "u")
     return math.ceil(number) + offset, math.floor(number) + offset
 
 
@@ -83,24 +83,24 @@ def from_text(field: Field, text: str) -> Any:
         return text or None
     if (word := text.strip().lower()) in _MISSING_TEXTS:
         return None
-    if field.dtype.kind == "M":
+    if field.kind == "M":
         return text.strip()
     try:
-        if field.dtype.kind == "b":
+        if field.kind == "b":
             return _TRUTHS[word]
-        return float(word) if field.dtype.kind == "f" else Decimal(word)
+        return float(word) if field.kind == "f" else Decimal(word)
     except (KeyError, ValueError, ArithmeticError):
-        raise ValueError("it is not true or false" if field.dtype.kind == "b" else "it is not a number") from None
+        raise ValueError("it is not true or false" if field.kind == "b" else "it is not a number") from None
 
 
 def _as_number(field: Field, value: Any) -> Any:
     if type(value) is int or type(value) is float:
         return value
     number = value.item() if isinstance(value, (np.number, np.bool_)) and value.dtype.kind != "m" else value
-    if field.dtype.kind == "b" and not isinstance(number, Real):
+    if field.kind == "b" and not isinstance(number, Real):
         raise ValueError("a bool is True or False")
     is_real = isinstance(number, (Real, Decimal)) and not isinstance(number, np.timedelta64)
-    if not is_real or (isinstance(number, bool) and field.dtype.kind != "b"):
+    if not is_real or (isinstance(number, bool) and field.kind != "b"):
         raise ValueError(f"the field is {field.type}, and that is not a number")
     return number
 

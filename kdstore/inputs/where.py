@@ -11,7 +11,7 @@ from kdstore.errors import InvalidInputError
 from kdstore.inputs import arrays, sequences
 from kdstore.inputs.arguments import show
 from kdstore.inputs.fields import place_of
-from kdstore.inputs.values import is_missing, key_range, keys_around
+from kdstore.inputs.values import is_missing, keys_around
 from kdstore.results import Label
 from kdstore.storage.fields import CATEGORY, Field, FieldRow
 
@@ -73,7 +73,7 @@ def _as_term(term: Any, row: FieldRow, category_of: Callable[[int], Categories])
         if (value is None) != (op in ("is", "is not")):
             raise ValueError("None goes only with 'is' and 'is not', and they go only with None")
         if value is None:
-            return Term(place, None if op == "is" else [key_range(field)])
+            return Term(place, None if op == "is" else [(field.least, field.greatest)])
         if field.type == CATEGORY:
             return Term(place, _ranges(field, op, value, category_of(place)))
         return Term(place, (_known_ranges if type(value) in (int, float, bool) else _ranges)(field, op, value, None))
@@ -82,7 +82,7 @@ def _as_term(term: Any, row: FieldRow, category_of: Callable[[int], Categories])
 
 
 def _ranges(field: Field, op: str, value: Any, categories: Categories | None) -> Ranges:
-    least, greatest = key_range(field)
+    least, greatest = field.least, field.greatest
     values = [each for each in (_as_list(value) if op.endswith("in") else [value]) if not is_missing(each)]
     if categories is not None:
         if not all(isinstance(each, str) for each in values):

@@ -102,7 +102,7 @@ class Draft(Writer):
         if not (self._held or self._dropped):
             return
         puts = Puts(self.header.layout)
-        for key, content in {**self.documents, keys.HEADER: self.header.pack()}.items():
+        for key, content in {**self.documents, keys.HEADER: self.header.pack_for_commit()}.items():
             puts.add_document(key, content)
         if self.overlay.size:
             puts.add_overlay(self.overlay)

@@ -77,6 +77,12 @@ def locate_ids(
 
 
 @kernel
+def holds_id(pager: Pager, record_id: int) -> bool:
+    before, after = find_row(pager.layout, fetch_block(pager, pager.tables[0], record_id)[0], record_id)
+    return after > before
+
+
+@kernel
 def locate_blocks(
     pager: Pager,
     table: TableView,

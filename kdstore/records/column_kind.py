@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
+import numpy as np
+
 from kdstore.pages.reader import Reader
 from kdstore.records.dictionary import Recover
 from kdstore.results import Array
@@ -16,9 +18,9 @@ class ColumnKind(ABC):
     def encode(self, target: Reader, checked: Array, extra: Any) -> Array | None:
         """Return the values to store, given the results of the kind's check in `inputs`."""
 
-    def keep(self, target: Reader, new: Array, old: Array, extra: Any) -> Array:
-        """Return what changed records hold, given what `encode` made of the change, and what they held."""
-        return new
+    def kept_bits(self, target: Reader, extra: Any) -> Array:
+        """Return the bytes of a value in which those bits are set that a change leaves as they are."""
+        return np.zeros(1, np.uint8)
 
     @abstractmethod
     def carry(self, source: Reader, values: Array, target: Reader) -> Array | None:

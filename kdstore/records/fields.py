@@ -20,16 +20,16 @@ class Fields(ColumnKind):
         for place in extra.places if row is not extra.row else ():
             if extra.row.fields[place] not in row.fields:
                 raise InvalidInputError(f"the field {extra.row.fields[place].name!r} was altered during this call")
-        rows = rearranged(checked, extra.row, row)
+        # A write whose commit failed is encoded again.
+        rows = rearranged(checked.copy() if extra.categories else checked, extra.row, row)
         for place, distinct in extra.categories.items():
             place = row.places[extra.row.fields[place].name]
             _recode(row, rows, place, category_of(target, place).add(distinct).take)
         return rows if row.fields else None
 
-    def keep(self, target: Reader, new: Array, old: Array, extra: GivenFields) -> Array:
+    def kept_bits(self, target: Reader, extra: GivenFields) -> Array:
         row = target.layout.field_row
-        left_out = ~row.mask_of([row.places[extra.row.fields[place].name] for place in extra.places])
-        return (row.bytes_of(new) | row.bytes_of(old) & left_out).view(row.dtype).ravel()
+        return ~row.mask_of([row.places[extra.row.fields[place].name] for place in extra.places])
 
     def carry(self, source: Reader, values: Array, target: Reader) -> Array | None:
         old, row = source.layout.field_row, target.layout.field_row

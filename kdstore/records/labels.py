@@ -14,12 +14,7 @@ from kdstore.storage.header import Header
 
 class Labels(ColumnKind):
     def encode(self, target: Reader, checked: Array, extra: tuple[list[Label], int]) -> Array | None:
-        distinct, first_row = extra
-        if not (distinct and len(checked)):
-            return None
-        dictionary = Dictionary(target)
-        _require_type(dictionary, distinct[:1], first_row)
-        return dictionary.add(distinct).take(checked)
+        return codes_for(target, *extra).take(checked) if extra[0] and len(checked) else None
 
     def carry(self, source: Reader, values: Array, target: Reader) -> Array | None:
         return Dictionary(target).carry(values, Dictionary(source).decode) if values.any() else None
@@ -30,6 +25,13 @@ class Labels(ColumnKind):
 
     def find_problem(self, header: Header, values: Array) -> str | None:
         return "is not in the dictionary" if values.min() < 0 or values.max() > header.labels else None
+
+
+def codes_for(target: Reader, distinct: Sequence[Label], first_row: int) -> Array:
+    """Return the codes for None and for labels of one type, adding those that are new. The first is in that row."""
+    dictionary = Dictionary(target)
+    _require_type(dictionary, distinct[:1], first_row)
+    return dictionary.add(distinct)
 
 
 def find_codes(reader: Reader, labels: Sequence[Label]) -> list[int]:

@@ -11,6 +11,7 @@ from kdstore.pages.writer import Writer
 from kdstore.records.blocks import (
     BlockSlice,
     cut_into_blocks,
+    holds_id,
     locate_blocks,
     locate_ids,
     merge_blocks,
@@ -27,6 +28,11 @@ _MANY_IDS, _RECORDS_AN_ID, _MOST_WHOLE_BYTES = 2**14, 6, 256 << 20
 def contains(reader: Reader, ids: Ints, table: Table = RECORD_TABLE) -> Array:
     places, _, _ = locate(reader, table, ids)
     return _are_found(places)
+
+
+def has_id(reader: Reader, record_id: int) -> bool:
+    """Like `contains`, for one id, in a fraction of the time."""
+    return holds_id(reader.pager, record_id)
 
 
 def count_blocks(reader: Reader, sorted_ids: Ints) -> int:

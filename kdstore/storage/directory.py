@@ -27,7 +27,7 @@ from kdstore.storage.files import (
 )
 from kdstore.storage.header import Header
 from kdstore.storage.layout import Layout
-from kdstore.storage.lock import WriteLock, is_held_by_this_thread, replaced
+from kdstore.storage.lock import WriteLock, is_held_by_this_thread, replaced, waits_at
 from kdstore.storage.mapping import read_start
 from kdstore.storage.readers import Pin, Slots
 
@@ -45,6 +45,7 @@ class Directory:
         self.environment: Environment | None = None
         self.trusted_until = 0.0
         self._is_synced = False
+        self.waits = waits_at(path)
 
     def has_store(self) -> bool:
         return os.path.exists(os.path.join(self.path, POINTER_FILE))
@@ -63,7 +64,7 @@ class Directory:
 
     def create(self, layout: Layout, timeout: float | None) -> None:
         """Create an empty store, unless another process does so first."""
-        header = keys.encode(keys.HEADER), documents.seal(keys.HEADER, Header(layout).pack())
+        header = keys.encode(keys.HEADER), documents.seal(keys.HEADER, Header(layout).pack_for_commit())
         with translated(self.path):
             os.makedirs(self.path, exist_ok=True)
             sync_parents(self.path)
@@ -145,7 +146,7 @@ class Directory:
         environment = self.environment
         if environment is not None and not environment.handle.writable:
             raise ReadOnlyError(f"this user cannot write to {self.path}")
-        return WriteLock(self.path, timeout)
+        return WriteLock(self.path, timeout, self.waits)
 
     def environment_for_writer(self) -> Environment:
         """Return the current generation, with whatever a killed writer left behind cleared away."""

@@ -124,6 +124,10 @@ class Environment:
         with forking.postponed(), translated(self.path):
             return with_cleanup(commit, announce)
 
+    def is_unchanged_since(self, commit: Commit) -> bool:
+        """Tell whether no later commit shows in the file, not even one whose sync failed."""
+        return self.handle.is_open and self.is_intact() and self._newest_id() == commit.txn_id
+
     def matches(self, data_path: bytes) -> bool:
         """Tell whether the file at that path begins as this one does. A commit at that moment also gives False."""
         size = self.handle.page_size + survey.META_BYTES

@@ -26,18 +26,30 @@ TYPES = (*NUMBER_TYPES, *TIME_TYPES, CATEGORY)
 _STRIP_BYTES = 1 << 18  # of field rows stay in the cache while each field is copied
 
 
+def derived() -> Any:
+    """Mark an attribute of a dataclass that follows from the others."""
+    return field(init=False, repr=False, compare=False)
+
+
 @dataclass(frozen=True)
 class Field:
     name: str
     type: str  # one of TYPES
-    dtype: np.dtype[Any] = field(init=False, repr=False, compare=False)  # a category's values are codes
-    key_dtype: np.dtype[Any] = field(init=False, repr=False, compare=False)
+    dtype: np.dtype[Any] = derived()  # noqa: RUF009  A category's values are codes.
+    kind: str = derived()  # the dtype's
+    key_dtype: np.dtype[Any] = derived()  # noqa: RUF009
+    # The range of its keys.
+    least: int = derived()
+    greatest: int = derived()
 
     def __post_init__(self) -> None:
         if self.type not in TYPES:
             raise ValueError(f"{self.type} is no type of field")
-        object.__setattr__(self, "dtype", np.dtype("int32" if self.type == CATEGORY else self.type))
-        object.__setattr__(self, "key_dtype", np.dtype(f"i{self.dtype.itemsize}"))
+        dtype = np.dtype("int32" if self.type == CATEGORY else self.type)
+        half = 1 << 8 * dtype.itemsize - 1
+        least, greatest = (0, 1) if dtype.kind == "b" else (-half + (dtype.kind == "M"), half - 1)  # less NaT
+        key_dtype = np.dtype(f"i{dtype.itemsize}")
+        vars(self).update(dtype=dtype, kind=dtype.kind, key_dtype=key_dtype, least=least, greatest=greatest)
 
     def to_keys(self, values: Array) -> Array:
         return self._reordered(values.view(self.key_dtype))
@@ -75,6 +87,11 @@ class FieldRow:
         *self.offsets, self.bits_at = np.cumsum([0, *(each.dtype.itemsize for each in fields)]).tolist()
         self.size = self.bits_at + -(-len(fields) // 8)
         self.dtype = np.dtype((np.void, self.size))
+        # With a row as one number: how far each key is shifted, a mask of it, and its bit of presence.
+        self.in_number = [
+            (8 * at, (1 << 8 * each.dtype.itemsize) - 1 << 8 * at, 1 << 8 * self.bits_at + place)
+            for place, (each, at) in enumerate(zip(fields, self.offsets, strict=True))
+        ]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return field_row, (self.fields,)
@@ -115,12 +132,8 @@ class FieldRow:
 
     def mask_of(self, places: list[int]) -> Array:
         """Return the bytes of a row in which just those fields have all their bits set."""
-        mask = bytearray(self.size)
-        for place in places:
-            size = self.fields[place].dtype.itemsize
-            mask[self.offsets[place] : self.offsets[place] + size] = b"\xff" * size
-            mask[self.bits_at + place // 8] |= 1 << place % 8
-        return np.frombuffer(mask, np.uint8)
+        mask = sum(self.in_number[place][1] | self.in_number[place][2] for place in set(places))
+        return np.frombuffer(mask.to_bytes(self.size, "little"), np.uint8)
 
     def _strips(self, count: int) -> Iterator[slice]:
         step = _STRIP_BYTES // max(1, self.size)

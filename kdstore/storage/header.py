@@ -1,5 +1,6 @@
 """The header: the format, the settings, and the counters that each commit updates."""
 
+import time
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -35,6 +36,8 @@ class Header:
     has_payloads: bool = False
     leaf_pages: int = 0
     branch_pages: int = 0
+    commit: int = 0  # rises with every commit, from one generation to the next too
+    committed_at: float | None = None  # in seconds since 1970; release 0.1 did not note it
     blocks: list[int] = field(default_factory=lambda: [0] * len(keys.TABLES))  # in each table
     dictionaries: list[int] = field(default_factory=list)  # the length of each
 
@@ -57,11 +60,16 @@ class Header:
     def copy(self) -> "Header":
         return Header(**{**vars(self), "blocks": self.blocks.copy(), "dictionaries": self.dictionaries.copy()})
 
+    def pack_for_commit(self) -> bytes:
+        self.commit, self.committed_at = self.commit + 1, time.time()
+        return self.pack()
+
     def pack(self) -> bytes:
         layout, own, features = self.layout, vars(self), list[str]()
         settings = [layout.dim, layout.dtype.type.__name__, layout.metric, layout.page_entries]  # `name` is slow
         stored = {"format": FORMAT, "features": features, "layout": settings, **{name: own[name] for name in _COUNTERS}}
         stored["labels"], stored["record_pages"] = self.labels, self.record_pages
+        stored["commit"], stored["committed_at"] = self.commit, self.committed_at
         if layout.fields:
             features.append("fields")
             stored["fields"] = [(each.name, each.type) for each in layout.fields]
@@ -81,6 +89,8 @@ class Header:
             header = Header(
                 _layout(*stored["layout"], stored.get("fields", ()), id_type),
                 **{name: stored[name] for name in _COUNTERS},
+                commit=int(stored.get("commit", 0)),
+                committed_at=stored.get("committed_at"),
                 blocks=[stored["record_pages"], *stored.get("string_pages", (0, 0))],
                 dictionaries=[stored["labels"], *stored.get("categories", ())],
             )

@@ -5,7 +5,7 @@ is only the *core* of a tree page. Its *tail* follows, and is read only by those
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kdstore.space import Space, space_of
-from kdstore.storage.fields import Field, FieldRow, field_row
+from kdstore.storage.fields import Field, FieldRow, derived, field_row
 
 OS_PAGE = 4096
 LMDB_HEADER = 16
@@ -59,10 +59,6 @@ def bytes_of(columns: Iterable[Column]) -> int:
     return sum(column.dtype.itemsize for column in columns)
 
 
-def _derived() -> Any:
-    return field(init=False, repr=False, compare=False)
-
-
 @dataclass(frozen=True)
 class Layout:
     dim: int
@@ -74,20 +70,20 @@ class Layout:
     id_type: str = "int"
 
     # The rest follow from those.
-    space: Space = _derived()  # noqa: RUF009
-    has_string_ids: bool = _derived()
-    field_row: FieldRow = _derived()  # noqa: RUF009
-    field_column: Column = _derived()  # noqa: RUF009
-    schema: tuple[Column, ...] = _derived()
+    space: Space = derived()  # noqa: RUF009
+    has_string_ids: bool = derived()
+    field_row: FieldRow = derived()  # noqa: RUF009
+    field_column: Column = derived()  # noqa: RUF009
+    schema: tuple[Column, ...] = derived()
     # The coordinates that the tree keeps for a point: its own, and then those that its space embeds.
-    tree_dim: int = _derived()
-    tree_dtype: np.dtype[Any] = _derived()  # noqa: RUF009
-    tree_point_bytes: int = _derived()
-    point_bytes: int = _derived()
-    corner: int = _derived()  # the numbers in a corner of a subtree's box: the coordinates, and room for a field row
-    page_bytes: int = _derived()
-    core_bytes: int = _derived()
-    fanout: int = _derived()
+    tree_dim: int = derived()
+    tree_dtype: np.dtype[Any] = derived()  # noqa: RUF009
+    tree_point_bytes: int = derived()
+    point_bytes: int = derived()
+    corner: int = derived()  # the numbers in a corner of a subtree's box: the coordinates, and room for a field row
+    page_bytes: int = derived()
+    core_bytes: int = derived()
+    fanout: int = derived()
 
     def __post_init__(self) -> None:
         derive = partial(object.__setattr__, self)

@@ -9,6 +9,7 @@ import time
 import weakref
 from collections.abc import Callable
 
+from kdstore import forking
 from kdstore.errors import BusyError, StorageError, StoreNotFoundError
 from kdstore.interrupts import Result, with_cleanup
 from kdstore.storage.descriptor import Descriptor, identity_of
@@ -19,9 +20,18 @@ from kdstore.storage.files import WRITE_LOCK_FILE
 _holders: "dict[tuple[int, int], weakref.ref[WriteLock]]" = {}
 
 
+class Waits:
+    """How long this process has waited for a store's lock, in seconds."""
+
+    total = longest = 0.0
+
+
+_waits: "weakref.WeakValueDictionary[str, Waits]" = weakref.WeakValueDictionary()
+
+
 class WriteLock:
-    def __init__(self, directory: str, timeout: float | None) -> None:
-        self._path, self._timeout = directory, timeout
+    def __init__(self, directory: str, timeout: float | None, waits: Waits | None = None) -> None:
+        self._path, self._timeout, self._waits = directory, timeout, waits or Waits()
         self._directory, self._queue = Descriptor(), Descriptor()
         self._thread: int | None = None
 
@@ -36,12 +46,18 @@ class WriteLock:
 
     def acquire(self) -> None:
         """Wait for the lock. Call `release` afterwards, even if this raises."""
-        deadline = None if self._timeout is None else time.monotonic() + self._timeout
-        with translated(self._path):
-            # The store may be replaced during the wait, and then the new one has a lock of its own.
-            while not self._acquire(deadline):
-                self.release()
-                self._directory, self._queue = Descriptor(), Descriptor()
+        began = time.monotonic()
+        deadline = None if self._timeout is None else began + self._timeout
+        try:
+            with translated(self._path):
+                # The store may be replaced during the wait, and then the new one has a lock of its own.
+                while not self._acquire(deadline):
+                    self.release()
+                    self._directory, self._queue = Descriptor(), Descriptor()
+        finally:
+            waits, seconds = self._waits, time.monotonic() - began
+            waits.total += seconds
+            waits.longest = max(waits.longest, seconds)
 
     def release(self) -> None:
         if self._thread is not None and self._directory.fd >= 0:
@@ -76,6 +92,11 @@ class WriteLock:
         return self._directory.is_at(self._path)
 
 
+def waits_at(directory: str) -> Waits:
+    """Return the waits that all handles with this path share. They last while any is open."""
+    return _waits.setdefault(directory, Waits())
+
+
 def is_held_by_this_thread(directory: str) -> bool:
     """Tell whether this thread holds the lock of the store that is at that path now."""
     try:
@@ -91,3 +112,11 @@ def replaced(path: str) -> StorageError:
 def _is_held_here(identity: tuple[int, int]) -> bool:
     holder = reference() if (reference := _holders.get(identity)) else None
     return holder is not None and holder._thread == threading.get_ident() and holder._directory.fd >= 0
+
+
+def _forget_waits() -> None:
+    for waits in _waits.values():
+        waits.total = waits.longest = 0.0
+
+
+forking.in_every_child(_forget_waits)

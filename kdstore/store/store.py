@@ -1,7 +1,9 @@
 """The handle that `kdstore.open` returns."""
 
 import os
+import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -17,9 +19,11 @@ from kdstore.storage.directory import Directory
 from kdstore.storage.header import Header
 from kdstore.storage.layout import Layout
 from kdstore.storage.readers import Pin
+from kdstore.store.commits import queue_for
 from kdstore.store.settings import Options, as_path
 from kdstore.store.turn import Turn
 from kdstore.store.views import Snapshot, Transaction, TransactionBlock
+from kdstore.store.writer import Writer
 from kdstore.store.writes import ListIds, MakeTest, Writes
 
 if TYPE_CHECKING:
@@ -28,7 +32,7 @@ if TYPE_CHECKING:
 
 
 class Store(Writes):
-    """Each call sees the newest commit of any process, and each write is one durable transaction.
+    """Each call sees the newest commit of any process, and each write is atomic and durable.
 
     Threads may share a store, it survives `fork`, and it pickles as its path and options.
     """
@@ -39,6 +43,8 @@ class Store(Writes):
         self._directory: Directory | None = Directory(path)
         self._pool = Pool()
         self._layout = self._header().layout
+        self._queue = queue_for(path, options)
+        self._writers: list[weakref.ref[Writer]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Store, (self.path, self._options)
@@ -49,13 +55,24 @@ class Store(Writes):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            with ExitStack() as closing:
+                for writer in filter(None, [reference() for reference in self._writers.copy()]):
+                    closing.callback(writer.__exit__, kind, error, traceback)
+        finally:
+            self._directory = None
+            self._pool.close()
 
     def close(self) -> None:
-        """Calls, snapshots and iterators that are under way run to their end."""
-        self._directory = None
-        self._pool.close()
+        """Close the store's writers, which waits for them. Calls, snapshots and iterators run to their end."""
+        self.__exit__(None, None, None)
+
+    def writer(self) -> Writer:
+        """Return a handle whose writes return at once, each with a future. Use it in a `with` block."""
+        writer = Writer(self, self.path, self._queue, self._turns())
+        self._writers.append(weakref.ref(writer, self._writers.remove))
+        return writer
 
     def snapshot(self) -> Snapshot:
         """Return a handle with the same reads, all on the state that is committed now. Use it in a `with` block."""
@@ -159,17 +176,17 @@ class Store(Writes):
         finally:
             pin.clear()
 
-    def _new_turn(self) -> Turn:
+    def _turns(self) -> Callable[[], Turn]:
+        """Return a function that makes turns, even after this handle is closed."""
         self._require_writable()
-        return Turn(self._open_directory(), self._layout, self._pool, self._options)
+        return partial(Turn, self._open_directory(), self._layout, self._pool, self._options)
 
-    def _edit(self, change: "Callable[[Editor], Result]") -> Result:
-        def change_and_commit(editor: "Editor") -> Result:
-            result = change(editor)
-            editor.commit()
-            return result
+    def _new_turn(self) -> Turn:
+        return self._turns()()
 
-        return self._new_turn().run(change_and_commit)
+    def _edit(self, change: "Callable[[Editor], Result]", size: int = 0) -> Result:
+        result: Result = self._queue.run((change, size), self._turns())
+        return result
 
     def _newest_layout(self) -> Layout:
         if (layout := self._header().layout) is not self._layout and layout.differs_only_in_fields(self._layout):

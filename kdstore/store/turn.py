@@ -20,6 +20,7 @@ class Turn:
         self.directory, self._layout, self._pool, self._memory = directory, layout, pool, options.memory
         self._lock = directory.lock(options.timeout)
         self._editor: Editor | None = None
+        self.has_left_no_commit = False  # whether its work began, failed, and is sure to have changed nothing
 
     def run(self, work: "Callable[[Editor], Result]") -> Result:
         """Take the turn, and call `work` with an editor of the newest state."""
@@ -39,8 +40,11 @@ class Turn:
         base = editor.draft.snapshot
         try:
             result = work(editor)
-        except pages.reader.DamagedPageError as error:
-            raise CorruptStoreError(editor.reader.explain(error)) from None
+        except BaseException as error:
+            self.has_left_no_commit = editor.draft.environment.is_unchanged_since(base)
+            if isinstance(error, pages.reader.DamagedPageError):
+                raise CorruptStoreError(editor.reader.explain(error)) from None
+            raise
         if editor.draft.snapshot is not base:
             self.directory.require_current(editor.draft.environment)
         return result

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Self
 
 from kdstore import pages
-from kdstore.errors import CorruptStoreError, DuplicateIdError, InvalidInputError, MissingIdError
+from kdstore.errors import REFUSALS, CorruptStoreError, InvalidInputError
 from kdstore.interrupts import GuardedBlock, Result
 from kdstore.pages.pool import Pool
 from kdstore.storage.commit import Commit
@@ -98,14 +98,14 @@ class Transaction(Writes):
         self._require_open()  # before waiting too: in a forked child, the thread that held the lock is gone
         return self._calls
 
-    def _edit(self, change: "Callable[[Editor], Result]") -> Result:
+    def _edit(self, change: "Callable[[Editor], Result]", size: int = 0) -> Result:
         with self._lock_for_call():
             editor = self._require_open()
             editor.draft.environment.require_uncut(editor.draft.snapshot)
             self._is_sound = False
             try:
                 result = change(editor)
-            except (InvalidInputError, DuplicateIdError, MissingIdError):
+            except REFUSALS:
                 self._is_sound = True  # a refused write has changed nothing
                 raise
             except pages.reader.DamagedPageError as error:

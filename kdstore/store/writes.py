@@ -5,15 +5,13 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from kdstore import query, records
-from kdstore.errors import InvalidInputError
-from kdstore.inputs import arguments, columns
-from kdstore.inputs.columns import Given
-from kdstore.inputs.ids import as_given_ids
+from kdstore import query
+from kdstore.inputs import arguments
 from kdstore.inputs.where import require_condition
 from kdstore.pages.rows import Rows
 from kdstore.results import Array, Ints
 from kdstore.storage.layout import Layout
+from kdstore.store import changes
 from kdstore.store.reads import Reads
 
 if TYPE_CHECKING:
@@ -32,8 +30,11 @@ class Writes(Reads):
     """With one point, of shape `(dim,)`, the id, label, payload and fields are bare values. With n they are columns."""
 
     @abstractmethod
-    def _edit(self, change: "Callable[[Editor], Result]") -> Result:
-        """Make one call's change. A `with` block would not do: Ctrl-C can come between a block and its exit."""
+    def _edit(self, change: "Callable[[Editor], Result]", size: int = 0) -> Result:
+        """Make one call's change, which holds `size` bytes.
+
+        A `with` block would not do: Ctrl-C can come between a block and its exit.
+        """
 
     def _delete_found(self, list_ids: ListIds, make_test: MakeTest) -> int:
         """Delete in place, however many records that is."""
@@ -50,27 +51,19 @@ class Writes(Reads):
         self, points: Any, ids: Any = None, *, labels: Any = None, payloads: Any = None, fields: Any = None
     ) -> Any:
         """Add records, and return their ids. An id that is present or repeated refuses them all."""
-        checked = columns.with_points(self._layout_for(fields), points, ids, Given(labels, payloads, fields))
-        added = self._edit(lambda editor: editor.insert(checked))
-        added = added if checked.strings is None else records.string_ids.as_objects(checked.strings)
-        return added.item(0) if checked.is_single else added
+        return self._edit(*changes.insert(self, points, ids, labels, payloads, fields))
 
     def upsert(self, points: Any, ids: Any, *, labels: Any = None, payloads: Any = None, fields: Any = None) -> None:
         """Add or move records. An omitted column or field is kept, and a None inside a column clears that value."""
-        if ids is None:
-            raise InvalidInputError("upsert needs ids; insert assigns them")
-        checked = columns.with_points(self._layout_for(fields), points, ids, Given(labels, payloads, fields))
-        self._edit(lambda editor: editor.upsert(checked))
+        self._edit(*changes.upsert(self, points, ids, labels, payloads, fields))
 
     def update(self, ids: Any, *, labels: Any = None, payloads: Any = None, fields: Any = None) -> None:
         """Change the labels, payloads or fields of records that exist, as `upsert` does."""
-        checked = columns.without_points(self._layout_for(fields), ids, Given(labels, payloads, fields))
-        self._edit(lambda editor: editor.upsert(checked))
+        self._edit(*changes.update(self, ids, labels, payloads, fields))
 
     def delete(self, ids: Any) -> int:
         """Remove records, and return how many of them existed."""
-        doomed = as_given_ids(ids, self._layout)[0]
-        return self._edit(lambda editor: editor.delete(doomed))
+        return int(self._edit(*changes.delete(self, ids)))
 
     def delete_box(self, lo: Any, hi: Any, *, where: Any = None) -> int:
         """Remove all records in a box, or in any of several, and return how many. `where` spares those that fail it."""
@@ -92,9 +85,6 @@ class Writes(Reads):
             lambda reader, most: regions.sorted_ids_in(_scope_of(reader, where), regions.everywhere(), most),
             lambda reader: query.where.test_for(reader, where),
         )
-
-    def _layout_for(self, fields: Any) -> Layout:
-        return self._layout if fields is None else self._newest_layout()
 
     @abstractmethod
     def _newest_layout(self) -> Layout: ...

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from kdstore import budget
 from kdstore.errors import InvalidInputError
 from kdstore.inputs import fields
@@ -66,7 +68,7 @@ def _with_values(source: Reader, target: Reader, rows: Rows, added: tuple[Field,
     checked, extra = fields.check_fields(target.layout.field_row, given, len(rows), 0, False)
     new = kind.encode(target, checked, extra)
     assert new is not None
-    rows.columns[column] = kind.keep(target, new, rows.column(column), extra)
+    rows.columns[column] = (new.view(np.uint8) | rows.column(column).view(np.uint8)).view(column.dtype)
     return rows
 
 

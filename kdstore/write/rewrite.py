@@ -50,7 +50,7 @@ def rewrite(
     layout: Layout | None = None,
 ) -> int:
     """Replace the store, atomically, and return its new count. The caller holds its write lock."""
-    header = Header(layout or old.layout, next_id=old.next_id, next_payload=old.next_payload)
+    header = Header(layout or old.layout, next_id=old.next_id, next_payload=old.next_payload, commit=old.commit)
 
     def write(stream: Stream) -> int:
         with (
@@ -63,7 +63,7 @@ def rewrite(
                 _write_strings(reader, stream, strings, directory.path)
             _write_tree(reader, stream, count, only_chunk, progress)
             dictionary.save_all(reader)
-        stream.put_document(keys.HEADER, header.pack())
+        stream.put_document(keys.HEADER, header.pack_for_commit())
         stream.flush()
         return count
 
@@ -74,10 +74,14 @@ def rewrite(
     return directory.new_generation(header.layout, fill, model)
 
 
-def copy(source: Reader, directory: Directory, memory: int, progress: OnProgress, least_next_id: int = 0) -> None:
+def copy(
+    source: Reader, directory: Directory, memory: int, progress: OnProgress, replaced: Header | None = None
+) -> None:
     """Make the source's state that of the store in `directory`, which may be its own."""
     old = source.header.copy()
-    old.next_id = max(old.next_id, least_next_id)
+    if replaced is not None:
+        # Ids and numbers of commits that were given out after a backup must not be given out again.
+        old.next_id, old.commit = max(old.next_id, replaced.next_id), max(old.commit, replaced.commit)
     model = None if directory.has_store() else source.environment.path
     rewrite(directory, old, memory, partial(carried_over, source), old.count, progress, model)
 

@@ -1,0 +1,123 @@
+"""The outcome of a write that waits for its commit.
+
+A plain `Future` takes longer to make and to finish than a small write does. These share one lock, and those of one
+commit share a gate to wait at. That takes the base class's private attributes, which only this file knows.
+"""
+
+import _thread
+import concurrent.futures
+import threading
+from collections.abc import Callable, Generator, Iterable
+from typing import TYPE_CHECKING, Any
+
+from kdstore import forking
+from kdstore.lazy import computed_once, import_module
+
+if TYPE_CHECKING:
+    from kdstore.store.changes import Change
+
+_RUNNING, _FINISHED = "RUNNING", "FINISHED"
+
+
+class Gate:
+    """Holds threads until it is opened. Unlike an `Event`, Ctrl-C cannot leave it locked."""
+
+    def __init__(self, before_waiting: Callable[[], object] = lambda: None) -> None:
+        self._lock, self._before_waiting, self.is_open = _thread.allocate_lock(), before_waiting, False
+        self._lock.acquire()
+
+    def open(self) -> None:
+        self.is_open = True
+        self._lock.release()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Return whether it opened in time."""
+        if self.is_open:
+            return True
+        if timeout is None or timeout > threading.TIMEOUT_MAX:
+            self._before_waiting()
+            with self._lock:
+                return True
+        [is_through] = map(self._lock.acquire, [True], [max(0, timeout)])  # leaves Ctrl-C no gap before the `try`
+        try:
+            return self.is_open
+        finally:
+            if is_through:
+                self._lock.release()
+
+
+class Write(concurrent.futures.Future[Any]):
+    """Is done when the write is durable, or has failed. It cannot be cancelled, and asyncio can await it."""
+
+    _condition: Any = _thread.RLock()
+    _state, _result = _RUNNING, None
+    _exception: BaseException | None = None
+    gate: Gate
+    on_failure: "Callable[[Write], object] | None" = None
+    on_seen: "Callable[[Write], object] | None" = None  # called when somebody looks at its failure
+
+    def __init__(self, change: "Change | None", on_failure: "Callable[[Write], object] | None" = None) -> None:
+        self.change, self.on_failure = change, on_failure
+
+    @computed_once
+    def _waiters(self) -> list[Any]:
+        return []
+
+    @computed_once
+    def _done_callbacks(self) -> list[Any]:
+        return []
+
+    def result(self, timeout: float | None = None) -> Any:
+        if self.exception(timeout) is None:
+            return self._result
+        try:
+            return super().result()
+        finally:
+            del self  # or the traceback would make a cycle
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if self._state != _FINISHED and not self.gate.wait(timeout):
+            raise TimeoutError("the write is still waiting for its commit")
+        if self.on_seen is not None:
+            self.on_seen(self)
+        return self._exception
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return import_module("asyncio").wrap_future(self).__await__()  # type: ignore[no-any-return]
+
+    @property
+    def failure(self) -> BaseException | None:
+        """Return the exception, without its counting as seen."""
+        return self._exception
+
+    def note(self, result: Any = None, failure: BaseException | None = None) -> None:
+        """Keep an outcome, which counts once `finish` is called."""
+        self._result, self._exception = result, failure
+
+    def abandon(self, failure: BaseException) -> None:
+        """Fail in a forked child, whose copy of the write nobody will make. The parent runs the callbacks."""
+        self._result, self._exception, self._state = None, failure, _FINISHED
+
+
+def finish(writes: Iterable[Write], gate: Gate) -> None:
+    """Make the writes done, wake whoever waits for them, and run their callbacks."""
+    watched = []
+    with Write._condition:
+        for write in writes:
+            if write._exception is not None and write.on_failure is not None:
+                write.on_failure(write)
+            write._state, write.change, write.on_failure = _FINISHED, None, None
+            if "_waiters" in (own := write.__dict__) or "_done_callbacks" in own:
+                watched.append(write)
+                for waiter in write._waiters:
+                    (waiter.add_result if write._exception is None else waiter.add_exception)(write)
+    gate.open()
+    for write in watched:
+        write._invoke_callbacks()  # type: ignore[attr-defined]
+
+
+def _renew_lock() -> None:
+    Write._condition = _thread.RLock()
+
+
+forking.in_every_child(_renew_lock)
