@@ -271,8 +271,8 @@ def test_a_refused_alter_changes_nothing(new_store):
 
 def test_a_write_that_meets_an_alter_keeps_its_fields_or_is_refused(new_store, monkeypatch):
     db = new_store(fields={"a": "int8", "kind": "category", "b": "float64"})
-    changes, edit = [{"drop": "a"}, {"drop": "b"}], kdstore.Store._edit
-    monkeypatch.setattr(kdstore.Store, "_edit", lambda *given: db.alter(**changes.pop(0)) or edit(*given))
+    changes, edit = [{"drop": "a"}, {"drop": "b"}], kdstore.Store._write
+    monkeypatch.setattr(kdstore.Store, "_write", lambda *given: db.alter(**changes.pop(0)) or edit(*given))
     db.insert(points(2), fields={"kind": "van", "b": 2})
     assert values_of(db, [0]) == {"kind": ["van"], "b": [2]}
     with pytest.raises(InvalidInputError, match="'b' was altered during this call"):

@@ -125,11 +125,12 @@ def test_salvage_needs_either_copy_of_a_string(db, tmp_path, spoiled):
 
 def test_check_finds_a_string_that_only_one_table_has(db, tmp_path):
     db.backup(tmp_path / "sound")
-    db._edit(
-        lambda editor: table.remove(
-            editor.reader, editor.draft, Rows(np.empty((1, 0)), np.array([1])), keys.STRING_TABLE
+    with db.transaction() as tx:
+        tx._edit(
+            lambda editor: table.remove(
+                editor.reader, editor.draft, Rows(np.empty((1, 0)), np.array([1])), keys.STRING_TABLE
+            )
         )
-    )
     assert "do not give each record one and the same string" in str(db.check()[0])
     with pytest.raises(kdstore.CorruptStoreError, match="has no string id"):
         db.nearest([0], 3)

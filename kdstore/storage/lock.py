@@ -99,6 +99,8 @@ def waits_at(directory: str) -> Waits:
 
 def is_held_by_this_thread(directory: str) -> bool:
     """Tell whether this thread holds the lock of the store that is at that path now."""
+    if not any(map(_is_held_here, list(_holders))):
+        return False  # asking the system would let go of the GIL
     try:
         return _is_held_here(identity_of(os.stat(directory)))
     except (FileNotFoundError, NotADirectoryError):

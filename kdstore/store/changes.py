@@ -7,15 +7,16 @@ from kdstore import records
 from kdstore.errors import InvalidInputError
 from kdstore.inputs import columns
 from kdstore.inputs.columns import CheckedRows, Given
-from kdstore.inputs.ids import as_given_ids
+from kdstore.inputs.ids import GivenIds, as_given_ids
 from kdstore.inputs.one import NO_POINT, One, as_one, as_one_id
 from kdstore.storage.layout import Layout
 
 if TYPE_CHECKING:
     from kdstore.write.editor import Editor
 
-# What to do, which can be done again if its commit fails; and about how many bytes that holds meanwhile.
-Change = tuple[Callable[["Editor"], Any], int]
+# A function of an editor and an argument, which can be called again if its commit fails; that argument; and about how
+# many bytes it holds. Thousands wait at a time, and closures would keep the garbage collector busy.
+Change = tuple[Callable[["Editor", Any], Any], Any, int]
 
 SMALL_BYTES = 512  # Python's objects for a write of one record
 
@@ -28,32 +29,32 @@ class Handle(Protocol):
 
 def insert(handle: Handle, points: Any, ids: Any, labels: Any, payloads: Any, fields: Any) -> Change:
     if (one := as_one(handle._layout, points, ids, labels, payloads, fields)) is not None:
-        return lambda editor: editor.holding().insert(one), _size_of(one)
+        return _insert_one, one, _size_of(one)
     checked = columns.with_points(_layout_for(handle, fields), points, ids, Given(labels, payloads, fields))
-    return lambda editor: _ids_as_given(checked, editor.insert(checked)), checked.nbytes
+    return _insert, checked, checked.nbytes
 
 
 def upsert(handle: Handle, points: Any, ids: Any, labels: Any, payloads: Any, fields: Any) -> Change:
     if ids is None:
         raise InvalidInputError("upsert needs ids; insert assigns them")
     if (one := as_one(handle._layout, points, ids, labels, payloads, fields)) is not None:
-        return lambda editor: editor.holding().upsert(one), _size_of(one)
+        return _upsert_one, one, _size_of(one)
     checked = columns.with_points(_layout_for(handle, fields), points, ids, Given(labels, payloads, fields))
-    return lambda editor: editor.upsert(checked), checked.nbytes
+    return _upsert, checked, checked.nbytes
 
 
 def update(handle: Handle, ids: Any, labels: Any, payloads: Any, fields: Any) -> Change:
     if ids is not None and (one := as_one(handle._layout, NO_POINT, ids, labels, payloads, fields)) is not None:
-        return lambda editor: editor.holding().update(one), _size_of(one)
+        return _update_one, one, _size_of(one)
     checked = columns.without_points(_layout_for(handle, fields), ids, Given(labels, payloads, fields))
-    return lambda editor: editor.upsert(checked), checked.nbytes
+    return _upsert, checked, checked.nbytes
 
 
 def delete(handle: Handle, ids: Any) -> Change:
     if (record_id := as_one_id(handle._layout, ids)) is not None:
-        return lambda editor: editor.holding().delete(record_id), SMALL_BYTES
+        return _delete_one, record_id, SMALL_BYTES
     doomed = as_given_ids(ids, handle._layout)[0]
-    return lambda editor: editor.delete(doomed), SMALL_BYTES + doomed.nbytes
+    return _delete, doomed, SMALL_BYTES + doomed.nbytes
 
 
 def _size_of(one: One) -> int:
@@ -64,6 +65,31 @@ def _layout_for(handle: Handle, fields: Any) -> Layout:
     return handle._layout if fields is None else handle._newest_layout()
 
 
-def _ids_as_given(checked: CheckedRows, ids: Any) -> Any:
+def _insert(editor: "Editor", checked: CheckedRows) -> Any:
+    ids = editor.insert(checked)
     ids = ids if checked.strings is None else records.string_ids.as_objects(checked.strings)
     return ids.item(0) if checked.is_single else ids
+
+
+def _upsert(editor: "Editor", checked: CheckedRows) -> None:
+    editor.upsert(checked)
+
+
+def _delete(editor: "Editor", ids: GivenIds) -> int:
+    return editor.delete(ids)
+
+
+def _insert_one(editor: "Editor", one: One) -> Any:
+    return editor.holding().insert(one)
+
+
+def _upsert_one(editor: "Editor", one: One) -> None:
+    editor.holding().upsert(one)
+
+
+def _update_one(editor: "Editor", one: One) -> None:
+    editor.holding().update(one)
+
+
+def _delete_one(editor: "Editor", record_id: Any) -> int:
+    return editor.holding().delete(record_id)

@@ -6,7 +6,6 @@ So Ctrl-C, which only the main thread gets, never cuts short the writes of other
 
 import _thread
 import atexit
-import logging
 import os
 import threading
 import time
@@ -28,6 +27,7 @@ if TYPE_CHECKING:
     from kdstore.write.editor import Editor
 
 MOST_WAITING_BYTES = 16 << 20  # about 32,000 writes of one record
+_SECONDS_TO_RETURN = 0.005  # the callers only need the GIL in turn, unless Ctrl-C has taken one away
 _MOST_SHARED_BYTES = 1 << 20  # a larger call gains nothing by sharing, and would hold the others up
 
 _queues: "weakref.WeakValueDictionary[tuple[str, Options], CommitQueue]" = weakref.WeakValueDictionary()
@@ -42,6 +42,8 @@ class Group:
         self.writes: list[Write] = []
         self.size = 0
         self.has_timed_out = False
+        self.callers: set[object] = set()  # the blocking calls that have yet to return
+        self.returned = Gate()  # opens when the last has
 
 
 class CommitQueue:
@@ -68,8 +70,8 @@ class CommitQueue:
             with self._lock:
                 if self._lone_writer is self._waiting is self._taken is None:
                     self._lone_writer = token
-            if self._lone_writer is token or change[1] > _MOST_SHARED_BYTES or not self.may_wait():
-                return (commit_alone(new_turn(), change[0]),)
+            if self._lone_writer is token or change[2] > _MOST_SHARED_BYTES or not self.may_wait():
+                return (new_turn().run(partial(_make_one, change)),)
             return None
 
         def step_back() -> None:
@@ -79,16 +81,15 @@ class CommitQueue:
         done = with_cleanup(alone, step_back)
         return self._share(change, new_turn) if done is None else done[0]
 
-    def submit(self, write: Write, new_turn: Callable[[], Turn]) -> Group:
+    def submit(self, write: Write, size: int, new_turn: Callable[[], Turn]) -> Group:
         """Queue a write. If too many are waiting, wait for room first."""
-        assert write.change is not None
         while True:
             with self._lock:
                 if (group := self._waiting) is None:
                     group = self._waiting = Group(new_turn, Gate(self._prepare_to_wait))
                 if group.size < MOST_WAITING_BYTES or self._drainer == _thread.get_ident():
                     write.gate = group.gate
-                    group.size += write.change[1]
+                    group.size += size
                     group.writes.append(write)
                     break
                 ahead = self._taken or group
@@ -127,30 +128,36 @@ class CommitQueue:
         self._reset()
 
     def _share(self, change: Change, new_turn: Callable[[], Turn]) -> Any:
-        deadline, write = None if self._timeout is None else time.monotonic() + self._timeout, Write(change)
+        deadline = None if self._timeout is None else time.monotonic() + self._timeout
+        while True:
+            write = Write(*change[:2])
+            wait = partial(self._wait_for, write, change[2], new_turn, deadline)
+            # A group's time runs from when its first write came.
+            has_timed_out = with_cleanup(wait, partial(self._withdraw, write))
+            if not has_timed_out or deadline is None or time.monotonic() >= deadline:
+                return write.result()
 
-        def wait() -> Any:
-            nonlocal write
-            while True:
-                group = self.submit(write, new_turn)
-                if not group.gate.wait(None if deadline is None else deadline - time.monotonic()):
-                    if self._withdraw(write):
-                        raise BusyError(f"another writer held {self._path} for more than {self._timeout} s")
-                    group.gate.wait()
-                # The group's time runs from when its first write came.
-                if not group.has_timed_out or deadline is None or time.monotonic() >= deadline:
-                    return write.result()
-                write = Write(change)
-
-        return with_cleanup(wait, lambda: self._withdraw(write))
+    def _wait_for(self, write: Write, size: int, new_turn: Callable[[], Turn], deadline: float | None) -> bool:
+        """Queue a write and wait until it is done. Returns whether its group gave up waiting for the lock."""
+        group = self.submit(write, size, new_turn)
+        group.callers.add(write)
+        if not group.gate.wait(None if deadline is None else deadline - time.monotonic()):
+            if self._withdraw(write):
+                raise BusyError(f"another writer held {self._path} for more than {self._timeout} s")
+            group.gate.wait()
+        with self._lock:
+            group.callers.discard(write)
+            if not (group.callers or group.returned.is_open):
+                group.returned.open()
+        return group.has_timed_out
 
     def _withdraw(self, write: Write) -> bool:
         """Take a write out of the queue, unless its commit has begun. Returns whether it did."""
         with self._lock:
-            if (group := self._waiting) is None or write.change is None or write not in group.writes:
+            if (group := self._waiting) is None or write.done() or write not in group.writes:
                 return False
-            group.size -= write.change[1]
             group.writes.remove(write)
+            group.callers.discard(write)
         if not self._has_thread:
             self._start()  # Ctrl-C may have come first
         return True
@@ -207,10 +214,11 @@ class CommitQueue:
                 self._take()
                 group.has_timed_out = isinstance(failure, BusyError)
             _recover(group, group.writes, failure, turn is not None and turn.has_left_no_commit)
-        try:
-            finish(group.writes, group.gate)
-        except BaseException:
-            logging.getLogger("kdstore").exception("a callback of a write failed")
+        is_crowded = len(group.callers) > 1
+        finish(group.writes, group.gate)
+        if is_crowded:
+            # Callers that write again at once then join the next commit, and not the one after it.
+            group.returned.wait(_SECONDS_TO_RETURN)
 
 
 def queue_for(path: str, options: Options) -> CommitQueue:
@@ -219,20 +227,16 @@ def queue_for(path: str, options: Options) -> CommitQueue:
         return _queues.setdefault((path, options), CommitQueue(path, options.timeout))
 
 
-def commit_alone(turn: Turn, change: "Callable[[Editor], Any]") -> Any:
-    def change_and_commit(editor: "Editor") -> Any:
-        result = change(editor)
-        editor.commit()
-        return result
-
-    return turn.run(change_and_commit)
+def _make_one(change: Change, editor: "Editor") -> Any:
+    result = change[0](editor, change[1])
+    editor.commit()
+    return result
 
 
 def _make_all(editor: "Editor", writes: list[Write]) -> None:
     for write in writes:
-        assert write.change is not None
         try:
-            write.note(write.change[0](editor))
+            write.note(write.make(editor, write.argument))
         except REFUSALS as refusal:
             write.note(failure=refusal.with_traceback(None))
     editor.commit()

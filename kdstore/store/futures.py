@@ -6,15 +6,13 @@ commit share a gate to wait at. That takes the base class's private attributes, 
 
 import _thread
 import concurrent.futures
+import logging
 import threading
 from collections.abc import Callable, Generator, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from kdstore import forking
 from kdstore.lazy import computed_once, import_module
-
-if TYPE_CHECKING:
-    from kdstore.store.changes import Change
 
 _RUNNING, _FINISHED = "RUNNING", "FINISHED"
 
@@ -46,6 +44,10 @@ class Gate:
                 self._lock.release()
 
 
+class Owner(Protocol):
+    def _note_failure(self, write: "Write") -> None: ...
+
+
 class Write(concurrent.futures.Future[Any]):
     """Is done when the write is durable, or has failed. It cannot be cancelled, and asyncio can await it."""
 
@@ -53,18 +55,21 @@ class Write(concurrent.futures.Future[Any]):
     _state, _result = _RUNNING, None
     _exception: BaseException | None = None
     gate: Gate
-    on_failure: "Callable[[Write], object] | None" = None
     on_seen: "Callable[[Write], object] | None" = None  # called when somebody looks at its failure
+    _is_watched = False
 
-    def __init__(self, change: "Change | None", on_failure: "Callable[[Write], object] | None" = None) -> None:
-        self.change, self.on_failure = change, on_failure
+    def __init__(self, make: Any, argument: Any, owner: Owner | None = None) -> None:
+        """Take the first two parts of a `Change`."""
+        self.make, self.argument, self.owner = make, argument, owner
 
     @computed_once
     def _waiters(self) -> list[Any]:
+        self._is_watched = True
         return []
 
     @computed_once
     def _done_callbacks(self) -> list[Any]:
+        self._is_watched = True
         return []
 
     def result(self, timeout: float | None = None) -> Any:
@@ -104,16 +109,19 @@ def finish(writes: Iterable[Write], gate: Gate) -> None:
     watched = []
     with Write._condition:
         for write in writes:
-            if write._exception is not None and write.on_failure is not None:
-                write.on_failure(write)
-            write._state, write.change, write.on_failure = _FINISHED, None, None
-            if "_waiters" in (own := write.__dict__) or "_done_callbacks" in own:
+            if write._exception is not None and write.owner is not None:
+                write.owner._note_failure(write)
+            write._state, write.argument, write.owner = _FINISHED, None, None
+            if write._is_watched:
                 watched.append(write)
                 for waiter in write._waiters:
                     (waiter.add_result if write._exception is None else waiter.add_exception)(write)
     gate.open()
     for write in watched:
-        write._invoke_callbacks()  # type: ignore[attr-defined]
+        try:
+            write._invoke_callbacks()  # type: ignore[attr-defined]
+        except BaseException:  # the base class lets SystemExit through, which would end the thread that commits
+            logging.getLogger("kdstore").exception("a callback of a write failed")
 
 
 def _renew_lock() -> None:

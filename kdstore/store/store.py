@@ -12,13 +12,14 @@ from kdstore.admin.info import describe
 from kdstore.errors import CorruptStoreError, InvalidInputError, ReadOnlyError
 from kdstore.inputs.arguments import as_count, as_progress
 from kdstore.inputs.fields import as_declared
-from kdstore.interrupts import GuardedBlock, Result
+from kdstore.interrupts import GuardedBlock
 from kdstore.pages.pool import Pool
 from kdstore.results import Fault, OnProgress
 from kdstore.storage.directory import Directory
 from kdstore.storage.header import Header
 from kdstore.storage.layout import Layout
 from kdstore.storage.readers import Pin
+from kdstore.store.changes import Change
 from kdstore.store.commits import queue_for
 from kdstore.store.settings import Options, as_path
 from kdstore.store.turn import Turn
@@ -184,9 +185,8 @@ class Store(Writes):
     def _new_turn(self) -> Turn:
         return self._turns()()
 
-    def _edit(self, change: "Callable[[Editor], Result]", size: int = 0) -> Result:
-        result: Result = self._queue.run((change, size), self._turns())
-        return result
+    def _write(self, change: Change) -> Any:
+        return self._queue.run(change, self._turns())
 
     def _newest_layout(self) -> Layout:
         if (layout := self._header().layout) is not self._layout and layout.differs_only_in_fields(self._layout):

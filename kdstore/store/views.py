@@ -1,8 +1,9 @@
 """Handles on one state of a store: a snapshot, which reads it, and a transaction, which builds the next."""
 
+import math
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from kdstore import pages
 from kdstore.errors import REFUSALS, CorruptStoreError, InvalidInputError
@@ -14,9 +15,10 @@ from kdstore.storage.environment import Environment
 from kdstore.storage.header import Header
 from kdstore.storage.layout import Layout
 from kdstore.storage.readers import Pin
+from kdstore.store.changes import Change
 from kdstore.store.reads import Reads
 from kdstore.store.turn import Turn
-from kdstore.store.writes import Writes
+from kdstore.store.writes import ListIds, MakeTest, Writes
 
 if TYPE_CHECKING:
     from kdstore.pages.reader import Reader
@@ -98,7 +100,8 @@ class Transaction(Writes):
         self._require_open()  # before waiting too: in a forked child, the thread that held the lock is gone
         return self._calls
 
-    def _edit(self, change: "Callable[[Editor], Result]", size: int = 0) -> Result:
+    def _edit(self, change: "Callable[[Editor], Result]") -> Result:
+        """Make one call's change. A `with` block would not do: Ctrl-C can come between a block and its exit."""
         with self._lock_for_call():
             editor = self._require_open()
             editor.draft.environment.require_uncut(editor.draft.snapshot)
@@ -112,6 +115,20 @@ class Transaction(Writes):
                 raise CorruptStoreError(editor.reader.explain(error)) from None
             self._is_sound = True
             return result
+
+    def _write(self, change: Change) -> Any:
+        return self._edit(lambda editor: change[0](editor, change[1]))
+
+    def _delete_found(self, list_ids: ListIds, make_test: MakeTest) -> int:
+        """Delete in place, however many records that is."""
+
+        def delete(editor: "Editor") -> int:
+            editor.flush()
+            ids = list_ids(editor.reader, math.inf)
+            assert ids is not None
+            return editor.delete(ids)
+
+        return self._edit(delete)
 
     def _newest_layout(self) -> Layout:
         return self._layout

@@ -51,6 +51,7 @@ class Writer:
         self._store, self._queue, self._new_turn = store, queue, new_turn
         self._is_closed, self._process = False, queue.process
         self._unseen = _Unseen(path)
+        # A waiting write keeps its writer alive, so this comes after all outcomes.
         weakref.finalize(self, self._unseen.log_all)
 
     def insert(
@@ -107,15 +108,14 @@ class Writer:
         if self._process != self._queue.process:
             raise InvalidInputError("a writer does not survive fork: make a new one in the child")
         try:
-            write = Write(check(self._store, *arguments), self._note_failure)
+            make, argument, size = check(self._store, *arguments)
         except InvalidInputError as refusal:
-            write = Write(None, self._note_failure)
+            write = Write(None, None, self)
             write.note(failure=refusal.with_traceback(None))
             finish([write], Gate())
         else:
-            self._queue.submit(write, self._new_turn)
+            self._queue.submit(write := Write(make, argument, self), size, self._new_turn)
         return write
 
     def _note_failure(self, write: Write) -> None:
-        """Being bound, this keeps the writer alive while a write waits, so that the finaliser knows its outcome."""
         self._unseen.add(write)

@@ -1,9 +1,8 @@
 """The writes that a store and a transaction both offer."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from kdstore import query
 from kdstore.inputs import arguments
@@ -17,9 +16,7 @@ from kdstore.store.reads import Reads
 if TYPE_CHECKING:
     from kdstore.pages.reader import Reader
     from kdstore.query.scope import Scope
-    from kdstore.write.editor import Editor
 
-Result = TypeVar("Result")
 # Gives the sorted ids of the records to delete, or None if they are more than so many.
 ListIds = Callable[["Reader", float], Ints | None]
 # Gives a function that says which of some records are to be deleted.
@@ -30,40 +27,28 @@ class Writes(Reads):
     """With one point, of shape `(dim,)`, the id, label, payload and fields are bare values. With n they are columns."""
 
     @abstractmethod
-    def _edit(self, change: "Callable[[Editor], Result]", size: int = 0) -> Result:
-        """Make one call's change, which holds `size` bytes.
+    def _write(self, change: changes.Change) -> Any: ...
 
-        A `with` block would not do: Ctrl-C can come between a block and its exit.
-        """
-
-    def _delete_found(self, list_ids: ListIds, make_test: MakeTest) -> int:
-        """Delete in place, however many records that is."""
-
-        def delete(editor: "Editor") -> int:
-            editor.flush()
-            ids = list_ids(editor.reader, math.inf)
-            assert ids is not None
-            return editor.delete(ids)
-
-        return self._edit(delete)
+    @abstractmethod
+    def _delete_found(self, list_ids: ListIds, make_test: MakeTest) -> int: ...
 
     def insert(
         self, points: Any, ids: Any = None, *, labels: Any = None, payloads: Any = None, fields: Any = None
     ) -> Any:
         """Add records, and return their ids. An id that is present or repeated refuses them all."""
-        return self._edit(*changes.insert(self, points, ids, labels, payloads, fields))
+        return self._write(changes.insert(self, points, ids, labels, payloads, fields))
 
     def upsert(self, points: Any, ids: Any, *, labels: Any = None, payloads: Any = None, fields: Any = None) -> None:
         """Add or move records. An omitted column or field is kept, and a None inside a column clears that value."""
-        self._edit(*changes.upsert(self, points, ids, labels, payloads, fields))
+        self._write(changes.upsert(self, points, ids, labels, payloads, fields))
 
     def update(self, ids: Any, *, labels: Any = None, payloads: Any = None, fields: Any = None) -> None:
         """Change the labels, payloads or fields of records that exist, as `upsert` does."""
-        self._edit(*changes.update(self, ids, labels, payloads, fields))
+        self._write(changes.update(self, ids, labels, payloads, fields))
 
     def delete(self, ids: Any) -> int:
         """Remove records, and return how many of them existed."""
-        return int(self._edit(*changes.delete(self, ids)))
+        return int(self._write(changes.delete(self, ids)))
 
     def delete_box(self, lo: Any, hi: Any, *, where: Any = None) -> int:
         """Remove all records in a box, or in any of several, and return how many. `where` spares those that fail it."""

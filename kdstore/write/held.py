@@ -1,5 +1,6 @@
 """Writes of single records, which wait by id until a read or the commit, and then go down the tree together."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -24,7 +25,9 @@ from kdstore.storage.layout import LABELS, Column
 
 # What is to become of a record: its point, its label's code and its payload, each None to keep what it has; and its
 # field row and a mask of the fields that are given, as numbers.
-Change = tuple[Any, int | None, bytes | None, int, int]
+Pending = tuple[Any, int | None, bytes | None, int, int]
+# A field row and its mask, as numbers; and the categories, by place, that are yet to get their codes.
+CheckedFields = tuple[int, int, Sequence[tuple[int, str]]]
 
 
 @dataclass
@@ -41,29 +44,31 @@ class Held:
     """A refused write changes nothing, and none that was taken can be refused later."""
 
     def __init__(self, reader: Reader) -> None:
-        self._reader = reader
-        self.changes: dict[Any, Change] = {}  # by the caller's id
+        self._reader, self._header, self._row = reader, reader.header, reader.layout.field_row
+        self.changes: dict[Any, Pending] = {}  # by the caller's id
         self.deleted: dict[Any, None] = {}  # these go first
         self.are_all_new = True
         self._codes: dict[tuple[int, Label], int] = {}
 
     def insert(self, one: One) -> Any:
-        record_id = one[0]
+        record_id, fields = one[0], self._check_fields(one[4])
         if record_id is None:
             record_id = require_ids_left(self._reader, 1)
         elif self._exists(record_id):
             raise present(record_id, 0)
-        self._hold(record_id, one)
+        self._hold(record_id, one, fields)
         return record_id
 
     def upsert(self, one: One) -> None:
-        self._hold(one[0], one)
+        self._hold(one[0], one, self._check_fields(one[4]))
         self.are_all_new = False
 
     def update(self, one: One) -> None:
+        fields = self._check_fields(one[4])
         if not self._exists(one[0]):
             raise MissingIdError(f"id {one[0]!r} is not in the store")
-        self.upsert(one)
+        self._hold(one[0], one, fields)
+        self.are_all_new = False
 
     def delete(self, record_id: Any) -> int:
         if not self._exists(record_id):
@@ -105,38 +110,44 @@ class Held:
         patch.packed = list(packed) if any(packed) else None
         return patch
 
-    def _hold(self, record_id: Any, one: One) -> None:
-        _, point, label, packed, fields = one
-        bits, mask = (0, 0) if fields is None else self._encode_fields(fields)
+    def _hold(self, record_id: Any, one: One, fields: CheckedFields) -> None:
+        (_, point, label, packed, _), (bits, mask, categories) = one, fields
+        for place, category in categories:
+            bits |= self._code(1 + place, category) << self._row.in_number[place][0]
         code = None if label is None else self._code(LABEL_DICTIONARY, label)
         if (before := self.changes.get(record_id)) is None:
             self.changes[record_id] = point, code, packed, bits, mask
         else:
             bits, mask = bits | before[3] & ~mask, mask | before[4]
             self.changes[record_id] = point or before[0], code or before[1], packed or before[2], bits, mask
-        if type(record_id) is int and record_id >= (header := self._reader.header).next_id:
-            header.next_id = record_id + 1
+        if type(record_id) is int and record_id >= self._header.next_id:
+            self._header.next_id = record_id + 1
 
-    def _encode_fields(self, fields: dict[str, Any]) -> tuple[int, int]:
-        row, bits, mask = self._reader.layout.field_row, 0, 0
+    def _check_fields(self, fields: dict[str, Any] | None) -> CheckedFields:
+        if fields is None:
+            return 0, 0, ()
+        row, bits, mask, categories = self._row, 0, 0, []
         for name, value in fields.items():
             place = row.places[name] if name in row.places else place_of(row, name)
             field, (shift, key_mask, presence) = row.fields[place], row.in_number[place]
             mask |= key_mask | presence
             if not is_missing(value):
+                bits |= presence
                 try:
-                    key = self._code(1 + place, value) if field.type == CATEGORY else key_of(field, value)
+                    if field.type == CATEGORY:
+                        categories.append((place, as_category(value)))
+                    else:
+                        bits |= key_of(field, value) << shift & key_mask
                 except ValueError as reason:
                     raise refusal(field, value, 0, reason) from None
-                bits |= key << shift & key_mask | presence
-        return bits, mask
+        return bits, mask, categories
 
     def _code(self, dictionary: int, value: Any) -> int:
         if (code := self._codes.get((dictionary, value))) is None:
             if dictionary == LABEL_DICTIONARY:
                 codes = codes_for(self._reader, [value], 0)
             else:
-                codes = Dictionary(self._reader, dictionary).add([as_category(value)])
+                codes = Dictionary(self._reader, dictionary).add([value])
             code = self._codes[dictionary, value] = codes.item(1)
         return code
 
@@ -145,7 +156,7 @@ class Held:
             return record_id in self.changes
         if type(record_id) is str:
             return bool(string_ids.find(self._reader, encode_strings([record_id])).item() >= 0)
-        return record_id < self._reader.header.next_id and table.has_id(self._reader, record_id)
+        return record_id < self._header.next_id and table.has_id(self._reader, record_id)
 
 
 def require_ids_left(reader: Reader, count: int) -> int:
