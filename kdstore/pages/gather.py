@@ -7,7 +7,7 @@ from kdstore.jit.memory import copy, prefetch, struct_view, view
 from kdstore.jit.structs import Bytes, Int64s, Pointer, Struct
 from kdstore.pages.rows import RowsView
 
-_AHEAD = 16  # so many scattered reads can wait for memory together
+_AHEAD = 32  # so many scattered reads can wait for memory together
 
 
 class _ColumnPointer(Struct):
@@ -30,6 +30,23 @@ def gather(target: Bytes, source: Bytes, itemsize: int, chosen: Pointer, count: 
     elif itemsize > 0:
         for i in range(count):
             copy(target + i * itemsize, source + chosen[i] * itemsize, itemsize)
+
+
+@kernel
+def gather_far(target: Bytes, source: Bytes, itemsize: int, chosen: Int64s, count: int) -> None:
+    """Like `gather`, from an array that is too large for the cache."""
+    for i in range(count):
+        ahead, to, item = source + chosen[min(i + _AHEAD, count - 1)] * itemsize, target + i * itemsize, source + chosen[i] * itemsize
+        prefetch(ahead)
+        prefetch(ahead + (itemsize - 1))
+        if 16 <= itemsize <= 32:  # copies of a fixed size, which overlap, need no call
+            copy(to, item, 16)
+            copy(to + (itemsize - 16), item + (itemsize - 16), 16)
+        elif 4 <= itemsize <= 8:
+            copy(to, item, 4)
+            copy(to + (itemsize - 4), item + (itemsize - 4), 4)
+        else:
+            copy(to, item, itemsize)
 
 
 @kernel

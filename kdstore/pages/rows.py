@@ -11,6 +11,7 @@ from kdstore.jit.structs import Bytes, Int64s, Struct
 from kdstore.results import Array, Ints
 from kdstore.storage.layout import MAX_COLUMNS, Column
 
+_MANY_ROWS = 2**15
 _COLUMN_FIELDS = [f"column_{place}" for place in range(MAX_COLUMNS)]
 _ColumnPointers: Any = type(
     "ColumnPointers", (Struct,), {"__module__": __name__, "__annotations__": dict.fromkeys(_COLUMN_FIELDS, Bytes)}
@@ -68,8 +69,10 @@ class Rows:
         return Rows(self.points[part], self.ids[part], columns, offsets, self.payloads)
 
     def take(self, chosen: Ints) -> "Rows":
-        columns = {column: values.take(chosen) for column, values in self.columns.items()}
-        rows = Rows(self.points.take(chosen, axis=0), self.ids.take(chosen), columns)
+        """Return the rows at these places, none of which is negative."""
+        take = _take_many if len(chosen) >= _MANY_ROWS else _take
+        columns = {column: take(values, chosen) for column, values in self.columns.items()}
+        rows = Rows(take(self.points, chosen), take(self.ids, chosen), columns)
         if self.offsets is not None:
             rows.offsets, starts = np.empty(len(chosen) + 1, np.int64), np.empty_like(chosen, np.int64)
             pages.gather.measure_ranges(self.offsets, chosen, len(chosen), starts, rows.offsets)
@@ -117,6 +120,18 @@ class Rows:
         if self.offsets is not None:
             view.set(has_payloads=True, offsets=self.offsets, payloads=self.payloads)
         return view
+
+
+def _take(values: Array, chosen: Ints) -> Array:
+    return values.take(chosen, axis=0)
+
+
+def _take_many(values: Array, chosen: Ints) -> Array:
+    """Do what `take` does, without waiting for memory at each row."""
+    taken, values = np.empty((len(chosen), *values.shape[1:]), values.dtype), np.ascontiguousarray(values)
+    if taken.size:
+        pages.gather.gather_far(taken, values, taken.nbytes // len(chosen), chosen, len(chosen))
+    return taken
 
 
 def offsets_of(sizes: Ints | list[int]) -> Ints:

@@ -14,6 +14,7 @@ from kdstore.jit.memory import view
 from kdstore.jit.simd import (
     LANES,
     bits,
+    count_bits,
     largest,
     load,
     mask_of,
@@ -29,13 +30,14 @@ from kdstore.pages.leaf import ids_of
 from kdstore.pages.page import head_of
 from kdstore.query.search import least_of, measure_leaf, refine, rows_within
 from kdstore.query.shortlist import Shortlist, cut, is_crowded, minima_of, pile_of, set_worst, take_roots
-from kdstore.query.sorting import sort_keys
+from kdstore.query.sorting import sort_keys, sort_lanes
 from kdstore.space.base import Space
 from kdstore.storage.keys import MAX_ID
 from kdstore.tree.ordering import precedes
 
 # Top halves of floats. Below 2**-960, a step is less than what `loosened` adds for underflow.
 _LEAST_TOP, _GREATEST_TOP = 1023 - 960 << 20, (0x7FF << 20) - 3
+_FEW_ROWS = 2  # within the limit would lower it by less than waiting for a sort costs
 
 
 @compiled
@@ -99,13 +101,19 @@ def _tighten(search: Shortlist, least: Lanes, count: int) -> None:
     if search.k == 1:
         top = smallest(top_halves(least))
     else:
+        is_minor = search.is_tight and count_bits(bits(least <= search.limit)) <= _FEW_ROWS
         for first in range(0, lanes, LANES):
             if lanes > LANES:
                 least = least_of(reduced, first, count, lanes)
             tops = minimum(top_halves(least), load(minima + first))
             store(minima + first, tops)
             store(keys + first, tops)
-        sort_keys(keys, lanes)
+        if is_minor:
+            return
+        if lanes == LANES:
+            store(keys, sort_lanes(load(keys)))
+        else:
+            sort_keys(keys, lanes)
         top = keys[search.k - 1]
     if top <= _GREATEST_TOP:
         # One step up passes the bottom half, and another all that `loosened` would add.

@@ -66,7 +66,7 @@ def _merge_eights(lanes: Lanes) -> Lanes:
 
 
 @inlined
-def _sort_lanes(lanes: Lanes) -> Lanes:
+def sort_lanes(lanes: Lanes) -> Lanes:
     lanes = _ordered(lanes, exchange(lanes, 1), 0xAAAA)
     lanes = _ordered(lanes, exchange(lanes, 3), 0xCCCC)
     lanes = _ordered(lanes, exchange(lanes, 1), 0xAAAA)
@@ -80,7 +80,7 @@ def _sort_lanes(lanes: Lanes) -> Lanes:
 def sort_keys(keys: Int32s, count: int) -> None:
     """Sort the vectors that hold `count` keys. Later ones count as infinite, so their comparisons are left out."""
     for at in range(0, count, LANES):
-        store(keys + at, _sort_lanes(load(keys + at)))
+        store(keys + at, sort_lanes(load(keys + at)))
     run = LANES
     while run < count:
         # Merge sorted runs in pairs: compare mirrored places, and then places ever closer together.
