@@ -22,8 +22,10 @@ from numba.core.compiler_lock import global_compiler_lock
 
 import kdstore
 from kdstore import forking
-from kdstore.jit import cache, sources
+from kdstore.jit import cache, sources, targets
 from kdstore.jit.compiling import compiled, kernel
+from kdstore.jit.structs import PointerTo
+from kdstore.jit.targets import Target
 
 PACKAGE = Path(kdstore.__file__).parent
 YEAR = 365 * 24 * 3600
@@ -101,7 +103,7 @@ def test_a_full_disk_is_logged_and_leaves_nothing_behind(kept, caplog):
         ("sys.hexversion", 99),
         ("numba.core.config.LOOP_VECTORIZE", 0),
         ("numba.core.config.BOUNDSCHECK", 1),
-        ("kdstore.jit.compiling._target", lambda: ("another", "processor")),
+        ("kdstore.jit.targets.own", lambda: Target("another", "processor")),
     ],
 )
 def test_versions_share_a_folder_and_not_their_code(kept, monkeypatch, name, value):
@@ -137,6 +139,33 @@ def test_a_read_only_folder_is_still_read(folder, kept, monkeypatch):
     assert as_nobody(lambda: compilations_in(fresh_answer)) == 0
 
 
+def test_a_later_folder_is_read_only_if_it_is_read_only(folder, kept, monkeypatch):
+    """As when a container sets NUMBA_CACHE_DIR to a scratch folder, and its image has kernels beside the package."""
+    monkeypatch.setattr(cache, "__file__", str(folder / "cache.py"))
+    monkeypatch.setattr(config, "CACHE_DIR", "")
+    fresh_answer(np.int64), fresh_answer(np.float64)
+    (scratch := folder / "scratch" / "kdstore").mkdir(parents=True)
+    scratch.chmod(0o777)
+    monkeypatch.setattr(config, "CACHE_DIR", str(scratch.parent))
+    assert compilations_in(lambda: fresh_answer(np.float64)) == 1
+    (folder / "__pycache__").chmod(0o555)
+    assert as_nobody(lambda: compilations_in(fresh_answer)) == 0
+
+
+def test_a_fetched_kernel_outlives_the_cache(kept):
+    call, kinds = kernel(first), (PointerTo(np.int64),)
+    assert not call.fetch(kinds)
+    fresh_answer()
+    assert call.fetch(kinds)
+    shutil.rmtree(kept)
+    assert compilations_in(lambda: call(np.array([7]))) == 0
+
+
+def test_every_kind_of_integer_shares_one_variant(kept):
+    call, numbers = kernel(lambda number: number + 6), (1, True, np.True_, np.int32(1), np.uint8(1), np.int64(1))
+    assert [compilations_in(lambda number=number: call(number)) for number in numbers] == [1, 0, 0, 0, 0, 0]
+
+
 def test_an_unusable_folder_gives_way_to_the_next(kept, tmp_path, caplog, monkeypatch):
     (tmp_path / "not").write_text("a file")
     monkeypatch.setattr(cache, "__file__", str(tmp_path / "package" / "cache.py"))
@@ -153,7 +182,8 @@ def test_every_module_that_kernels_import_counts_as_their_source():
                 is_package = PACKAGE.parent.joinpath(*node.module.split(".")).is_dir()
                 imported |= {f"{node.module}.{name.name}" for name in node.names} if is_package else {node.module}
     outside = {name.removeprefix("kdstore.") for name in imported if name.split(".")[1] not in sources.PACKAGES}
-    never_compiled = {"budget", "forking", "inputs.arguments", "lazy", "machine", "results", "threads"}
+    never_compiled = {"budget", "forking", "lazy", "machine", "results", "threads", "axes", "tables", "storage.fields"}
+    never_compiled |= {f"inputs.{name}" for name in ["arguments", "frames", "ids", "labels", "where"]}
     never_compiled |= {
         f"storage.{name}" for name in ["documents", "environment", "faults", "header", "readers", "seal", "commit"]
     }
@@ -205,6 +235,18 @@ def probe(number):
 
     def test_keeps_the_kernels_of_the_debug_mode_apart(self, site):
         assert [self.run(site, KDSTORE_DEBUG=mode)[1] for mode in "1010"] == [True, True, False, False]
+
+    def test_can_be_moved_and_given_other_times(self, site):
+        assert self.run(site) == (1, True)
+        moved = site.rename(site.with_name("moved"))
+        for path in site.parent.rglob("*"):
+            os.utime(path, (0, 0))
+        assert self.run(moved) == (1, False)
+
+    @pytest.mark.skipif(len(targets.portable()) < 2, reason="the processor must reach two levels")
+    def test_takes_code_for_a_lower_level_unless_a_target_is_chosen(self, site):
+        higher, lower = ({"NUMBA_CPU_NAME": level.cpu, "NUMBA_CPU_FEATURES": ""} for level in targets.portable()[:2])
+        assert [self.run(site, **variables)[1] for variables in (lower, {}, higher)] == [True, False, True]
 
     def test_does_not_keep_the_kernels_of_a_script(self, site):
         script = "from kdstore.jit.compiling import kernel; print(kernel(lambda: {})())"

@@ -1,6 +1,7 @@
 """Numba's private interfaces are used in one module, and those that it uses are still there."""
 
 import ast
+import gc
 import inspect
 from pathlib import Path
 
@@ -22,6 +23,7 @@ OWNERS = {
     "_ARRAY_API": [internals._multiarray_umath],
     "_finalized": [codegen.JITCodeLibrary],
     "_lock": [global_compiler_lock, ffi.lib, ffi.lib._lock],
+    "_optimize_functions": [codegen.JITCodeLibrary],
     "_rebuild": [compiler.CompileResult],
     "_reduce": [compiler.CompileResult],
 }
@@ -90,12 +92,18 @@ def test_every_pass_that_is_left_out_is_still_there():
 
 
 def test_numba_is_left_as_it_was_even_if_a_kernel_fails_to_compile():
-    typing = cpu_target.typing_context
+    typing, thresholds = cpu_target.typing_context, gc.get_threshold()
     with pytest.raises(TypingError):
         kernel(lambda number: number[0])(1)
     assert typing.resolve_function_type.__func__ is type(typing).resolve_function_type
+    assert "get_abi_sizeof" not in vars(cpu_target.target_context)
+    assert gc.get_threshold() == thresholds
 
 
 def test_every_setting_and_flag_is_still_there():
-    assert [name for name in (*internals.SETTINGS, "CACHE_DIR", "DISABLE_JIT") if not hasattr(config, name)] == []
+    assert [
+        name
+        for name in (*internals.SETTINGS, "CACHE_DIR", "DISABLE_JIT", "CPU_NAME", "CPU_FEATURES")
+        if not hasattr(config, name)
+    ] == []
     assert {"no_compile", "no_cpython_wrapper"} <= set(compiler.Flags.options)

@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from kdstore.jit import debug, internals, sources
+from kdstore.jit.targets import Target
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _DAY = 24 * 3600
@@ -25,20 +26,24 @@ _KEEP_UNUSED_SECONDS = 30 * _DAY
 class CacheFile:
     """The place of one kernel, compiled for one signature, in whichever folder holds it."""
 
-    def __init__(self, kernel: str, signature: str, digest: str, target: tuple[str, ...]) -> None:
-        """Name the file. `digest` stands for the source code, and `target` describes the system and the processor."""
-        self._version = _hash(digest, internals.toolchain(), np.__version__, target, mmap.PAGESIZE, debug.IS_ON)
-        self._name = f"{kernel}-{self._version}-{_hash(kernel, signature)}.nbc"
+    def __init__(self, kernel: str, signature: str, digest: str, target: Target) -> None:
+        """Name the file. `digest` stands for the source code."""
+        self._version = _hash(digest, internals.toolchain(), np.__version__, mmap.PAGESIZE, debug.IS_ON)
+        self._name = f"{kernel}-{target.cpu}-{self._version}-{_hash(kernel, signature, target)}.nbc"
 
     def read(self) -> bytes | None:
-        """Look in the folder that `write` would use, and in any read-only ones before it."""
-        for folder in _folders():
-            if (content := self._read_from(folder)) is not None or _is_writable(folder):
+        """Look in the folder that `write` would use, and in every read-only one."""
+        folders = _folders()
+        for place, folder in enumerate(folders):
+            if not os.path.exists(folder / self._name):
+                continue
+            is_replaced = _may_write(folder) and any(map(_is_writable, folders[:place]))
+            if not is_replaced and (content := self._read_from(folder)) is not None:
                 return content
         return None
 
     def write(self, content: bytes) -> None:
-        if (folder := next(filter(_is_writable, _folders()), None)) is None:
+        if (folder := writable_folder()) is None:
             say_once("every process must compile its own kernels: set NUMBA_CACHE_DIR to a writable folder")
             return
         self._remove_unused(folder)
@@ -84,6 +89,11 @@ class CacheFile:
                         path.unlink()
 
 
+def writable_folder() -> Path | None:
+    """Return the folder that new kernels go to."""
+    return next(filter(_is_writable, _folders()), None)
+
+
 @cache
 def digest_of_sources(module: str) -> str | None:
     """Hash the source code, or return None if the files may differ from what was imported.
@@ -117,10 +127,14 @@ def _folders() -> list[Path]:
     return [*folders, Path(users, "kdstore")] if os.path.isabs(users) else folders
 
 
+def _may_write(folder: Path) -> bool:
+    return os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK, effective_ids=True)
+
+
 def _is_writable(folder: Path) -> bool:
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-    is_writable = os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK, effective_ids=True)
+    is_writable = _may_write(folder)
     if not is_writable and (chosen := internals.cache_folders()[0]) and folder.parent == Path(chosen):
         say_once(f"cannot keep compiled kernels in {folder}: NUMBA_CACHE_DIR is not writable")
     return is_writable

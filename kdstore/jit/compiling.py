@@ -1,25 +1,31 @@
 """How kernels are compiled and called from Python."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Annotated, Any, Generic, TypeVar, cast, get_args, get_origin
 
 import numpy as np
 from numba import types
 
-from kdstore.jit import debug, internals
+from kdstore.jit import debug, internals, targets
 from kdstore.jit.cache import CacheFile, digest_of_sources, say_once
 from kdstore.jit.internals import Code, Typing
 from kdstore.jit.memory import StructType, attribute_type, numba_type
 from kdstore.jit.shield import shielded, stop_if_interrupted
 from kdstore.jit.structs import Function, PointerTo, member
+from kdstore.jit.targets import Target
 
 Result = TypeVar("Result")
+# The types of a call's arguments: each is `int`, `bool`, `float`, a `PointerTo`, or a struct's class.
+Kinds = tuple[Any, ...]
+_Signature = tuple[Any, ...]  # the same, as Numba's types
+
+KERNELS: "dict[str, kernel[Any]]" = {}  # those that have been imported, by their full names
 
 _ARRAY = np.ndarray
-_SCALARS = {int: np.int64, bool: np.int64, float: np.float64}
-_target = cache(partial(shielded, internals.target))
+# NumPy's narrower integers get no variants of their own.
+_SCALARS = {float: np.float64} | dict.fromkeys((int, bool, *(np.dtype(c).type for c in "?bBhHiIq")), np.int64)
 
 
 def compiled(function: Function) -> Function:
@@ -94,8 +100,17 @@ class kernel(Generic[Result]):
         """Wrap a function. With `keeps_gil`, it takes all its arguments as one tuple: see `kernel_with_gil`."""
         self._function, self._keeps_gil = function, keeps_gil
         self._entries: dict[tuple[Any, ...], Callable[..., Result]] = {}
-        self._compiled: dict[tuple[Any, ...], Any] = {}  # Numba's results, by signature
+        self._compiled: dict[_Signature, Any] = {}  # Numba's results
+        self._fetched: dict[_Signature, bytes] = {}  # from the cache, and not yet linked
         self._digest = digest_of_sources(function.__module__)
+        KERNELS.setdefault(f"{function.__module__}.{function.__name__}", self)
+
+    @property
+    def hints(self) -> tuple[Any, ...]:
+        """The annotation of each argument."""
+        code = self._function.__code__
+        hints = tuple(self._function.__annotations__[name] for name in code.co_varnames[: code.co_argcount])
+        return get_args(hints[0]) if self._keeps_gil else hints
 
     def __call__(self, *args: Any) -> Result:
         entry = self._entry(args)
@@ -107,57 +122,90 @@ class kernel(Generic[Result]):
 
     def address(self, *args: Any) -> int:
         """Return the address by which kernels can `call_kernel` it, with arguments of the same types as these."""
-        self._entry(args)
-        return shielded(partial(internals.address_of_code, self._compiled[self._signature(args)]))
+        return shielded(partial(internals.address_of_code, self._result(self._signature(_kinds_of(args)))))
+
+    def is_cached(self, kinds: Kinds, among: Iterable[Target]) -> bool:
+        """Tell whether the cache has sound code for one of these targets."""
+        return self._read(self._signature(kinds), among) is not None
+
+    def fetch(self, kinds: Kinds) -> bool:
+        """Tell whether such a call can do without compiling. Its code is then held, in case the cache is emptied."""
+        return self._fetch(self._signature(kinds))
+
+    def load(self, kinds: Kinds) -> None:
+        """Make the code for such a call ready to run, compiling it if need be."""
+        self._result(self._signature(kinds))
+
+    def compile(self, kinds: Kinds) -> None:
+        """Compile for this process's own target, even if the cache has code for another."""
+        self._compile_and_keep(self._signature(kinds))
 
     def _entry(self, args: tuple[Any, ...]) -> Callable[..., Result]:
-        kinds = tuple([arg.dtype if type(arg) is _ARRAY else type(arg) for arg in args])
-        if (entry := self._entries.get(kinds)) is None:
-            entry = self._entries[kinds] = self._entry_for(args)
+        key = tuple([arg.dtype if type(arg) is _ARRAY else type(arg) for arg in args])
+        if (entry := self._entries.get(key)) is None:
+            entry = cast(Callable[..., Result], self._result(self._signature(_kinds_of(args))).entry_point)
+            entry = self._entries[key] = debug.tagging(entry) if debug.IS_ON else entry
         return entry
 
-    def _signature(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        signature = tuple(
-            numba_type(PointerTo(arg.dtype) if type(arg) is _ARRAY else _SCALARS.get(type(arg), type(arg)))
-            for arg in args
-        )
+    def _signature(self, kinds: Kinds) -> _Signature:
+        signature = tuple(numba_type(_SCALARS.get(kind, kind)) for kind in kinds)
         return (types.Tuple(signature),) if self._keeps_gil else signature
 
-    def _entry_for(self, args: tuple[Any, ...]) -> Callable[..., Result]:
-        signature = self._signature(args)
-        internals.reload_settings()  # or Numba would do it while compiling, after the settings have been looked at
-        file = None if self._function.__module__ == "__main__" else self._cache_file(signature)  # scripts get edited
-        if file is None or not self._load(signature, file):
-            say_once("compiling kernels for this machine: this takes some seconds, and they are kept for next time")
-            content = shielded(partial(self._build, signature))
-            if file is not None and content is not None:
-                file.write(content)
-        entry = cast(Callable[..., Result], self._compiled[signature].entry_point)
-        return debug.tagging(entry) if debug.IS_ON else entry
+    def _result(self, signature: _Signature) -> Any:
+        if self._fetch(signature):
+            self._link(signature)
+        if signature not in self._compiled:
+            self._compile_and_keep(signature)
+        return self._compiled[signature]
 
-    def _cache_file(self, signature: tuple[Any, ...]) -> CacheFile | None:
+    def _cache_file(self, signature: _Signature, target: Target) -> CacheFile | None:
+        if self._function.__module__ == "__main__":
+            return None  # scripts get edited
         if self._digest is None:
             say_once("kernels cannot be kept: kdstore's files are unreadable, or have changed since it was imported")
             return None
         name = f"{self._function.__module__.rpartition('.')[2]}.{self._function.__name__}"
-        return CacheFile(name, str(signature), self._digest, _target())
+        return CacheFile(name, str(signature), self._digest, target)
 
-    def _load(self, signature: tuple[Any, ...], file: CacheFile) -> bool:
-        def link(content: bytes) -> Exception | None:
+    def _read(self, signature: _Signature, among: Iterable[Target]) -> bytes | None:
+        internals.reload_settings()  # or Numba would do it while compiling, after the settings have been looked at
+        files = (self._cache_file(signature, target) for target in among)
+        return next((content for file in files if file and (content := file.read())), None)
+
+    def _fetch(self, signature: _Signature) -> bool:
+        if signature in self._fetched or signature in self._compiled:
+            return True
+        if (content := self._read(signature, targets.usable())) is not None:
+            self._fetched[signature] = content
+        return content is not None
+
+    def _link(self, signature: _Signature) -> None:
+        def link() -> Exception | None:
             try:
-                if signature not in self._compiled:
-                    self._compiled[signature] = internals.from_bytes(content)
+                if signature not in self._compiled and signature in self._fetched:
+                    self._compiled[signature] = internals.from_bytes(self._fetched[signature])
             except Exception as error:
                 return error
+            finally:
+                self._fetched.pop(signature, None)
             return None
 
-        if (content := file.read()) is not None and (error := shielded(partial(link, content))):
+        if signature in self._fetched and (error := shielded(link)):
             say_once(f"ignoring compiled kernels that cannot be loaded: {error!r}")
-        return signature in self._compiled
 
-    def _build(self, signature: tuple[Any, ...]) -> bytes | None:
+    def _compile_and_keep(self, signature: _Signature) -> None:
+        say_once("compiling kernels for this machine: this takes some seconds, and they are kept for next time")
+        file, content = self._cache_file(signature, targets.own()), shielded(partial(self._build, signature))
+        if file is not None and content is not None:
+            file.write(content)
+
+    def _build(self, signature: _Signature) -> bytes | None:
         """Compile the kernel, and return it as bytes for the cache, unless another thread has just done so."""
         if signature in self._compiled:
             return None
         self._compiled[signature] = _compile(self._function, signature, is_fragment=False, nogil=not self._keeps_gil)
         return internals.to_bytes(self._compiled[signature])
+
+
+def _kinds_of(args: tuple[Any, ...]) -> Kinds:
+    return tuple(PointerTo(arg.dtype) if type(arg) is _ARRAY else type(arg) for arg in args)

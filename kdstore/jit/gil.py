@@ -4,6 +4,7 @@ Taking it back from a busy Python thread costs 5 ms, which is a thousand times w
 """
 
 from collections.abc import Callable
+from types import GenericAlias
 from typing import Any
 
 from llvmlite import ir
@@ -83,4 +84,6 @@ def kernel_with_gil(function: Callable[..., Result]) -> kernel[Result]:
 
     entry.__name__ = entry.__qualname__ = function.__name__
     entry.__module__ = function.__module__
+    hints = tuple(hint for name, hint in function.__annotations__.items() if name != "return")
+    entry.__annotations__["arguments"] = GenericAlias(tuple, hints)
     return kernel(entry, keeps_gil=True)

@@ -1,11 +1,14 @@
 """Holds all uses of private interfaces of Numba, llvmlite and NumPy, so a new release can break only this file."""
 
+import gc
 import pickle
 import sys
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial
-from typing import Any, cast
+from types import SimpleNamespace
+from typing import Any, ClassVar, cast
 
 import llvmlite
 import numba
@@ -33,8 +36,13 @@ SETTINGS = (
     *("BOUNDSCHECK", "DEBUG_JIT", "DEBUGINFO_DEFAULT", "ENABLE_PROFILING", "EXTEND_VARIABLE_LIFETIMES"),
     *("LLVM_REFPRUNE_FLAGS", "LLVM_REFPRUNE_PASS", "LOOP_VECTORIZE", "OPT", "SLP_VECTORIZE", "USING_SVML"),
 )
-# These passes cost about 5% of the time, and serve closures and arrays, which kernels do without.
-IDLE_PASSES = ("inline_closure_likes", "nopython_rewrites")
+# These passes cost about 7% of the time. They serve closures, arrays, `with` and literals, which kernels do without.
+IDLE_PASSES = (
+    *("inline_closure_likes", "nopython_rewrites", "with_lifting", "make_function_op_code_to_jit_function"),
+    *("inline_inlinables", "find_literally", "literal_unroll", "LiteralPropagation", "dump_parfor_diagnostics"),
+)
+# The compiler makes millions of objects. Collecting after every 700, as Python does, costs about 5% of the time.
+_OBJECTS_A_COLLECTION = 200_000
 _OPTIONS = {"nopython": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 compiler_lock, reload_settings = global_compiler_lock, config.reload_config
@@ -139,6 +147,12 @@ def primitive(rule: Typing) -> Callable[[Emit], Any]:
 class _Fragment(JITCodeLibrary):  # type: ignore[misc]
     """Code that is only linked into kernels. Numba would optimise and assemble it at every level of calls."""
 
+    def _optimize_functions(self, ll_module: Any) -> None:
+        # It would also set up its passes for each function that is only declared.
+        bodies = SimpleNamespace(functions=[each for each in ll_module.functions if not each.is_declaration])
+        super()._optimize_functions(bodies)
+        ll_module.data_layout = bodies.data_layout
+
     def _optimize_final_module(self) -> None:
         pass
 
@@ -146,36 +160,51 @@ class _Fragment(JITCodeLibrary):  # type: ignore[misc]
         self._finalized = True
 
 
+class _Flags(Flags):  # type: ignore[misc]
+    def get_mangle_string(self) -> str:
+        """Name the target in every symbol, or a kernel could be linked to a fragment that was compiled for another."""
+        return f"{super().get_mangle_string()}{zlib.crc32(repr(target()).encode()):08x}"
+
+
 class _Pipeline(Compiler):  # type: ignore[misc]
+    pipelines: ClassVar[list[Any]] = []  # the same for every function, and slow to set up
+
     def define_pipelines(self) -> Any:
-        (pipeline,) = super().define_pipelines()
-        pipeline.passes = [step for step in pipeline.passes if step[0].name() not in IDLE_PASSES]
-        return [pipeline]
+        if not self.pipelines:
+            (pipeline,) = super().define_pipelines()
+            pipeline.passes = [step for step in pipeline.passes if step[0].name() not in IDLE_PASSES]
+            self.pipelines.append(pipeline)
+        return self.pipelines
 
 
 @contextmanager
-def _overrides(typing: Any) -> Iterator[None]:
+def _overrides(typing: Any, context: Any) -> Iterator[None]:
     """Change Numba while it compiles one kernel and its fragments. The compiler's lock keeps other users out."""
     # It would search its overloads anew for every `+`, which costs about 10% of the time.
     resolve = typing.resolve_function_type
     once = cache(lambda callee, given: resolve(callee, given, {}))
     typing.resolve_function_type = lambda f, given, named: resolve(f, given, named) if named else once(f, tuple(given))
+    # It would have LLVM parse a module to learn the size of each variable.
+    context.get_abi_sizeof = cache(context.get_abi_sizeof)
     # Kernels cannot run as Python under NUMBA_DISABLE_JIT, and need Numba to compile its own `min` and such.
     was_disabled, config.DISABLE_JIT = config.DISABLE_JIT, 0
+    threshold = gc.get_threshold()[0]
+    gc.set_threshold(threshold and max(threshold, _OBJECTS_A_COLLECTION))
     try:
         yield
     finally:
+        gc.set_threshold(threshold)
         config.DISABLE_JIT = was_disabled
-        del typing.resolve_function_type
+        del typing.resolve_function_type, context.get_abi_sizeof
 
 
 def compile_function(function: Callable[..., Any], given: tuple[Any, ...], is_fragment: bool, **options: bool) -> Any:
     """Compile a fragment, for `Code.call_fragment`, or else a function whose `entry_point` Python calls."""
-    flags = cpu_target.options.parse_as_flags(Flags(), {**_OPTIONS, **options})
+    flags = cpu_target.options.parse_as_flags(_Flags(), {**_OPTIONS, **options})
     flags.no_compile = flags.no_cpython_wrapper = is_fragment
     typing, context = cpu_target.typing_context, cpu_target.target_context
     library = _Fragment(context.codegen(), function.__qualname__) if is_fragment else None
-    with nullcontext() if is_fragment else _overrides(typing):
+    with nullcontext() if is_fragment else _overrides(typing, context):
         return compile_extra(typing, context, function, given, None, flags, {}, library, _Pipeline)
 
 
@@ -196,6 +225,11 @@ def address_of_code(compiled: Any) -> int:
 def target() -> tuple[str, ...]:
     """Describe the system and the processor that code is compiled for."""
     return tuple(cpu_target.target_context.codegen().magic_tuple())
+
+
+def is_target_chosen() -> bool:
+    """Tell whether the user has told Numba which processor to compile for."""
+    return config.CPU_NAME is not None or config.CPU_FEATURES is not None
 
 
 def toolchain() -> tuple[object, ...]:

@@ -12,9 +12,9 @@ from llvmlite import ir
 from numba import types
 from numba.extending import models, register_model
 
-from kdstore.jit.internals import FALSE, INT32, WORD, Code, Emit, Typing, emit_calls, primitive, target, type_calls
+from kdstore.jit import targets
+from kdstore.jit.internals import FALSE, INT32, WORD, Code, Emit, Typing, emit_calls, primitive, type_calls
 from kdstore.jit.memory import checked, size_of
-from kdstore.jit.shield import shielded
 
 
 def instruction_set_of(triple: str, processor: str, features: str) -> str:
@@ -29,7 +29,7 @@ def instruction_set_of(triple: str, processor: str, features: str) -> str:
 
 
 LANES = 16
-INSTRUCTION_SET = instruction_set_of(*shielded(target))
+INSTRUCTION_SET = instruction_set_of(*targets.own())
 # The width and the number of vector registers. Processors that are not listed are taken to have SSE's.
 REGISTER_BITS, REGISTERS = {"AVX-512": (512, 32), "AVX2": (256, 16), "NEON": (128, 32)}.get(INSTRUCTION_SET, (128, 16))
 # Emits an operation, given the code, the type of the items, and two vectors.

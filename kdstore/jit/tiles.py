@@ -1,20 +1,28 @@
 """What a kernel needs to compare many points with many others, with all its sums in registers."""
 
+import math
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 
-from kdstore.jit.internals import BYTE_POINTER, INT32, Code, primitive, target
-from kdstore.jit.shield import shielded
+from kdstore.jit import targets
+from kdstore.jit.internals import BYTE_POINTER, INT32, Code, primitive
 from kdstore.jit.simd import INSTRUCTION_SET, LANES, REGISTER_BITS, REGISTERS, shuffle
 
-_HAS_WIDE_PAIRS = INSTRUCTION_SET == "AVX-512" and "-avx512bw" not in shielded(target)[2].split(",")
-_REGISTERS_A_VECTOR = LANES * 32 // REGISTER_BITS
+_HAS_WIDE_PAIRS = INSTRUCTION_SET == "AVX-512" and "-avx512bw" not in targets.own().features.split(",")
 _SPARE_REGISTERS = 4  # beside one vector of operands: a repeated operand, products, and a constant
 _ENOUGH_SUMS = 10  # to keep every unit of a processor busy
-# So many vectors of 32-bit sums stay in registers.
-TILE = max(1, min((REGISTERS - _SPARE_REGISTERS) // _REGISTERS_A_VECTOR - 1, _ENOUGH_SUMS))
+
+
+def tile_for(register_bits: int, registers: int) -> int:
+    """Return how many vectors of 32-bit sums stay in registers."""
+    return max(1, min((registers - _SPARE_REGISTERS) // (LANES * 32 // register_bits) - 1, _ENOUGH_SUMS))
+
+
+TILE = tile_for(REGISTER_BITS, REGISTERS)
+# A cached kernel may be for a lower level of the instruction set. Room that Python makes must suit its tile too.
+COMMON_TILE = math.lcm(TILE, tile_for(256, 16), tile_for(128, 16))
 
 
 @primitive(lambda like: like)
