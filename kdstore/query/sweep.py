@@ -14,6 +14,7 @@ import numpy as np
 from kdstore.jit.compiling import kernel
 from kdstore.jit.simd import LANES, bits, first_lanes, load, lowest_bit, maximum, minimum, store
 from kdstore.jit.structs import Float32s, Float64s, Int32s, Int64s, Struct, aligned
+from kdstore.jit.tiles import COMMON_TILE
 from kdstore.pages.page import Entries, coordinates_of, head_of
 from kdstore.pages.pager import fetch
 from kdstore.pages.reader import Reader
@@ -59,9 +60,12 @@ class Sweep(Struct):
     least_count: int
 
 
+def suits(space: Space) -> bool:
+    return space.dim >= _LEAST_DIM and not (space.is_costly or space.embedded)
+
+
 def is_worth_a_pilot(reader: Reader, queries: int) -> bool:
-    space = reader.layout.space
-    return space.dim >= _LEAST_DIM and queries >= _LEAST_QUERIES and not (space.is_costly or space.embedded)
+    return queries >= _LEAST_QUERIES and suits(reader.layout.space)
 
 
 def is_quicker(task: Task, checks: int) -> bool:
@@ -103,6 +107,7 @@ def _corners(reader: Reader) -> Floats:
 
 def _new_sweep(reader: Reader, count: int, room: int) -> Sweep:
     dim, width, least_count = reader.layout.dim, count + -count % LANES, min(reader.search.k, _MOST_FIRST_LEAVES)
+    rows = (capacity := reader.layout.leaf_capacity()) + -capacity % COMMON_TILE
     return Sweep(
         count=count,
         width=width,
@@ -113,7 +118,7 @@ def _new_sweep(reader: Reader, count: int, room: int) -> Sweep:
         exact=np.empty((count, dim)),
         whole=np.empty((count, dim), np.int32),
         queries=aligned(width * (dim + 1) // 2).view(np.int32),
-        rows=aligned(width_for(reader.layout.leaf_capacity()) * (dim + 1) // 2).view(np.int32),
+        rows=aligned(width_for(rows) * (dim + 1) // 2).view(np.int32),
         limits=np.zeros(width, np.float32),
         least=np.full((least_count, width), math.inf, np.float32),
         least_count=least_count,
