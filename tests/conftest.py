@@ -5,8 +5,17 @@ import pytest
 
 import kdstore
 from kdstore.inputs.fields import as_declared
+from kdstore.precompile import preparing
 from kdstore.storage.directory import Directory
 from kdstore.storage.layout import Layout
+
+
+@pytest.fixture(autouse=True, scope="session")
+def compiling_on_demand():
+    """Writes would compile all that they might need, for each of some thirty spaces. See test_precompiling.py."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(preparing, "_is_ready", lambda work, layout, may_compile: True)
+        yield
 
 
 @pytest.fixture

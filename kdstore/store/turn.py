@@ -7,6 +7,8 @@ from kdstore import pages, write
 from kdstore.errors import CorruptStoreError
 from kdstore.interrupts import Result, with_cleanup
 from kdstore.pages.pool import Pool
+from kdstore.precompile import preparing
+from kdstore.precompile.work import Work
 from kdstore.storage.directory import Directory
 from kdstore.storage.layout import Layout
 from kdstore.store.settings import Options
@@ -16,9 +18,12 @@ if TYPE_CHECKING:
 
 
 class Turn:
-    def __init__(self, directory: Directory, layout: Layout, pool: Pool, options: Options) -> None:
+    def __init__(
+        self, directory: Directory, layout: Layout, pool: Pool, options: Options, kind: Work = Work.EDIT
+    ) -> None:
+        """`kind` says which kernels the turn may call."""
         self.directory, self._layout, self._pool, self._memory = directory, layout, pool, options.memory
-        self._lock = directory.lock(options.timeout)
+        self._lock, self._kind = directory.lock(options.timeout), kind
         self._editor: Editor | None = None
 
     def run(self, work: "Callable[[Editor], Result]") -> Result:
@@ -26,7 +31,8 @@ class Turn:
         return with_cleanup(lambda: self.use(work, self.begin()), self.end)
 
     def begin(self) -> "Editor":
-        """Wait for the lock. Call `end` afterwards, even if this raises."""
+        """Compile what is missing, and then wait for the lock. Call `end` afterwards, even if this raises."""
+        preparing.prepare(self._kind, self._layout)
         self._lock.acquire()
         environment = self.directory.environment_for_writer()
         draft = pages.draft.Draft.begin(environment, self._memory)
