@@ -9,6 +9,8 @@ from kdstore.admin import check
 from kdstore.errors import BusyError, CorruptStoreError, InvalidInputError, StoreNotFoundError
 from kdstore.interrupts import Result, with_cleanup
 from kdstore.pages.reader import Reader, take_reader
+from kdstore.precompile import preparing
+from kdstore.precompile.work import Work
 from kdstore.results import OnProgress
 from kdstore.storage.directory import Directory
 from kdstore.storage.faults import translated
@@ -21,6 +23,7 @@ from kdstore.write import rewrite
 
 def back_up(source: Reader, path: str, memory: int, progress: OnProgress) -> None:
     model = os.path.dirname(source.environment.path)
+    preparing.prepare(Work.BUILD, source.layout)
     create_atomically(path, model, lambda directory: rewrite.copy(source, directory, memory, progress))
 
 
@@ -104,6 +107,7 @@ def _replace(source: Reader, directory: Directory, memory: int, timeout: float |
             raise InvalidInputError(f"the backup has {_settings(theirs)}, but the store has {_settings(ours)}")
         rewrite.copy(source, directory, memory, progress, next_id)
 
+    preparing.prepare(Work.BUILD, source.layout)
     directory.lock(timeout).run(replace)
 
 

@@ -17,6 +17,8 @@ from kdstore.errors import CorruptStoreError
 from kdstore.pages.reader import Reader
 from kdstore.pages.rows import Rows
 from kdstore.pages.stream import Stream
+from kdstore.precompile import preparing
+from kdstore.precompile.work import Work
 from kdstore.records import payloads
 from kdstore.records.columns import KINDS
 from kdstore.records.dictionary import Unpack
@@ -31,6 +33,7 @@ def salvage(directory: Directory, dest: str, memory: int, progress: OnProgress) 
         if (generation := directory.surviving_generation()) is None:
             raise CorruptStoreError(f"{directory.path} has no data file left")
         file = DamagedFile(generation)
+        preparing.require(Work.SALVAGE, file.header.layout)
         rescue = _Rescue(file)
 
         def fill(target: Directory) -> int:
@@ -41,7 +44,8 @@ def salvage(directory: Directory, dest: str, memory: int, progress: OnProgress) 
         lost = None if file.count is None else max(0, file.count - count)
         return {"recovered": count, "lost": lost, **rescue.losses, "faults": list(dict.fromkeys(file.faults))}
 
-    return directory.lock(None).run(rescue_all)
+    preparing.prepare(Work.SALVAGE, None)  # only the damaged file can tell its layout
+    return preparing.retrying(lambda: directory.lock(None).run(rescue_all))
 
 
 class _Gaps:

@@ -5,13 +5,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-from kdstore import admin, pages, write
+from kdstore import admin, pages, precompile, write
 from kdstore.admin.info import describe
 from kdstore.errors import CorruptStoreError, InvalidInputError, ReadOnlyError
 from kdstore.inputs.arguments import as_count, as_progress
 from kdstore.inputs.fields import as_declared
 from kdstore.interrupts import GuardedBlock, Result
 from kdstore.pages.pool import Pool
+from kdstore.precompile import preparing
+from kdstore.precompile.work import Work
 from kdstore.results import Fault, OnProgress
 from kdstore.storage.directory import Directory
 from kdstore.storage.header import Header
@@ -63,7 +65,7 @@ class Store(Writes):
 
     def transaction(self) -> GuardedBlock[Transaction]:
         """Reads and writes that commit together, or not at all if the block raises. Its changes must fit in RAM."""
-        return TransactionBlock(self._new_turn())
+        return TransactionBlock(self._new_turn(Work.ANY))
 
     def load(
         self,
@@ -79,12 +81,18 @@ class Store(Writes):
 
         `coords`, `id`, `label` and `payload` name a table's columns. Those named like the store's fields fill them.
         """
-        turn, roles = self._new_turn(), (coords, id, label, payload)
-        return turn.run(lambda editor: write.load.load(turn.directory, editor, source, roles, as_progress(progress)))
+        directory, roles = self._open_directory(), (coords, id, label, payload)
+
+        def load(editor: "Editor") -> int:
+            if editor.reader.header.count:
+                preparing.require(Work.EDIT, self._layout)
+            return write.load.load(directory, editor, source, roles, as_progress(progress))
+
+        return preparing.retrying(lambda: self._new_turn(Work.BUILD).run(load))
 
     def alter(self, add: Any = None, drop: Any = None, *, progress: OnProgress | None = None) -> None:
         """Add and drop fields, in one step. A new field takes its values from the payloads' key of that name."""
-        turn, added = self._new_turn(), as_declared({} if add is None else add, "add")
+        turn, added = self._new_turn(Work.BUILD), as_declared({} if add is None else add, "add")
         change = self._options.memory, added, () if drop is None else drop, as_progress(progress)
         turn.run(lambda editor: write.alter.alter(turn.directory, editor.reader, *change))
 
@@ -109,7 +117,7 @@ class Store(Writes):
 
     def compact(self, *, progress: OnProgress | None = None) -> None:
         """Rebuild the store and give free space back. Readers go on meanwhile, and writers wait."""
-        turn, memory = self._new_turn(), self._options.memory
+        turn, memory = self._new_turn(Work.BUILD), self._options.memory
         turn.run(lambda editor: write.rewrite.copy(editor.reader, turn.directory, memory, as_progress(progress)))
 
     def backup(self, path: str | os.PathLike[str], *, progress: OnProgress | None = None) -> None:
@@ -122,6 +130,11 @@ class Store(Writes):
         self._require_writable()
         memory, timeout = self._options.memory, self._options.timeout
         admin.copies.restore(self._open_directory(), as_path(path), memory, timeout, as_progress(progress))
+
+    def compile(self, *, progress: OnProgress | None = None) -> None:
+        """Compile, on every core, all that calls on this store can need, so that none of them waits for it."""
+        self._open_directory()
+        precompile.deploying.load_all(self._layout, as_progress(progress))
 
     def _read(self, pool: Pool | None = None) -> "Reader":
         directory, pool = self._directory or self._open_directory(), self._pool if pool is None else pool
@@ -159,9 +172,9 @@ class Store(Writes):
         finally:
             pin.clear()
 
-    def _new_turn(self) -> Turn:
+    def _new_turn(self, kind: Work = Work.EDIT) -> Turn:
         self._require_writable()
-        return Turn(self._open_directory(), self._layout, self._pool, self._options)
+        return Turn(self._open_directory(), self._layout, self._pool, self._options, kind)
 
     def _edit(self, change: "Callable[[Editor], Result]") -> Result:
         def change_and_commit(editor: "Editor") -> Result:
@@ -177,7 +190,7 @@ class Store(Writes):
         return self._layout
 
     def _delete_found(self, list_ids: ListIds, make_test: MakeTest) -> int:
-        turn = self._new_turn()
+        turn = self._new_turn(Work.DELETE)
 
         def delete(editor: "Editor") -> int:
             steps = partial(list_ids, editor.reader), partial(make_test, editor.reader)

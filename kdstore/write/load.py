@@ -41,6 +41,8 @@ def load(directory: Directory, editor: Editor, source: Any, roles: Roles, progre
         count, size = count + len(piece), size + piece.nbytes
         if size > budget.HELD_INPUT.of(memory) or count > max(_SMALL_LOAD, before // 2):
             break
+        if not before and len(first) > 1:
+            break  # the second piece would edit a tree, and a first load has only compiled what builds one
         tree_pages += editor.tree_pages_reached(piece.points, None)
         # Assigned ids go at the end of the record table. Others may each split a full block in two.
         given_ids += len(piece) * piece.has_ids
