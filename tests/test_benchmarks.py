@@ -116,7 +116,8 @@ def test_kernels_are_held_to_avx2_only_where_there_is_more(monkeypatch, widest, 
     monkeypatch.setattr(os, "environ", {"NUMBA_CPU_NAME": "generic"})
     monkeypatch.setattr(machine, "widest_instructions", lambda: widest)
     assert machine.choose_instructions(native) == chosen
-    assert os.environ == ({} if chosen == widest else {"NUMBA_CPU_NAME": "x86-64-v3", "NUMBA_CPU_FEATURES": ""})
+    whole = {"NUMBA_CPU_NAME": machine.get_host_cpu_name()} if widest == "AVX-512" else {}
+    assert os.environ == (whole if chosen == widest else {"NUMBA_CPU_NAME": "x86-64-v3", "NUMBA_CPU_FEATURES": ""})
 
 
 def test_compare_looks_again_at_a_suspect_row_and_blames_only_a_steady_loss():

@@ -15,6 +15,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from llvmlite.binding import get_host_cpu_name
+
 PAGE = mmap.PAGESIZE
 CORES = len(os.sched_getaffinity(0))
 KDSTORE = (sys.executable, "-m", "kdstore")
@@ -44,10 +46,11 @@ def choose_instructions(native: bool) -> str:
     """Set what kernels will be compiled for, here and in child processes, and return its name."""
     for name in FOR_AVX2:
         os.environ.pop(name, None)
-    if native or widest_instructions() != "AVX-512":
+    if widest_instructions() != "AVX-512":
         return widest_instructions()
-    os.environ.update(FOR_AVX2)
-    return "AVX2"
+    # Unless a processor is named, kdstore would take the AVX2 kernels that an earlier run left in the cache.
+    os.environ.update({"NUMBA_CPU_NAME": get_host_cpu_name()} if native else FOR_AVX2)
+    return "AVX-512" if native else "AVX2"
 
 
 def describe(instructions: str) -> dict[str, str]:

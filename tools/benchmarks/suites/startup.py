@@ -22,6 +22,7 @@ from benchmarks.timing import timed
 SMALL = Data(count=1000)
 CENTRE = [0.5, 0.5, 0.5]
 FIRST_ANSWER = f"import sys, kdstore; print(kdstore.open(sys.argv[1]).nearest({CENTRE}).ids[0])"
+SAYING = "import logging; logging.basicConfig(level='INFO'); "  # which shows any compiling
 NEAREST = [",".join(map(str, CENTRE)), "-k", "1", "--format", "json"]
 
 
@@ -34,6 +35,11 @@ def rows(bench: Bench) -> Iterator[Row]:
         )
     yield Row(f"kdstore nearest, {TEN_MILLION}", partial(from_shell, bench), (at_most(1, "s"),))
     yield Row(f"kdstore info without Numba, {TEN_MILLION}", partial(info, bench), (at_most(0.3, "s"),))
+    yield Row(
+        f"new process to first answer after kdstore compile, read-only cache, {MILLION}",
+        partial(after_compiling, bench),
+        (at_most(1, "s"),),
+    )
     yield Row("the very first import and query, compiling", partial(first_use, bench), (at_most(25, "s"),))
 
 
@@ -67,6 +73,22 @@ def info(bench: Bench) -> Figures:
     if any(line.split("|")[-1].strip() == "numba" for line in imports.splitlines()):
         figures.unmet = "it imports Numba"
     return figures
+
+
+def after_compiling(bench: Bench) -> Figures:
+    store = bench.store_path(MILLION)
+    with bench.folder() as folder:
+        env = {"NUMBA_CACHE_DIR": str(folder)}
+        compiling = run([*KDSTORE, "compile", store], env).seconds
+        files = set((kept := folder / "kdstore").iterdir())
+        kept.chmod(0o555)
+        try:
+            runs = [run([sys.executable, "-c", SAYING + FIRST_ANSWER, store], env) for _ in range(bench.rounds)]
+        finally:
+            kept.chmod(0o755)
+        require(set(kept.iterdir()) == files and not any(each.stderr for each in runs), "nothing more is compiled")
+    require_central(bench, MILLION, int(runs[0].stdout))
+    return Figures(median(each.seconds for each in runs), "s", note=f"compiling took {compiling:.0f} s")
 
 
 def first_use(bench: Bench) -> Figures:
