@@ -64,6 +64,11 @@ def test_a_generic_kernel_without_variants_is_refused(monkeypatch):
         catalogue.variants(Work.EDIT, layout_of("geo"))
 
 
+def test_listing_the_kernels_does_not_import_pyarrow():
+    script = "import sys; from kdstore.precompile.catalogue import *; variants(Work.ANY, None); print(*sys.modules)"
+    assert {"kdstore.query.sweep", "pyarrow"} & set(run_script(script).split()) == {"kdstore.query.sweep"}
+
+
 def test_a_first_load_compiles_no_search_no_edit_and_nothing_for_strings():
     names = names_for(Work.BUILD, layout_of("plane", "int"))
     assert "kdstore.tree.splitting.split_into_parts" in names

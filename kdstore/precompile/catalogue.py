@@ -18,6 +18,7 @@ from kdstore.space.base import Space
 from kdstore.storage.layout import Layout
 
 _STORING_PACKAGES = "pages", "records", "tree"
+_NOT_IMPORTED = {"kdstore.query.join"}  # it has no kernels, and would bring in PyArrow
 _OPEN_STRUCTS = {"Space", "Search", "Region", "Sink", "Grid"}
 
 _EDITS = Work.EDIT, Work.DELETE
@@ -90,7 +91,8 @@ def _is_needed(name: str, work: Work, layout: Layout | None) -> bool:
 def _kernels_in(package: str) -> list[tuple[str, kernel[Any]]]:
     prefix = f"kdstore.{package}."
     for module in pkgutil.iter_modules(import_module(prefix[:-1]).__path__, prefix):
-        import_module(module.name)
+        if module.name not in _NOT_IMPORTED:
+            import_module(module.name)
     names = sorted(name for name in list(KERNELS) if name.startswith(prefix))
     return [(name.removeprefix("kdstore."), KERNELS[name]) for name in names]
 
