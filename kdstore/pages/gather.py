@@ -36,7 +36,11 @@ def gather(target: Bytes, source: Bytes, itemsize: int, chosen: Pointer, count: 
 def gather_far(target: Bytes, source: Bytes, itemsize: int, chosen: Int64s, count: int) -> None:
     """Like `gather`, from an array that is too large for the cache."""
     for i in range(count):
-        ahead, to, item = source + chosen[min(i + _AHEAD, count - 1)] * itemsize, target + i * itemsize, source + chosen[i] * itemsize
+        ahead, to, item = (
+            source + chosen[min(i + _AHEAD, count - 1)] * itemsize,
+            target + i * itemsize,
+            source + chosen[i] * itemsize,
+        )
         prefetch(ahead)
         prefetch(ahead + (itemsize - 1))
         if 16 <= itemsize <= 32:  # copies of a fixed size, which overlap, need no call
