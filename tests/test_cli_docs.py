@@ -44,12 +44,16 @@ def test_the_session_prints_what_the_page_shows(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", [name for name in main.commands if name != "completion"])
 def test_each_example_in_the_help_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("cities.csv").write_text("lat,lon,country\n48.86,2.35,FR\n51.51,-0.13,GB\n45.76,4.84,FR\n")
+    Path("cities.csv").write_text(
+        "name,lat,lon,country,population\nParis,48.86,2.35,FR,2100000\nLondon,51.51,-0.13,GB,8900000\nLyon,45.76,4.84,FR,\n"
+    )
     Path("stops.csv").write_text("lat,lon\n50,3\n")
     Path("places.txt").write_text("7\tParis\tParis\tLutetia\t48.86\t2.35\n")
     examples = re.findall(r"^  kdstore (.*)", main.commands[name].epilog, re.MULTILINE)
     assert examples
-    setup = ["import cities.kd cities.csv --label country"] + ["backup cities.kd monday.kd"] * (name == "restore")
+    setup = ["import cities.kd cities.csv --label country --fields population"] + ["backup cities.kd monday.kd"] * (
+        name == "restore"
+    )
     for line in setup + examples:
         result = CliRunner().invoke(main, shlex.split(line), catch_exceptions=False)
         assert result.exit_code == 0, result.output

@@ -9,7 +9,7 @@ from typing import Any
 import click
 from click.shell_completion import get_completion_class
 
-from kdstore.cli import admin, arguments, edits, files, queries
+from kdstore.cli import admin, arguments, edits, files, join, queries
 from kdstore.cli.arguments import command
 from kdstore.cli.console import DAMAGED, NoteHandler
 from kdstore.errors import CorruptStoreError, Error
@@ -61,7 +61,7 @@ def completion(shell: str) -> None:
 @click.group(
     "kdstore",
     cls=_Main,
-    commands=[*files.COMMANDS, *queries.COMMANDS, *edits.COMMANDS, *admin.COMMANDS, completion],
+    commands=[*files.COMMANDS, *queries.COMMANDS, join.join, *edits.COMMANDS, *admin.COMMANDS, completion],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog=arguments.examples_section(
         "kdstore import cities.kd cities.csv", "kdstore nearest cities.kd -33.87,151.21 -k 5"

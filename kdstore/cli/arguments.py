@@ -2,12 +2,12 @@
 
 import codecs
 import re
-from collections.abc import Callable
-from itertools import chain
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import click
 
+from kdstore.cli.where import parse
 from kdstore.formats.point_file import READ_TYPES
 from kdstore.formats.writers import WRITERS
 from kdstore.space import NAMED
@@ -66,12 +66,8 @@ def single(*names: str, **settings: Any) -> Callable[[F], F]:
 
 
 def id_list(*names: str, help: str) -> Callable[[F], F]:
-    """Declare an option that takes ids joined by commas, and may be repeated."""
-
-    def joined(ctx: click.Context, param: click.Parameter, lists: tuple[list[int], ...]) -> list[int] | None:
-        return list(chain(*lists)) or None
-
-    return click.option(*names, type=ids, multiple=True, callback=joined, metavar="IDS", help=help)
+    """Declare an option that takes ids joined by commas, and may be repeated. See `lists`."""
+    return click.option(*names, multiple=True, metavar="IDS", help=help)
 
 
 def refuse_without(needed: str, *names: str) -> None:
@@ -97,11 +93,9 @@ def require_dim(dim: int, *points: Point | None) -> None:
             raise click.ClickException(f"the point {shown} is {len(given)}-D, but the store is {dim}-D")
 
 
-def ids(text: str) -> list[int]:
-    try:
-        return [int(part) for part in text.split(",")]
-    except ValueError:
-        raise click.BadParameter(f"{text.strip()!r} is not a list of ids such as 7,12") from None
+def ids(text: str) -> str:
+    """Take away the space that shields an argument such as -5, which may be a string id."""
+    return text[1:] if text[:1] == " " and _NEGATIVE.fullmatch(text[1:]) else text
 
 
 def _metric(text: str) -> str | float:
@@ -149,6 +143,16 @@ timeout = click.option(
 label_type = click.option(
     "--label-type", type=click.Choice(["int", "str"]), help="By default, int if the labels are plain integers."
 )
+id_type = click.option(
+    "--id-type", type=click.Choice(["int", "str"]), help="For a new store; by default, int if the ids are numbers."
+)
+where = click.option(
+    "--where",
+    multiple=True,
+    callback=lambda ctx, param, texts: parse(texts),
+    metavar="FILTER",
+    help='Only records that pass, such as "seats >= 4". Repeat it for "and".',
+)
 settings = together(
     click.option("--metric", type=_metric, metavar="M", help=f"For a new store: {', '.join(NAMED)}, or a Minkowski p."),
     click.option("--dtype", type=click.Choice(["float64", "float32", "uint8"]), help="For a new store."),
@@ -170,12 +174,14 @@ def box(help_: str) -> Callable[[F], F]:
     return single("--box", type=point, nargs=2, metavar="LO HI", help=help_)
 
 
-def output_format(help_: str = "By default, table.") -> Callable[[F], F]:
-    return click.option("--format", "format_", type=click.Choice(list(WRITERS)), help=help_)
+def output_format(
+    help_: str = "By default, table.", choices: Iterable[str] = ("table", "csv", "json")
+) -> Callable[[F], F]:
+    return click.option("--format", "format_", type=click.Choice(list(choices)), help=help_)
 
 
 output = together(
-    output_format("By default, table; with --queries or --output, csv, or json for a .json file."),
+    output_format("By default, that of the output's extension; else table, or csv with --queries.", WRITERS),
     single("-o", "--output", type=click.Path(), metavar="FILE", help="Write to a file."),
     force,
 )

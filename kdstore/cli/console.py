@@ -10,7 +10,7 @@ from typing import Any
 import click
 import numpy as np
 
-from kdstore.formats.rows import Columns, Shape
+from kdstore.formats.rows import Results
 from kdstore.formats.streams import new_file, suffix
 from kdstore.formats.writers import WRITERS
 from kdstore.lazy import import_module
@@ -57,23 +57,24 @@ def progress_bar(shown: bool = True) -> Iterator[OnProgress]:
         yield draw
 
 
+def format_of(output: str) -> str:
+    """Return the format that a file's extension asks for."""
+    kind = {"pq": "parquet"}.get(suffix(output), suffix(output))
+    if kind in ("npy", "tsv", "xlsx"):
+        raise click.UsageError(f"answers are written as csv, json, parquet, geojson or a table, not as .{kind}")
+    return kind if kind in WRITERS else "csv"
+
+
 def write_rows(
-    chunks: Iterable[Columns],
-    shape: Shape | None,
-    format_: str | None,
-    output: str | None = None,
-    force: bool = False,
-    store: str = "",
+    chunks: Iterable[Results], format_: str | None, output: str | None = None, force: bool = False, store: str = ""
 ) -> None:
     """Write at least one chunk of rows, to standard output or to a file `output` that is as private as `store`."""
-    if format_ is None and output:
-        if suffix(output) in ("parquet", "npy", "geojson", "tsv", "xlsx"):
-            raise click.UsageError(f"answers are written as csv, json or a table, not as .{suffix(output)}")
-        format_ = "json" if suffix(output) == "json" else "csv"
     with new_file(output or "-", force, store) as out:
+        if format_ == "parquet" and out.isatty():
+            raise click.UsageError("Parquet is not text: write it to a file")
         # No header goes out before the first answer is known to exist.
         rest = iter(chunks)
-        WRITERS[format_ or "table"](out, chain([next(rest)], rest), shape)
+        WRITERS[format_ or "table"](out, chain([next(rest)], rest))
 
 
 def write_facts(facts: Mapping[str, Any], format_: str | None) -> None:
@@ -100,7 +101,8 @@ def write_list(entries: Sequence[Mapping[str, Any]], keys: Sequence[str], format
             return inert(printable(value)) if isinstance(value, str) else value
         return _readable("", value)
 
-    write_rows([{key: np.array([field(entry.get(key)) for entry in entries], object) for key in keys}], None, format_)
+    columns = {key: np.array([field(entry.get(key)) for entry in entries], object) for key in keys}
+    write_rows([Results(columns)], format_)
 
 
 def _readable(key: str, value: Any) -> str:

@@ -12,6 +12,7 @@ import kdstore
 from kdstore import formats
 from kdstore.axes import GLOBE, named_axes
 from kdstore.cli import arguments
+from kdstore.cli import where as filters
 from kdstore.cli.arguments import Point, command
 from kdstore.cli.console import counted, note, progress_bar
 from kdstore.cli.creating import describe, is_vacant, new_store
@@ -25,12 +26,16 @@ from kdstore.text import printable
 
 @command(
     "kdstore import cities.kd cities.csv --label country",
+    "kdstore import towns.kd cities.csv --id name --fields population,country:category --upsert",
     "kdstore import places.kd places.txt --coords 5,6 --metric geo --id 1 --payload 2",
     name="import",
 )
 @arguments.store
 @click.argument("files", nargs=-1, required=True, type=click.Path(allow_dash=True), metavar="FILE...")
 @arguments.single("--id", metavar="COL", help="The column of ids; by default they are assigned.")
+@arguments.id_type
+@click.option("--upsert", is_flag=True, help="Replace the records whose ids are already there.")
+@arguments.single("--fields", metavar="COLS", help="Columns to filter on, each as [NAME=]COL[:TYPE]; or all.")
 @arguments.single("--label", metavar="COL", help="The column of labels.")
 @arguments.label_type
 @arguments.single("--payload", metavar="COLS", help="Payload columns, all or none; by default, all the others.")
@@ -39,7 +44,9 @@ from kdstore.text import printable
 @arguments.reading
 @arguments.memory
 @arguments.timeout
-def import_(store: str, files: tuple[str, ...], memory: str, timeout: float | None, **reading: Any) -> None:
+def import_(
+    store: str, files: tuple[str, ...], memory: str, timeout: float | None, upsert: bool, **reading: Any
+) -> None:
     """Add the points in files to a store, creating it if need be.
 
     Reads delimited text, Parquet, .npy, GeoJSON, LAS, LAZ, PLY, .fvecs and .bvecs; - is standard input.
@@ -51,25 +58,44 @@ def import_(store: str, files: tuple[str, ...], memory: str, timeout: float | No
     with ExitStack() as stack:
         if created := is_vacant(store):
             first = stack.enter_context(formats.PointFile(files[0], options))
-            db = stack.enter_context(new_store(store, dim=first.dim, dtype=first.dtype, metric=first.metric, **limits))
+            settings = {name: getattr(first, name) for name in ("dim", "dtype", "metric", "fields", "id_type")}
+            db = stack.enter_context(new_store(store, **settings, **limits))
+            options = replace(options, store_fields=db.fields, id_type=db.id_type)
         else:
-            db = stack.enter_context(kdstore.open(store, dtype=options.dtype, metric=options.metric, **limits))
+            db = stack.enter_context(
+                kdstore.open(store, dtype=options.dtype, metric=options.metric, id_type=options.id_type, **limits)
+            )
+            options = replace(options, store_fields=db.fields, id_type=db.id_type)
             label_type = options.label_type or db.info()["label_type"]
             options = replace(options, dim=db.dim, dtype=db.dtype.name, metric=db.metric, label_type=label_type)
             first = stack.enter_context(formats.PointFile(files[0], options))
         if first.label is None:
             arguments.refuse_without("--label", "label_type")
         with progress_bar() as draw:
+            batches = _batches(first, files[1:], options, upsert, draw)
             # While the files are being read, only they know how much is left.
-            count = db.load(_batches(first, files[1:], options, draw), progress=lambda step: step.total and draw(step))
+            count = (
+                _upsert(db, batches) if upsert else db.load(batches, progress=lambda step: step.total and draw(step))
+            )
         kind = f"created {store} as {describe(db)}" if created else f"{store} now holds {len(db):,}"
         note(f"imported {counted(count, 'point')}; {kind}")
 
 
+def _upsert(db: kdstore.Store, batches: Iterator[Batch]) -> int:
+    count = 0
+    with db.transaction() as changes:
+        for batch in batches:
+            changes.upsert(batch.points, batch.ids, labels=batch.labels, payloads=batch.payloads, fields=batch.fields)
+            count += len(batch)
+    return count
+
+
 def _batches(
-    first: formats.PointFile, others: tuple[str, ...], options: formats.ReadOptions, draw: OnProgress
+    first: formats.PointFile, others: tuple[str, ...], options: formats.ReadOptions, upsert: bool, draw: OnProgress
 ) -> Iterator[Batch]:
     def announced(reader: formats.PointFile) -> Iterator[Batch]:
+        if reader.id is None and (upsert or options.id_type == "str"):
+            raise click.UsageError(f"{'--upsert' if upsert else 'a store of string ids'} needs --id for {reader.name}")
         for message in reader.notes:
             note(f"{reader.name}: {message}")
         stage = f"reading {printable(Path(reader.name).name)}"
@@ -85,7 +111,7 @@ def _batches(
     label_type = first.label_type
     for path in others:
         with formats.PointFile(path, options) as reader:
-            reader.label_type = label_type
+            reader.label_type, reader.inferred = label_type, first.inferred
             _require_alike(first, reader, options)
             yield from announced(reader)
             label_type = reader.label_type
@@ -111,11 +137,18 @@ def _require_alike(first: formats.PointFile, other: formats.PointFile, options: 
 @arguments.store
 @click.argument("file", type=click.Path(allow_dash=True))
 @arguments.box("Only the records in this box.")
+@arguments.where
 @click.option("--format", "file_type", type=click.Choice(EXPORT_TYPES), help="Overrides the extension.")
 @arguments.no_payload
 @arguments.force
 def export(
-    store: str, file: str, box: tuple[Point, Point] | None, file_type: str | None, no_payload: bool, force: bool
+    store: str,
+    file: str,
+    box: tuple[Point, Point] | None,
+    where: filters.Clauses | None,
+    file_type: str | None,
+    no_payload: bool,
+    force: bool,
 ) -> None:
     """Write a store's records to a file.
 
@@ -125,7 +158,14 @@ def export(
     with kdstore.open(store, readonly=True) as db, progress_bar(file != "-") as draw:
         arguments.require_dim(db.dim, *box or ())
         count = formats.export(
-            db, file, box=box, file_type=file_type, payloads=not no_payload, force=force, progress=draw
+            db,
+            file,
+            box=box,
+            where=filters.typed(where, db.fields),
+            file_type=file_type,
+            payloads=not no_payload,
+            force=force,
+            progress=draw,
         )
     if file != "-":
         note(f"exported {counted(count, 'point')} to {file}")

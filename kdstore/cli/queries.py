@@ -1,24 +1,24 @@
 """These commands ask a store something."""
 
 from collections.abc import Iterator
-from itertools import chain
 from math import inf
 from typing import Any, Literal
 
 import click
 import numpy as np
 
-from kdstore.cli import answers, arguments
+from kdstore.cli import answers, arguments, lists
 from kdstore.cli.answers import numbered, portions, session
 from kdstore.cli.arguments import Point, command
-from kdstore.formats.rows import Columns, record_columns
-from kdstore.results import Array, Groups
+from kdstore.formats.rows import Results
+from kdstore.results import Array
 
 _count = click.option("--count", is_flag=True, help="Print only how many there are.")
 
 
 @command(
     "kdstore nearest cities.kd -33.87,151.21 -k 5",
+    'kdstore nearest cities.kd 50.85,4.35 --where "population >= 1000000"',
     "kdstore nearest cities.kd --queries stops.csv --output answers.csv",
 )
 @arguments.store
@@ -32,46 +32,41 @@ _count = click.option("--count", is_flag=True, help="Print only how many there a
 def nearest(store: str, point: Point | None, k: int, max_distance: float, max_checks: int | None, **given: Any) -> None:
     """Print the records nearest a point, nearest first."""
     with session(store, given, point) as s:
-        k = max(1, min(k, len(s.view)))
 
-        def ask(points: Array, first: int | None) -> Iterator[Columns]:
-            for part, start in portions(points, k, first):
-                distances, ids = s.view.nearest(part, k, max_distance=max_distance, max_checks=max_checks, **s.filters)
-                found = ids >= 0
-                hits = Groups(ids[found], np.append(0, found.sum(axis=1).cumsum()), distances[found])
-                yield from s.rows(hits, start)
+        def ask(points: Array, first: int | None) -> Iterator[Results]:
+            for hits, start in s.nearest(points, k, max_distance=max_distance, max_checks=max_checks):
+                yield from s.rows(hits, None if first is None else first + start)
 
         s.answer(point, ask)
 
 
 @command("kdstore within cities.kd 48.86,2.35 50000", "kdstore within cities.kd --queries stops.csv 50000 --count")
 @arguments.store
-@click.argument("where", nargs=-1, required=True, metavar="[POINT] RADIUS")
+@click.argument("ball", nargs=-1, required=True, metavar="[POINT] RADIUS")
 @_count
 @answers.options
 @arguments.no_payload
 @answers.from_file
-def within(store: str, where: tuple[str, ...], count: bool, **given: Any) -> None:
+def within(store: str, ball: tuple[str, ...], count: bool, **given: Any) -> None:
     """Print the records within a distance of a point, nearest first.
 
     In a geo store, RADIUS is in metres.
     """
-    if len(where) > 2 or "," in where[-1]:
+    if len(ball) > 2 or "," in ball[-1]:
         raise click.UsageError("give a POINT and then a RADIUS, or --queries FILE and a RADIUS")
-    point = arguments.point(where[0]) if len(where) == 2 else None
+    point = arguments.point(ball[0]) if len(ball) == 2 else None
     try:
-        radius = float(where[-1])
+        radius = float(ball[-1])
     except ValueError:
-        raise click.UsageError(f"RADIUS is a number without a unit, not {where[-1]!r}") from None
+        raise click.UsageError(f"RADIUS is a number without a unit, not {ball[-1]!r}") from None
     with session(store, given, point) as s:
 
-        def ask(points: Array, first: int | None) -> Iterator[Columns]:
-            counts = s.view.count_within(points, radius, **s.filters)
+        def ask(points: Array, first: int | None) -> Iterator[Results]:
             if count:
-                yield numbered({"count": counts}, first)
+                yield numbered({"count": s.view.count_within(points, radius, **s.filters)}, first)
                 return
-            for part, start in portions(points, counts, first):
-                yield from s.rows(s.view.within(part, radius, sort=True, **s.filters), start)
+            for hits, start in s.within(points, radius):
+                yield from s.rows(hits, None if first is None else first + start)
 
         if count and point and not given["queries"]:
             s.write_count(s.view.count_within(point, radius, **s.filters))
@@ -98,8 +93,8 @@ def box(store: str, lo: Point, hi: Point, count: bool, **given: Any) -> None:
         elif total <= answers.HITS_AT_ONCE:
             s.write_records(np.sort(s.view.box(lo, hi, **s.filters)))
         else:
-            batches = s.view.iter_box(lo, hi, payloads=s.shape.payloads, **s.filters)
-            s.write(record_columns(batch, s.shape) for batch in batches)
+            batches = s.view.iter_box(lo, hi, payloads=s.heading.has_payloads, **s.filters)
+            s.write(Results(records=batch) for batch in batches)
 
 
 @command("kdstore find cities.kd 48.86,2.35")
@@ -118,10 +113,10 @@ def find(store: str, point: Point, **given: Any) -> None:
 @click.argument("ids", nargs=-1, required=True, type=arguments.ids, metavar="ID...")
 @arguments.output
 @arguments.no_payload
-def get(store: str, ids: tuple[list[int], ...], **given: Any) -> None:
+def get(store: str, ids: tuple[str, ...], **given: Any) -> None:
     """Print the records with these ids."""
     with session(store, given) as s:
-        s.write([record_columns(s.view.get(list(chain(*ids)), payloads=s.shape.payloads), s.shape)])
+        s.write([Results(records=s.view.get(lists.ids(s.view, ids), payloads=s.heading.has_payloads))])
 
 
 @command("kdstore classify cities.kd 50.85,4.35 -k 3", "kdstore classify cities.kd --queries stops.csv")
@@ -136,13 +131,16 @@ def get(store: str, ids: tuple[list[int], ...], **given: Any) -> None:
 def classify(store: str, point: Point | None, k: int, weights: Literal["uniform", "distance"], **given: Any) -> None:
     """Print the label that a point's nearest records vote for."""
     with session(store, given, point) as s:
-        if s.shape.label_type is None and len(s.view):
+        if s.heading.label_type is None and len(s.view):
             raise click.ClickException(f"{store} has no labels; import it with --label COL")
 
-        def ask(points: Array, first: int | None) -> Iterator[Columns]:
-            for part, start in portions(points, min(k, len(s.view)), first):
+        def ask(points: Array, first: int | None) -> Iterator[Results]:
+            for part, start in portions(points, min(k, len(s.view))):
                 labels = s.view.classify(part, k, weights=weights, **s.filters).astype(object)
-                yield numbered({"label": labels}, start)
+                if s.heading.label_type is int:  # a column keeps its type, even where nothing won
+                    is_absent = np.array([label is None for label in labels], bool)
+                    labels = np.ma.MaskedArray(np.where(is_absent, 0, labels).astype(np.int64), is_absent)
+                yield numbered({"label": labels}, None if first is None else first + start)
 
         s.answer(point, ask)
 

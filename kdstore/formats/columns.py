@@ -1,4 +1,4 @@
-"""Chooses which columns are the coordinates, the id, the label and the payload."""
+"""Chooses which columns are the coordinates, the id, the label, the fields and the payload."""
 
 import re
 from collections.abc import Sequence
@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from kdstore.axes import GLOBE, SKY, named_axes, store_order
 from kdstore.errors import InvalidInputError
+from kdstore.formats.field_columns import FieldColumn, named_fields, other_fields
+from kdstore.formats.names import find_all, key, listing, optional
 from kdstore.formats.table import ColumnName, ReadOptions, Table
 
 _LATITUDE = {"lat", "latitude"}
@@ -14,43 +16,51 @@ _NUMBERED_AXIS = re.compile(r"x\d+")
 
 
 class Roles(NamedTuple):
-    """Holds each role's column positions, counted from 0, and the metric that they suggest."""
+    """Holds each role's column positions, counted from 0, and the metric that they suggest.
+
+    The payload still has the columns of optional fields, whose types are not known yet.
+    """
 
     coords: list[int]
     metric: str | float
     id: int | None
     label: int | None
     payload: list[int]
+    fields: dict[str, FieldColumn]
+    is_payload_the_rest: bool
 
 
 def is_coordinate_name(name: str) -> bool:
-    key = _key(name)
-    return key in _LATITUDE | _LONGITUDE | {"x", "y", "z"} or bool(_NUMBERED_AXIS.fullmatch(key))
+    return key(name) in _LATITUDE | _LONGITUDE | {"x", "y", "z"} or bool(_NUMBERED_AXIS.fullmatch(key(name)))
 
 
 def mentions_globe(text: str) -> bool:
     """Tell whether the words for latitude and for longitude both occur in `text`."""
-    words = set(re.findall("[a-z]+", _key(text)))
+    words = set(re.findall("[a-z]+", key(text)))
     return bool(words & _LATITUDE and words & _LONGITUDE)
 
 
 def choose_roles(table: Table, options: ReadOptions) -> Roles:
     """Give the columns their roles by the user's choices, then the format's, then the usual names."""
     names, defaults = table.names, table.defaults
-    id_column = _optional(names, defaults.id if options.id is None else options.id)
-    label = _optional(names, defaults.label if options.label is None else options.label)
+    id_column = optional(names, defaults.id if options.id is None else options.id)
+    label = optional(names, defaults.label if options.label is None else options.label)
     payload = defaults.payload if options.payload is None else options.payload
-    listed = [] if payload in (None, "all", "none") else _find_all(names, payload or [])
+    listed = [] if payload in (None, "all", "none") else find_all(names, payload or [])
     free = [column for column in range(len(names)) if column not in (id_column, label)]
+    fields = named_fields(table, options)
+    filling = [field.column for field in fields.values()]
 
     if options.coords is not None:
-        coords = _find_all(names, options.coords)
+        coords = find_all(names, options.coords)
     elif defaults.coords is not None:
-        coords = _find_all(names, defaults.coords)
+        coords = find_all(names, defaults.coords)
     elif table.named:
-        coords = _by_usual_names(names, free, options.metric)
+        coords = _by_usual_names(
+            names, [at for at in free if at not in filling or is_coordinate_name(names[at])], options.metric
+        )
     else:
-        coords = [column for column in free if column not in listed][: defaults.dim]
+        coords = [column for column in free if column not in listed + filling][: defaults.dim]
     if not coords or len(set(coords)) < len(coords):
         raise ask_for_coords(names, "the coordinates must be one or more different columns")
 
@@ -59,13 +69,14 @@ def choose_roles(table: Table, options: ReadOptions) -> Roles:
         own = defaults.metric if options.coords is None else None
         metric = own or _metric_by_names([names[column] for column in coords])
     coords = [coords[position] for position in _axis_order(table, coords, options, metric == "geo")]
-    if payload in (None, "all"):
-        listed = [column for column in free if column not in coords]
-    return Roles(coords, metric, id_column, label, listed)
+    rest = [column for column in free if column not in coords + filling + listed]
+    fields |= other_fields(table, options, [at for at in rest if names[at] not in table.derived], list(fields))
+    is_the_rest = payload in (None, "all")
+    return Roles(coords, metric, id_column, label, rest if is_the_rest else listed, fields, is_the_rest)
 
 
 def ask_for_coords(names: Sequence[str], reason: str) -> InvalidInputError:
-    return InvalidInputError(f"{reason}; choose the coordinates with --coords. {_listing(names)}")
+    return InvalidInputError(f"{reason}; choose the coordinates with --coords. {listing(names)}")
 
 
 def _metric_by_names(names: list[str]) -> str:
@@ -110,16 +121,16 @@ def _is_by_number(wanted: str | Sequence[ColumnName] | None) -> bool:
 
 def _by_usual_names(names: list[str], free: list[int], metric: str | float | None) -> list[int]:
     def called(*wanted: str) -> list[int]:
-        return [column for column in free if _key(names[column]) in wanted]
+        return [column for column in free if key(names[column]) in wanted]
 
     lat, lon, x, y, z = called(*_LATITUDE), called(*_LONGITUDE), called("x"), called("y"), called("z")
-    axes = [column for column in free if _NUMBERED_AXIS.fullmatch(_key(names[column]))]
-    others = {_key(names[column]) for column in free} - {"x", "id", "label", "payload"}
+    axes = [column for column in free if _NUMBERED_AXIS.fullmatch(key(names[column]))]
+    others = {key(names[column]) for column in free} - {"x", "id", "label", "payload"}
     globe = [[lat, lon]] if lat and lon else []
     flat = [[x, y, z] if z else [x, y]] if x and y else [[x]] if x and not others else []
     # x1,y1,x2,y2 are the corners of a box, not a point.
     if len(axes) > 3 and not any(re.fullmatch(r"y\d+", name) for name in others):
-        flat.append([[column] for column in sorted(axes, key=lambda c: int(_key(names[c])[1:]))])
+        flat.append([[column] for column in sorted(axes, key=lambda c: int(key(names[c])[1:]))])
     # x and y are never taken for a place on the globe: x may be either of its coordinates.
     found = globe + flat if metric is None else globe if metric == "geo" else flat or globe
     if not found:
@@ -128,46 +139,3 @@ def _by_usual_names(names: list[str], free: list[int], metric: str | float | Non
     if len(found) > 1 or any(len(axis) > 1 for axis in found[0]):
         raise ask_for_coords(names, "more than one set of columns could be the coordinates")
     return [axis[0] for axis in found[0]]
-
-
-def _find_all(names: list[str], wanted: str | Sequence[ColumnName]) -> list[int]:
-    if isinstance(wanted, str):
-        wanted = [wanted] if wanted in names else [part.strip() for part in wanted.split(",")]
-    columns: list[int] = []
-    for name in wanted:
-        span = re.fullmatch(r"(\d+)-(\d+)", name) if isinstance(name, str) and name not in names else None
-        if span:
-            first, last = (_find(names, int(end)) for end in span.groups())
-            columns += range(first, last + 1) if first <= last else range(first, last - 1, -1)
-        else:
-            columns.append(_find(names, name))
-    return columns
-
-
-def _optional(names: list[str], name: ColumnName | None) -> int | None:
-    return None if name is None else _find(names, name)
-
-
-def _find(names: list[str], name: ColumnName) -> int:
-    if isinstance(name, str):
-        matches = [column for column, known in enumerate(names) if known == name]
-        matches = matches or [column for column, known in enumerate(names) if _key(known) == _key(name)]
-        if len(matches) == 1:
-            return matches[0]
-        if matches or not name.isdecimal():
-            how_many = "more than one" if matches else "no"
-            raise InvalidInputError(f"{how_many} column is named {name!r}. {_listing(names)}")
-    if not 1 <= int(name) <= len(names):
-        raise InvalidInputError(f"there is no column {name}; they are counted from 1. {_listing(names)}")
-    return int(name) - 1
-
-
-def _key(name: str) -> str:
-    return name.strip().casefold()
-
-
-def _listing(names: Sequence[str], most: int = 40) -> str:
-    if all(name == str(number) for number, name in enumerate(names, 1)):
-        return f"The columns have no names, only the numbers 1 to {len(names)} (for text, see --header)."
-    shown = ", ".join(f"{number} {name!r}" for number, name in enumerate(names[:most], 1))
-    return f"The columns are: {shown}" + (f" and {len(names) - most} more" if len(names) > most else "")

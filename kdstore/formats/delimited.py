@@ -6,9 +6,9 @@ from contextlib import ExitStack
 from itertools import chain, islice
 
 from kdstore.errors import InvalidInputError
+from kdstore.formats.cells import looks_numeric, show
 from kdstore.formats.columns import mentions_globe
 from kdstore.formats.dialect import Dialect, choose_dialect, find_preamble, is_blank
-from kdstore.formats.fields import looks_numeric, show
 from kdstore.formats.streams import FractionRead, open_text_input, suffix
 from kdstore.formats.table import Chunk, ReadOptions, RowFault, Table, chunk_rows
 

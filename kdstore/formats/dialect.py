@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from kdstore.errors import InvalidInputError
+from kdstore.formats.cells import looks_numeric
 from kdstore.formats.columns import is_coordinate_name
-from kdstore.formats.fields import looks_numeric
 from kdstore.formats.table import ReadOptions
 
 # Of equally good delimiters the first wins: commas and spaces also occur inside fields.

@@ -1,20 +1,24 @@
 """Writes a store's records to a file, in bounded memory."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import chain
 from typing import IO, Any
 
 import numpy as np
 
+from kdstore import query, records
+from kdstore.axes import axis_names
 from kdstore.errors import InvalidInputError
-from kdstore.formats.geojson import write_geojson
-from kdstore.formats.rows import Shape, record_columns
+from kdstore.formats.rows import Results
 from kdstore.formats.streams import FilePath, new_file, suffix
 from kdstore.formats.table import chunk_rows
-from kdstore.formats.writers import WRITERS
+from kdstore.formats.writers import WRITERS, require_globe
 from kdstore.lazy import import_module
-from kdstore.results import Batch, OnProgress, Progress
+from kdstore.pages.rows import offsets_of
+from kdstore.results import OnProgress, Progress
 from kdstore.store.store import Store
+from kdstore.store.views import Snapshot
 
 EXPORT_TYPES = ("csv", "json", "parquet", "npy", "geojson")
 
@@ -24,51 +28,74 @@ def export(
     path: FilePath,
     *,
     box: tuple[Any, Any] | None = None,
+    where: Any = None,
     file_type: str | None = None,
     payloads: bool = True,
     force: bool = False,
     progress: OnProgress | None = None,
 ) -> int:
-    """Write one snapshot's records, or those in `box=(lo, hi)`, and return how many."""
+    """Write one snapshot's records, or those in `box=(lo, hi)` that pass `where`, and return how many."""
     kind = file_type or ("csv" if path == "-" else suffix(path))
     if kind not in EXPORT_TYPES:
         raise InvalidInputError(f"cannot export to {path}: end its name in .{', .'.join(EXPORT_TYPES)}")
-    if kind == "geojson" and db.metric != "geo":
-        raise InvalidInputError("GeoJSON holds places on the globe, and this store's metric is not geo")
+    require_globe(kind, db.metric)
+    payloads = payloads and kind != "npy"
     with db.snapshot() as view, new_file(path, force, db.path) as out:
-        info = db.info()
-        shape = Shape.of(info, payloads and kind != "npy")
-        total = int(len(view) if box is None else view.count_box(*box))
-        # Unbroken ids go out in their order, so that a file comes back as it went in.
-        if box is None and total == info["next_id"]:
-            step = chunk_rows(db.dim + 16 * shape.payloads)
-            spans = (np.arange(start, min(start + step, total)) for start in range(0, total, step))
-            batches: Iterable[Batch] = (view.get(ids, payloads=shape.payloads) for ids in spans)
+        is_whole = box is None and where is None
+        total = len(view) if is_whole else view.count(where) if box is None else int(view.count_box(*box, where=where))
+        # Unbroken ids go out in their order, so that a file comes back as it went in. So do strings, whose order of
+        # insertion decides ties.
+        if is_whole and (view.id_type == "str" or total == db.info()["next_id"]):
+            chunks = _in_order(view, payloads, as_arrow=kind == "parquet")
         else:
-            batches = view.iter_box(*(box or ()), payloads=shape.payloads)
-        _write(out, kind, _counted(batches, total, progress), shape, total)
+            batches = view.iter_box(*(box or ()), payloads=payloads, where=where)
+            chunks = (Results(records=batch) for batch in batches)
+        heading = Results(records=view.get([], payloads=payloads))
+        _write(out, kind, chain([heading], _counted(chunks, total, progress)), view, total)
     return total
 
 
-def _counted(batches: Iterable[Batch], total: int, progress: OnProgress | None) -> Iterator[Batch]:
+def _in_order(view: Snapshot, payloads: bool, as_arrow: bool) -> Iterator[Results]:
+    """Yield every record in the order of the ids inside. `as_arrow` makes no Python object of a string id."""
+    with view._read() as reader:
+        end, step = (
+            reader.header.next_id,
+            chunk_rows(view.dim + len(view.fields) + 16 * (payloads and reader.header.has_payloads)),
+        )
+        for start in range(0, end, step):
+            rows, _ = records.table.look_up(reader, np.arange(start, min(start + step, end)), payloads=payloads)
+            batch = query.retrieval.as_batch(reader, rows, rows.ids, payloads)
+            if as_arrow and view.id_type == "str":
+                pa, strings = import_module("pyarrow"), records.string_ids.strings_of(reader, rows.ids)
+                buffers = pa.py_buffer(offsets_of(strings.payload_sizes())), pa.py_buffer(strings.payload_bytes())
+                yield Results({"id": pa.LargeStringArray.from_buffers(len(rows), *buffers)}, replace(batch, ids=None))
+            else:
+                yield Results(records=replace(batch, ids=records.string_ids.public(reader, rows.ids)))
+
+
+def _counted(chunks: Iterable[Results], total: int, progress: OnProgress | None) -> Iterator[Results]:
     done = 0
-    for batch in batches:
-        yield batch
-        done += len(batch)
+    for chunk in chunks:
+        yield chunk
+        done += len(chunk)
         if progress:
             progress(Progress("export", done, total))
 
 
-def _write(out: IO[bytes], kind: str, batches: Iterable[Batch], shape: Shape, total: int) -> None:
+def _write(out: IO[bytes], kind: str, chunks: Iterable[Results], view: Snapshot, total: int) -> None:
     if kind == "npy":
-        header = {"descr": np.dtype(shape.dtype).str, "fortran_order": False, "shape": (total, len(shape.axes))}
+        header = {"descr": view.dtype.str, "fortran_order": False, "shape": (total, view.dim)}
         np.lib.format.write_array_header_1_0(out, header)
-        for batch in batches:
-            out.write(batch.points.astype(shape.dtype, copy=False).tobytes())
+        for chunk in chunks:
+            assert chunk.records is not None
+            out.write(chunk.records.points.astype(view.dtype, copy=False).tobytes())
     elif kind == "parquet":
-        import_module("kdstore.formats.parquet").write_parquet(out, batches, shape)
-    elif kind == "geojson":
-        write_geojson(out, batches)
+        settings: dict[str, Any] = {
+            "coords": axis_names(view.dim, view.metric),
+            "metric": view.metric,
+            "dtype": view.dtype.name,
+        }
+        settings |= {"id_type": view.id_type, "fields": view.fields}
+        import_module("kdstore.formats.parquet").write_parquet(out, chunks, settings)
     else:
-        chunks = (record_columns(batch, shape) for batch in chain([shape.no_records()], batches))
-        WRITERS[kind](out, chunks, shape)
+        WRITERS[kind](out, chunks)

@@ -1,164 +1,138 @@
-"""Turns columns into coordinates, ids and labels, and says what is wrong with a field."""
+"""Turns a file's columns into fields and string ids. Arrow converts the regular cells, and the others go one by one."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from kdstore.axes import GLOBE
 from kdstore.errors import InvalidInputError
-from kdstore.formats.table import FileColumn
-from kdstore.inputs import limits
+from kdstore.formats import cells
+from kdstore.formats.cells import Complain
+from kdstore.formats.field_types import CODE, TIME
+from kdstore.inputs.fields import keys_of
+from kdstore.inputs.ids import MAX_STRING_BYTES
 from kdstore.inputs.labels import MAX_LABEL_BYTES
-from kdstore.results import Array, Floats, Ints, Label
-from kdstore.space import NAMED, Space
-from kdstore.space.geo import Geo
-from kdstore.storage.keys import MAX_ID
+from kdstore.inputs.sequences import is_arrow
+from kdstore.inputs.values import from_text, is_missing, key_of
+from kdstore.lazy import import_module
+from kdstore.results import Array
+from kdstore.storage.fields import CATEGORY, Field, Keys
+from kdstore.text import to_json
 
-Complain = Callable[[int, str], None]
-"""Is called with a field's position in its column and what is wrong with it."""
-
-_PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
-_WHOLE_NUMBER = re.compile(r"\s*([0-9]{1,30})([.,]0*)?\s*")
-_GROUPED_THOUSANDS = re.compile(r"\s*[+-]?[1-9][0-9]{0,2},[0-9]{3}\s*")
-
-
-def values(column: FileColumn) -> list[Any]:
-    """Return a column as Python's own values."""
-    return column if isinstance(column, list) else list(column.tolist())
+_WHOLE = r"-?(0|[1-9][0-9]*)"
+_ZONE = r":[0-9.]+(Z|[+-].*)$"
+_IS_CODE = re.compile(CODE).fullmatch
 
 
-def show(field: object) -> str:
-    text = repr(field.item() if isinstance(field, np.generic) else field)
-    return text if len(text) <= 60 else text[:57] + "..."
+def to_field(column: Any, field: Field, decimal: str | None, is_inferred: bool, complain: Complain) -> Any:
+    """Convert a column for a field. `decimal` is None unless the file is text, where an empty cell is missing."""
 
-
-def parse_number(text: str, decimal: str) -> float | None:
-    # Python would read 1_0 as ten, and beside a decimal comma a point groups thousands.
-    if "_" in text or (decimal == "," and "." in text):
-        return None
-    try:
-        return float(text.replace(decimal, "."))
-    except ValueError:
-        return None
-
-
-def looks_numeric(text: str) -> bool:
-    return any(parse_number(text, decimal) is not None for decimal in ".,")
-
-
-def decimal_mark(columns: Iterable[FileColumn], geo: bool) -> str:
-    """Find the decimal mark of text columns, where their fields leave no doubt."""
-    texts = [text for column in columns for text in column[:1000]]
-    commas = [text for text in texts if "," in text and looks_numeric(text)]
-    if len(commas) <= sum("." in text for text in texts):
-        return "."
-    if not geo and all(_GROUPED_THOUSANDS.fullmatch(text) for text in commas):
-        raise InvalidInputError(
-            f"the comma in {commas[0]!r} may mark decimals or thousands; "
-            "pass --decimal , or save the file without thousands separators"
-        )
-    return ","
-
-
-def to_numbers(column: FileColumn, decimal: str | None, complain: Complain) -> Array:
-    """Convert a column to numbers. `decimal` is None unless every field is text."""
-    if isinstance(column, np.ndarray) and column.dtype.kind in "fiu":
-        return column
-    fields = values(column)
-    if decimal is not None and not any(mark in "".join(fields) for mark in ("_" if decimal == "." else "_.")):
-        with suppress(ValueError):
-            return np.array(fields if decimal == "." else [c.replace(",", ".") for c in fields], np.float64)
-    numbers: Floats = np.zeros(len(fields))
-    for position, field in enumerate(fields):
-        number = parse_number(field, decimal or ".") if isinstance(field, str) else field
-        if type(number) in (int, float):
-            numbers[position] = number
+    def refuse(position: int, problem: str) -> None:
+        if is_inferred:
+            other = "float64 or " * (field.dtype.kind in "iu") + "datetime64[ns] or " * (field.dtype.kind == "M")
+            way_out = f"the first rows made it {field.type}; choose {other}category with --fields {field.name}:TYPE"
         else:
-            complain(position, _not_a_number(field, decimal))
-    return numbers
+            way_out = f"the field is {field.type}; correct the value, or give the field another type"
+        complain(position, f"{problem} ({way_out}, or pass --skip-bad-rows)")
+
+    if field.type == CATEGORY:
+        return _to_texts(column, decimal is not None, "a category", MAX_LABEL_BYTES, complain)
+    keys, present, odd = _in_bulk(column, field, decimal)
+    values = cells.plain(column) if len(odd) else []
+    known: dict[str, int | None] = {}
+    for position in odd.tolist():
+        try:
+            if type(value := values[position]) is not str:
+                key = None if is_missing(value) else key_of(field, value)
+            elif value in known:
+                key = known[value]
+            else:
+                key = known[value] = _key_of_text(value, field, decimal or ".", is_inferred)
+            keys[position], present[position] = key or 0, key is not None
+        except ValueError as reason:
+            refuse(position, f"{cells.show(value)} does not fit: {reason}")
+    return field.from_keys(keys) if present.all() else np.ma.MaskedArray(field.from_keys(keys), ~present)
 
 
-def _not_a_number(field: object, decimal: str | None) -> str:
-    if field is None or (isinstance(field, str) and not field.strip()):
-        return "the coordinate is missing"
-    if decimal and isinstance(field, str) and looks_numeric(field):
-        return f"{show(field)} is not a number with the decimal mark {decimal!r} (see --decimal)"
-    return f"{show(field)} is not a number"
+def to_string_ids(column: Any, is_text: bool, complain: Complain) -> Any:
+    if isinstance(column, np.ndarray) and column.dtype.kind == "f":
+        column = import_module("pyarrow").array(column, from_pandas=True)
+    ids = _to_texts(column, is_text, "an id", MAX_STRING_BYTES, complain)
+    for position in _where(ids.is_null()).tolist():
+        complain(position, "the id is missing")
+    return ids
 
 
-def unfit(points: Array, dtype: str, metric: str | float) -> Iterator[tuple[int, int, str]]:
-    """Yield the row, axis and fault of each coordinate that a store would refuse, or would alter unasked."""
-    if points.dtype.kind != "f" and points.dtype.itemsize == 8:
-        for row, axis in np.argwhere((points > 2**53) | (points < -(2**53))).tolist():
-            yield row, axis, f"{show(points[row, axis])} is too large to keep exactly"
-    space = NAMED.get(str(metric), Space)()
-    for rule, is_kept in limits.judge(points, space, np.dtype(dtype)):
-        for row, axis in np.argwhere(~is_kept).tolist():
-            yield row, axis, f"{show(points[row, axis])} {_breach(rule, space, dtype, axis)}"
+def _key_of_text(text: str, field: Field, decimal: str, is_inferred: bool) -> int | None:
+    if field.dtype.kind in "iuf":
+        if is_inferred and _IS_CODE(text.strip()):
+            raise ValueError("as a number it would lose its first character")
+        if cells.parse_number(text, decimal) is None and not cells.is_absent(text):
+            mark = f" with the decimal mark {decimal!r}" * cells.looks_numeric(text)
+            raise ValueError(f"it is not a number{mark}")
+        text = text.replace(decimal, ".")
+    return None if is_missing(value := from_text(field, text)) else key_of(field, value)
 
 
-def _breach(rule: limits.Rule, space: Space, dtype: str, axis: int) -> str:
-    """Say how a coordinate on this axis breaks the rule."""
-    if rule is not limits.Rule.IN_RANGE:
-        return "is not finite" if rule is limits.Rule.FINITE else "is not a whole number from 0 to 255"
-    lows, highs = space.limits()
-    if isinstance(space, Geo):
-        return f"is not a {GLOBE[axis]}, {lows[axis]:g} to {highs[axis]:g}"
-    return "is too large for float32" if dtype == "float32" else f"is beyond ±{max(highs):g}"
+def _in_bulk(column: Any, field: Field, decimal: str | None) -> tuple[Array, Array, Array]:
+    """Return the keys, which of them are present, and the positions that are yet to be converted."""
+    pa, count = import_module("pyarrow"), len(column)
+    with suppress(InvalidInputError, pa.ArrowInvalid):
+        typed, odd = column, np.empty(0, np.int64)
+        if isinstance(column, list) and {*map(type, column)} <= {str, type(None)}:
+            typed = pa.array(column, pa.string())
+        if is_arrow(typed) and typed.type in (pa.string(), pa.large_string()):
+            typed, odd = _parsed(typed, field, decimal or ".")
+        found: Keys = keys_of(field, typed, 0)
+        return found.keys.copy(), np.ones(count, bool) if found.present is None else found.present.copy(), odd
+    return np.zeros(count, field.key_dtype), np.zeros(count, bool), np.arange(count)
 
 
-def to_ids(column: FileColumn, complain: Complain) -> Ints:
-    if isinstance(column, np.ndarray) and column.dtype.kind == "i" and (column >= 0).all():
-        return column.astype(np.int64)
-    ids = []
-    for position, field in enumerate(values(column)):
-        number = _whole(field)
-        if number is None or not 0 <= number <= MAX_ID:
-            complain(position, f"{show(field)} is not an id, a whole number from 0 to 2^63 - 1")
-            number = 0
-        ids.append(number)
-    return np.array(ids, np.int64)
+def _parsed(texts: Any, field: Field, decimal: str) -> tuple[Any, Array]:
+    """Parse the cells that have the usual form. Also return the positions of the others, unless they are empty."""
+    pa, pc, kind = import_module("pyarrow"), import_module("pyarrow.compute"), field.dtype.kind
+    if kind == "M":
+        has_zone = pc.any(pc.match_substring_regex(texts, _ZONE)).as_py()
+        pattern, target = TIME, pa.timestamp("ns" if "ns" in field.type else "us", "UTC" if has_zone else None)
+    elif kind == "f":
+        pattern, target = rf"{_WHOLE}([{decimal}][0-9]+)?([eE][+-]?[0-9]{{1,2}})?", pa.float64()
+    elif kind == "b":
+        pattern, target = "(?i:true|false)|0|1", pa.bool_()
+    else:
+        pattern, target = _WHOLE, pa.from_numpy_dtype(field.dtype)
+    is_usual = pc.match_substring_regex(texts, f"^({pattern})$")
+    usual = pc.if_else(is_usual, texts, None)
+    usual = pc.replace_substring(usual, ",", ".") if decimal == "," else usual
+    return usual.cast(target), _where(pc.and_not(pc.not_equal(texts, ""), is_usual))
 
 
-def _whole(field: object) -> int | None:
-    if isinstance(field, str):
-        match = _WHOLE_NUMBER.fullmatch(field)
-        # 1.000 may be a thousand.
-        return int(match[1]) if match and len(match[2] or "") != 4 else None
-    if isinstance(field, float) and field.is_integer() and abs(field) <= 2**53:
-        return int(field)
-    return field if type(field) is int else None
+def _to_texts(column: Any, is_text: bool, what: str, most_bytes: int, complain: Complain) -> Any:
+    pa, pc = import_module("pyarrow"), import_module("pyarrow.compute")
+    if isinstance(column, np.ndarray) and column.dtype.kind in "iu" and column.ndim == 1:
+        column = pa.array(column.astype(column.dtype.name))
+    if is_text:
+        texts = pa.array(column, pa.large_string())
+        texts = pc.if_else(pc.equal(texts, ""), None, texts)
+    elif is_arrow(column) and (pa.types.is_integer(column.type) or column.type in (pa.string(), pa.large_string())):
+        texts = column.cast(pa.large_string())
+    else:
+        values = cells.plain(column)
+        for position, value in enumerate(values):
+            if is_missing(value):
+                values[position] = None
+            elif isinstance(value, np.datetime64):
+                values[position] = str(value)
+            elif isinstance(value, int | float):
+                values[position] = to_json(value).removesuffix(".0")
+            elif not isinstance(value, str):
+                complain(position, f"{cells.show(value)} is not {what}")
+                values[position] = None
+        texts = pa.array(values, pa.large_string())
+    for position in _where(pc.greater(pc.binary_length(texts), most_bytes)).tolist():
+        complain(position, f"{cells.show(texts[position].as_py())} is longer than the {most_bytes} bytes of {what}")
+    return texts
 
 
-def label_type(column: FileColumn, text: bool) -> str | None:
-    """Choose the type of a column's labels. Text makes int labels only if that loses nothing, so 00501 stays text."""
-    present = [field for field in values(column) if field not in (None, "")]
-    if not present:
-        return None
-    if text:
-        return "int" if all(_PLAIN_INTEGER.fullmatch(field) for field in present) else "str"
-    return "str" if isinstance(present[0], str) else "int"
-
-
-def to_labels(column: FileColumn, kind: str | None, text: bool, complain: Complain) -> Sequence[Label | None]:
-    labels: list[Label | None] = []
-    for position, field in enumerate(values(column)):
-        label: Label | None = None
-        if field is None or (text and not field):
-            pass
-        elif kind == "int":
-            if not isinstance(field, str):
-                label = _whole(field)
-            elif _PLAIN_INTEGER.fullmatch(field):
-                label = int(field)
-            if label is None:
-                complain(position, f"{show(field)} is not an integer label (see --label-type)")
-        elif not isinstance(field, str | int | float):
-            complain(position, f"{show(field)} is not a label")
-        elif len((label := str(field)).encode()) > MAX_LABEL_BYTES:
-            complain(position, f"the label {show(field)} is longer than {MAX_LABEL_BYTES} bytes")
-        labels.append(label)
-    return labels
+def _where(truths: Any) -> Array:
+    return np.flatnonzero(truths.fill_null(False).to_numpy(zero_copy_only=False))

@@ -6,10 +6,12 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import IO, Any, NamedTuple
 
+import numpy as np
 import orjson
 
 from kdstore.errors import InvalidInputError
 from kdstore.extras import require
+from kdstore.formats.rows import Results, joined, plain_values
 from kdstore.formats.streams import FractionRead, open_text_input
 from kdstore.formats.table import Chunk, ReadOptions, RowFault, Table
 from kdstore.inputs.packing import TOO_DEEP
@@ -28,15 +30,17 @@ class _Point(NamedTuple):
 
 def open_geojson(path: str, options: ReadOptions, stack: ExitStack) -> Table:
     text, share = open_text_input(path, options.encoding, stack)
-    points = map(_point, _features(iter(lambda: text.read(1 << 16).encode(), b"")))
+    features = _features(iter(lambda: text.read(1 << 16).encode(), b""))
+    points = map(_point, map(_with_geometry, features) if options.for_join else features)
     head = list(islice(points, _CHUNK_FEATURES))
     # Features need not agree on their properties. The first ones name the columns, for --id and --label.
     keys = dict.fromkeys(key for point in head if isinstance(point, _Point) for key in point.payload or ())
     names = [*_POSITION, *(key for key in keys if key not in _POSITION)]
     chunks = _chunks(chain(head, points), names, share)
-    if options.payload not in (None, "all"):
+    if options.payload not in (None, "all") and not options.for_join:
         chunks = (replace(chunk, payloads=None) for chunk in chunks)
-    return Table(names, chunks, unit="feature", has_positions=True, defaults=ReadOptions(coords=(1, 2)))
+    defaults = ReadOptions(coords=(1, 2))
+    return Table(names, chunks, unit="feature", has_positions=True, defaults=defaults, payloads_hold_columns=True)
 
 
 def _features(blocks: Iterator[bytes]) -> Iterator[Any]:
@@ -71,6 +75,12 @@ def _as_features(value: Any) -> list[Any]:
     if isinstance(features := value.get("features"), list):
         return features
     return [{"geometry": value} if "coordinates" in value else value]
+
+
+def _with_geometry(feature: Any) -> Any:
+    if isinstance(feature, dict) and feature.get("geometry") is None:
+        return feature | {"geometry": {"type": "Point", "coordinates": [None, None]}}
+    return feature
 
 
 def _point(feature: Any) -> _Point | str:
@@ -132,10 +142,36 @@ def _payload(feature: dict[str, Any]) -> dict[str, Any] | None:
     return payload or None
 
 
-def write_geojson(out: IO[bytes], batches: Iterable[Batch]) -> None:
+def write_geojson(out: IO[bytes], chunks: Iterable[Results]) -> None:
     out.write(b'{"type":"FeatureCollection","features":[')
     separator = "\n"
-    for batch in filter(len, batches):
-        out.write((separator + ",\n".join(map(to_json, features_of(batch)))).encode())
+    for results in filter(len, chunks):
+        out.write((separator + ",\n".join(map(to_json, _features_of(results)))).encode())
         separator = ",\n"
     out.write(b"\n]}\n")
+
+
+def _features_of(results: Results) -> Iterator[dict[str, Any]]:
+    """Yield a feature for each row. It lies at the row's query if it has one, and else at its record."""
+    nothing: dict[str, Any] = {"type": "Feature", "geometry": None, "properties": {}}
+    if results.records is None:
+        features = [nothing] * len(results)
+    else:
+        features = results.spread(list(features_of(results.records)), nothing)
+    if results.queries is not None:
+        is_placed = ~np.isnan(results.queries).any(axis=1, keepdims=True)
+        places = features_of(Batch(np.where(is_placed, results.queries[:, ::-1], np.nan)))
+        features = [place | {"properties": _as_properties(each)} for place, each in zip(places, features, strict=True)]
+    columns = {name: plain_values(column) for name, column in (results.leading | results.after_id).items()}
+    for row, feature in enumerate(features):
+        if columns:
+            own = {name: values[row] for name, values in columns.items()}
+            feature = feature | {"properties": joined(own, feature["properties"].items())}
+        yield feature
+
+
+def _as_properties(feature: dict[str, Any]) -> dict[str, Any]:
+    if feature["geometry"] is None:
+        return {}
+    lon, lat = feature["geometry"]["coordinates"]
+    return joined({"id": feature["id"], "lat": lat, "lon": lon}, feature["properties"].items())

@@ -21,7 +21,7 @@ def open_las(path: str, options: ReadOptions, stack: ExitStack) -> Table:
     # X, Y and Z are the raw integers; x, y and z have the file's scale and offset applied.
     attributes = [name for name in file.header.point_format.dimension_names if name not in ("X", "Y", "Z")]
     names = ["x", "y", "z", *attributes]
-    notes = [f"attributes are left out unless --payload names them, or is 'all': {', '.join(attributes)}"]
+    notes = [f"attributes are left out unless --fields or --payload names them, or is 'all': {', '.join(attributes)}"]
 
     def chunk(start: int, points: Any) -> Chunk:
         return Chunk(range(start, start + len(points)), lambda column: np.asarray(points[names[column]]))
@@ -32,5 +32,5 @@ def open_las(path: str, options: ReadOptions, stack: ExitStack) -> Table:
         unit="point",
         total=file.header.point_count,
         defaults=ReadOptions(payload="none"),
-        notes=notes if options.payload is None else (),
+        notes=notes if options.payload is None and options.fields is None else (),
     )

@@ -12,7 +12,7 @@ import numpy as np
 from kdstore.errors import InvalidInputError
 from kdstore.extras import require
 from kdstore.formats.arrays import array_chunk, array_chunks
-from kdstore.formats.fields import show
+from kdstore.formats.cells import show
 from kdstore.formats.table import Chunk, ReadOptions, RowFault, Table, chunk_rows
 from kdstore.results import Array
 

@@ -10,12 +10,16 @@ from typing import Any
 import numpy as np
 
 from kdstore.errors import Error, InvalidInputError, StorageError
-from kdstore.formats import fields
+from kdstore.formats import cells, field_types, fields, names
 from kdstore.formats.columns import ask_for_coords, choose_roles
+from kdstore.formats.own_columns import own_columns
 from kdstore.formats.streams import FilePath, suffix
 from kdstore.formats.table import TEXT_OPTIONS, Chunk, ReadOptions, RowFault, Table
+from kdstore.inputs.arguments import as_choice
+from kdstore.inputs.fields import as_declared
 from kdstore.lazy import import_module
 from kdstore.results import Array, Batch
+from kdstore.storage.fields import CATEGORY, Field
 
 # A file type's module, which has `open_<type>`.
 READ_TYPES = {
@@ -32,6 +36,7 @@ _OTHER_SUFFIXES = {"pq": "parquet", "json": "geojson", "geojsonl": "geojson", "l
 _TYPE_OF_SUFFIX = {kind: kind for kind in READ_TYPES} | _OTHER_SUFFIXES
 _FAULTS_KEPT = 5
 _TOTAL = re.compile(r"total|\bsum|gesamt", re.IGNORECASE)
+_PADDED = re.compile(r"0[0-9]{1,30}")
 _ROUNDING_OF_TOTALS = 1e-3
 
 
@@ -54,8 +59,8 @@ def refuse_unused(options: ReadOptions, paths: Sequence[FilePath]) -> None:
 class PointFile(AbstractContextManager["PointFile"]):
     """Yields the points of an open file. Iterate over it once, or give it to `Store.load`.
 
-    `dim`, `dtype` and `metric` are the settings for a store to hold it, and `notes` say what was chosen.
-    `rows` counts the rows read so far and `skipped` the bad ones, the first of which are in `faults`.
+    `dim`, `dtype`, `metric`, `fields` and `id_type` are the settings for a store to hold it, and `notes` say what
+    was chosen. `rows` counts the rows read so far and `skipped` the bad ones, the first of which are in `faults`.
     """
 
     def __init__(self, path: FilePath, options: ReadOptions) -> None:
@@ -71,6 +76,9 @@ class PointFile(AbstractContextManager["PointFile"]):
             self._roles = choose_roles(self._table, options)
             first = next(self._table.chunks, None) or Chunk((), lambda column: [])
             self._settle(first)
+            self._settle_fields(first)
+            self._settle_ids(first)
+            self.notes.append(self._choices())
             self._chunks = chain([first], self._table.chunks)
             self._stack = stack.pop_all()
 
@@ -88,13 +96,21 @@ class PointFile(AbstractContextManager["PointFile"]):
         return self._table.total
 
     def __iter__(self) -> Iterator[Batch]:
+        return (batch for batch, _ in self._read())
+
+    def with_columns(self) -> Iterator[tuple[Array, dict[str, Any]]]:
+        """Yield points with the file's own columns, as Arrow's arrays. A file without rows still yields once."""
+        for batch, chunk in self._read(even_if_empty=True):
+            yield batch.points, own_columns(self._table, self._roles.coords, chunk, batch.points)
+
+    def _read(self, even_if_empty: bool = False) -> Iterator[tuple[Batch, Chunk]]:
         with self._stack, self._naming_the_file():
             for chunk in self._chunks:
                 batch = self._batch(chunk)
                 self.rows += len(chunk.rows) + len(chunk.faults)
                 self._share = chunk.share
-                if len(batch):
-                    yield batch
+                if len(batch) or even_if_empty:
+                    yield batch, chunk
             if (total := self._table.total) is not None and self.rows < total:
                 raise InvalidInputError(f"it ends after {self.rows:,} of its {total:,} rows")
             if total is not None and self.rows > total:
@@ -116,8 +132,8 @@ class PointFile(AbstractContextManager["PointFile"]):
             raise ask_for_coords(table.names, f"it gives {self.dim} coordinates where {wanted} are needed")
         if table.text and not table.named and options.coords is None:
             for column, texts in zip(roles.coords, columns, strict=True):
-                if len(texts) and not any(map(fields.looks_numeric, texts)):
-                    reason = f"there is no header, and column {column + 1} holds {fields.show(texts[0])}"
+                if len(texts) and not any(map(cells.looks_numeric, texts)):
+                    reason = f"there is no header, and column {column + 1} holds {cells.show(texts[0])}"
                     raise ask_for_coords(table.names, reason)
 
         own = np.result_type(*arrays).name if table.keeps_dtype and arrays else table.defaults.dtype
@@ -127,11 +143,42 @@ class PointFile(AbstractContextManager["PointFile"]):
         self._range_hint = " (for projected coordinates, pass --metric euclidean)" * may_be_projected
         self._decimal = None
         if table.text:
-            self._decimal = options.decimal or fields.decimal_mark(columns, self.metric == "geo")
-        self.notes = [*table.notes, self._choices()]
+            self._decimal = options.decimal or cells.decimal_mark(columns, self.metric == "geo")
+        self.notes = list(table.notes)
+
+    def _settle_fields(self, first: Chunk) -> None:
+        chosen, self._field_decimal = self._roles.fields, self._decimal
+        if self._decimal and not self._options.decimal and chosen:
+            # Whole coordinates say nothing about the decimal mark.
+            texts = "".join(text for column in self._roles.coords for text in first.column(column))
+            if "." not in texts and "," not in texts:
+                numbers = (first.column(each.column) for each in chosen.values() if each.type != CATEGORY)
+                self._field_decimal = cells.decimal_mark([list(filter(cells.looks_numeric, c)) for c in numbers], False)
+        self.fields: dict[str, str] = {}
+        for name, (column, kind, is_optional) in chosen.items():
+            kind = kind or field_types.infer(name, first.typed(column), self._field_decimal)
+            if kind or not is_optional:
+                self.fields[name] = kind or CATEGORY  # which names the first value that does not fit
+            elif not self._roles.is_payload_the_rest:
+                self.notes.append(f"no field can hold {name!r}, so it is left out; see --payload")
+        as_declared(self.fields)
+        self.inferred = {name for name in self.fields if chosen[name].type is None}
+        filling = [chosen[name].column for name in self.fields] * self._roles.is_payload_the_rest
+        self._payload = [column for column in self._roles.payload if column not in filling]
+        self._not_in_payloads = {self._table.names[column] for column in filling if column not in self._roles.coords}
+
+    def _settle_ids(self, first: Chunk) -> None:
+        options, column = self._options, self._roles.id
+        self.id = None if column is None else self._table.names[column]
+        given = options.id_type or (self.id and self._table.defaults.id_type)
+        self.id_type = as_choice(given or "int", "id_type", "int", "str")
+        if column is not None and not given:
+            self.id_type = cells.id_type(first.typed(column), options.skip_bad_rows)
+            texts = (cell for cell in first.column(column) if isinstance(cell, str))
+            if self.id_type == "int" and (padded := next(filter(_PADDED.fullmatch, texts), None)):
+                self.notes.append(f"the id {padded} becomes the number {int(padded)}; --id-type str keeps it as text")
 
     def _choices(self) -> str:
-        names, roles = self._table.names, self._roles
         prefix = "" if self._table.named else "columns "
         if self.metric == "geo":
             parts = [f"latitude from {self.coords[0]!r}, longitude from {self.coords[1]!r}"]
@@ -139,19 +186,21 @@ class PointFile(AbstractContextManager["PointFile"]):
             parts = [f"coordinates from {prefix}{_brief(self.coords)}"]
         if self._decimal == ",":
             parts.append("decimal commas")
-        if roles.id is not None:
-            parts.append(f"ids from {names[roles.id]!r}")
+        if self.id is not None:
+            parts.append(f"{'string ' * (self.id_type == 'str')}ids from {self.id!r}")
         if self.label is not None:
             parts.append(f"labels from {self.label!r}")
-        if roles.payload:
-            parts.append(f"payloads from {prefix}{_brief([names[column] for column in roles.payload])}")
+        if self.fields:
+            parts.append(f"fields {', '.join(f'{name}:{kind}' for name, kind in self.fields.items())}")
+        if self._payload:
+            parts.append(f"payloads from {prefix}{_brief([self._table.names[column] for column in self._payload])}")
         return "; ".join(parts)
 
     def _batch(self, chunk: Chunk) -> Batch:
-        roles, text = self._roles, self._table.text
+        roles, text, allow_missing = self._roles, self._table.text, self._options.for_join
         bad: dict[int, RowFault] = {}
 
-        def complain(column: int, stops: bool = False) -> fields.Complain:
+        def complain(column: int, stops: bool = False) -> cells.Complain:
             def note(position: int, problem: str) -> None:
                 fault = RowFault(chunk.rows[position], problem, self._table.names[column])
                 if stops and position not in bad:
@@ -166,27 +215,38 @@ class PointFile(AbstractContextManager["PointFile"]):
             whole = roles.coords == list(range(chunk.matrix.shape[1]))
             points = chunk.matrix if whole else chunk.matrix[:, roles.coords]
         else:
-            axes = [fields.to_numbers(chunk.column(at), self._decimal, complain(at)) for at in roles.coords]
+            axes = [
+                cells.to_numbers(chunk.column(at), self._decimal, complain(at), allow_missing) for at in roles.coords
+            ]
             points = np.column_stack(axes)
         if points.shape[1] != self.dim:
             raise InvalidInputError(f"the vectors from row {chunk.rows[0]} on are not all {self.dim} numbers")
         column_of_axis = np.repeat(roles.coords, self._widths)
-        for position, axis, problem in fields.unfit(points, self.dtype, self.metric):
-            complain(column_of_axis[axis])(position, problem + self._range_hint)
+        for position, axis, problem in cells.unfit(points, self.dtype, self.metric):
+            if not (allow_missing and np.isnan(points[position, axis])):
+                complain(column_of_axis[axis])(position, problem + self._range_hint)
         if text and len(points) and self._ends_in_total(chunk, points):
             complain(roles.coords[0])(len(points) - 1, "it is the total of the rows above, not a point")
         ids = labels = None
-        if roles.id is not None:
-            ids = fields.to_ids(chunk.column(roles.id), complain(roles.id))
+        if roles.id is not None and self.id_type == "str":
+            ids = fields.to_string_ids(chunk.typed(roles.id), text, complain(roles.id))
+        elif roles.id is not None:
+            ids = cells.to_ids(chunk.column(roles.id), complain(roles.id))
         if roles.label is not None:
             column = chunk.column(roles.label)
-            self.label_type = self.label_type or fields.label_type(column, text)
+            self.label_type = self.label_type or cells.label_type(column, text)
             # A label that disproves a guess at the type is no bad row, and must not be skipped as one.
             is_guess = self.label_type == "int" and self._options.label_type is None
-            labels = fields.to_labels(column, self.label_type, text, complain(roles.label, stops=is_guess))
+            labels = cells.to_labels(column, self.label_type, text, complain(roles.label, stops=is_guess))
+        values = {}
+        for name, kind in self.fields.items():
+            at, is_inferred = roles.fields[name].column, name in self.inferred
+            values[name] = fields.to_field(
+                chunk.typed(at), Field(name, kind), self._field_decimal, is_inferred, complain(at)
+            )
         self._report(sorted([*chunk.faults, *bad.values()]))
 
-        batch = Batch(points, ids, labels, self._payloads(chunk))
+        batch = Batch(points, ids, labels, None if self._options.for_join else self._payloads(chunk), values or None)
         return _without(batch, list(bad)) if bad else batch
 
     def _ends_in_total(self, chunk: Chunk, points: Array) -> bool:
@@ -199,17 +259,12 @@ class PointFile(AbstractContextManager["PointFile"]):
         return any(_TOTAL.search(chunk.column(column)[-1]) for column in range(len(self._table.names)))
 
     def _payloads(self, chunk: Chunk) -> list[Any] | None:
-        if chunk.payloads is not None:
+        if chunk.payloads is not None and self._table.payloads_hold_columns and (moved := self._not_in_payloads):
+            return [{key: each[key] for key in each or () if key not in moved} or None for each in chunk.payloads]
+        if chunk.payloads is not None or not self._payload:
             return chunk.payloads
-        if not self._roles.payload:
-            return None
-        keys: list[str] = []
-        for column in self._roles.payload:
-            name = self._table.names[column]
-            while name in keys:  # two columns of one name must not overwrite each other
-                name += f"_{column + 1}"
-            keys.append(name)
-        columns = [fields.values(chunk.column(column)) for column in self._roles.payload]
+        keys = names.distinct(self._table.names, self._payload)
+        columns = [cells.values(chunk.column(column)) for column in self._payload]
         return [dict(zip(keys, row)) for row in zip(*columns, strict=True)]  # noqa: B905 - strict is slow here
 
     def _describe(self, fault: RowFault) -> str:
@@ -263,7 +318,12 @@ def _without(batch: Batch, positions: list[int]) -> Batch:
     keep = np.ones(len(batch), bool)
     keep[positions] = False
     labels, payloads = (column and list(compress(column, keep)) for column in (batch.labels, batch.payloads))
-    return Batch(batch.points[keep], None if batch.ids is None else batch.ids[keep], labels, payloads)
+
+    def kept(column: Any) -> Any:
+        return None if column is None else column[keep] if isinstance(column, np.ndarray) else column.filter(keep)
+
+    values = batch.fields and {name: kept(column) for name, column in batch.fields.items()}
+    return Batch(batch.points[keep], kept(batch.ids), labels, payloads, values)
 
 
 def _brief(names: list[str]) -> str:

@@ -1,40 +1,108 @@
-"""Arranges records and answers as columns of output."""
+"""Defines the rows that every writer takes: records, and the columns that a command puts beside them."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from kdstore.axes import axis_names
-from kdstore.results import Array, Batch
+from kdstore.axes import field_headings, unused
+from kdstore.inputs.sequences import is_arrow
+from kdstore.lazy import import_module
+from kdstore.results import Array, Batch, Ints
+from kdstore.tables import arrow_columns, json_values
 from kdstore.text import to_json
 
-Columns = dict[str, Array]
-"""`point` is `(n, dim)`; `label` and `payload` (JSON text) hold objects. Absent values are None or masked."""
+Columns = dict[str, Any]
+"""Each is an array of NumPy's or of Arrow's. Absent values are None or masked."""
 
 
-class Shape(NamedTuple):
-    """Says which columns a store's records need. A stream must know that before its first row."""
+@dataclass(frozen=True)
+class Results:
+    """Holds some rows of output. Many may share a record, whose payload is dear to decode and to print."""
 
-    axes: list[str]
-    dtype: str
-    metric: str | float
-    label_type: str | None
-    payloads: bool
+    leading: Columns = field(default_factory=dict)
+    records: Batch | None = None
+    places: Ints | None = None  # each row's record, or -1 for none; by default they go one to one
+    after_id: Columns = field(default_factory=dict)
+    queries: Array | None = None  # each row's point, where the row stands for a query more than for its record
 
-    @classmethod
-    def of(cls, info: Mapping[str, Any], payloads: bool) -> Self:
-        axes = list(axis_names(info["dim"], info["metric"]))
-        return cls(axes, info["dtype"], info["metric"], info["label_type"], payloads and info["has_payloads"])
+    def __len__(self) -> int:
+        if self.records is None:
+            return len(next(iter(self.leading.values())))
+        return len(self.records if self.places is None else self.places)
 
-    def no_records(self) -> Batch:
-        return Batch(np.empty((0, len(self.axes)), self.dtype), np.empty(0, np.int64), [], [])
+    def spread(self, values: list[Any], absent: Any = None) -> list[Any]:
+        """Turn a value for each record into one for each row."""
+        if self.places is None:
+            return values
+        values = [*values, absent]
+        return [values[place] for place in self.places.tolist()]
+
+    def arranged(self, record: Mapping[str, Any], leading: Columns, after_id: Columns) -> Columns:
+        """Put a record's columns in their places among the others."""
+        items = list(record.items())
+        return joined(leading, [*items[:1], *after_id.items(), *items[1:]])
+
+    @property
+    def has_payloads(self) -> bool:
+        """Tell whether the last column is the payloads."""
+        return bool(self.records is not None and self.records.heading and self.records.heading.has_payloads)
 
 
-def record_columns(batch: Batch, shape: Shape) -> Columns:
-    columns = {"id": batch.ids, "point": batch.points}
-    if shape.label_type:
+def joined(left: Mapping[str, Any], right: Iterable[tuple[str, Any]]) -> Columns:
+    """Join named values. As in `Store.join`, a name on the right that is taken gets `_right`."""
+    both = dict(left)
+    for name, value in right:
+        both[unused(name, both, "_right")] = value
+    return both
+
+
+def as_arrow(results: Results) -> Any:
+    """Make an Arrow table, with a column for each axis and each field."""
+    pa = import_module("pyarrow")
+    record = {} if results.records is None else arrow_columns(results.records)
+    if results.places is not None:
+        places = pa.array(results.places, mask=results.places < 0)
+        record = {name: column.take(places) for name, column in record.items()}
+    columns = results.arranged(record, results.leading, results.after_id)
+    table = pa.table(columns)
+    # A later chunk may have text where this one has nothing.
+    return table.cast(pa.schema(f.with_type(pa.string()) if f.type == pa.null() else f for f in table.schema))
+
+
+def record_columns(batch: Batch) -> dict[str, Array]:
+    """Return the columns of `Batch.to_arrow` as NumPy's arrays, since Arrow is slow to import for a few rows."""
+    heading = batch.heading
+    assert heading is not None
+    columns = {"id": batch.ids, **dict(zip(heading.axes, batch.points.T, strict=True))}
+    if heading.label_type:
         columns["label"] = np.array(batch.labels, object)
-    if shape.payloads:
-        columns["payload"] = np.array([None if p is None else to_json(p) for p in batch.payloads], object)
+    columns |= {column: batch.fields[name] for name, column in field_headings(batch.fields, heading.axes).items()}
+    if heading.has_payloads:
+        columns["payload"] = np.array([None if each is None else to_json(each) for each in batch.payloads], object)
     return columns
+
+
+def plain_values(column: Any) -> list[Any]:
+    """Return a column as values that JSON can hold."""
+    if not is_arrow(column):
+        if isinstance(column, np.ma.MaskedArray) and column.dtype.kind == "f":
+            column = column.filled(np.nan)
+        return json_values(column)
+    pa = import_module("pyarrow")
+    if pa.types.is_temporal(column.type):
+        column = column.cast(pa.string())  # Python's own types would lose the nanoseconds
+    if pa.types.is_float16(column.type):
+        column = column.cast(pa.float32())
+    values: list[Any] = column.to_pylist()
+    return values if pa.types.is_string(column.type) else [_storable(value) for value in values]
+
+
+def _storable(value: object) -> object:
+    """Turn dates, decimals and UUIDs into text, since neither JSON nor msgpack has such types."""
+    if value is None or isinstance(value, str | int | float | bytes):
+        return value
+    if isinstance(value, dict):
+        return {key: _storable(each) for key, each in value.items()}
+    return [_storable(item) for item in value] if isinstance(value, list | tuple) else str(value)

@@ -1,6 +1,6 @@
 """Defines what every file format is first turned into: named columns, a chunk of rows at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -31,6 +31,10 @@ class ReadOptions:
     skip_lines: int = 0
     encoding: str = "utf-8-sig"
     skip_bad_rows: bool = False
+    fields: str | Sequence[ColumnName] | Mapping[Any, Any] | None = None
+    id_type: str | None = None
+    store_fields: Mapping[str, str] | None = None  # of a store that exists; columns of those names fill them
+    for_join: bool = False  # columns are kept as they are, and a missing coordinate is NaN
 
 
 class RowFault(NamedTuple):
@@ -51,6 +55,11 @@ class Chunk:
     payloads: list[Any] | None = None  # whole payloads, where the file has them and they are wanted
     faults: Sequence[RowFault] = ()  # rows that could not be split into columns
     share: float | None = None  # how much of the file has been read
+    arrow: Callable[[int], Any] | None = None  # a column as Arrow's, where that is how the file holds it
+
+    def typed(self, column: int) -> Any:
+        """Return a column with the file's own type."""
+        return (self.arrow or self.column)(column)
 
 
 @dataclass(frozen=True)
@@ -67,6 +76,8 @@ class Table:
     has_positions: bool = False  # its longitude and latitude are x and y where the store is not geo
     defaults: ReadOptions = ReadOptions()
     notes: Sequence[str] = ()
+    derived: Sequence[str] = ()  # columns that only repeat others, for people to read
+    payloads_hold_columns: bool = False  # a whole payload has a key for each column
 
 
 TEXT_OPTIONS = ("delimiter", "decimal", "header", "quotes", "skip_lines", "encoding")
