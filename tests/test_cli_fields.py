@@ -77,6 +77,7 @@ def test_where(text, expected):
         ("seats == null", 2, "is null"),
         ("seats != nan", 2, "no value"),
         ("kind > 5", 2, "compares text"),
+        ("kind > 2024-05-31", 2, "compares text"),
         ("kind == big bus", 2, "needs quotes"),
         ("kind == 'van", 2, "expected a value"),
         ("open('made', 'w')", 2, "expected =="),

@@ -54,6 +54,8 @@ def test_the_decimal_comma(read, point):
 def test_separators_of_thousands_are_not_guessed(read):
     with pytest.raises(InvalidInputError, match="thousands"):
         read(["1,234", "5"])
+    with pytest.raises(InvalidInputError, match="thousands"):
+        read(["2.100.000", "5"], "1,5;2")
     with pytest.raises(InvalidInputError, match="decimal mark"):
         list(read(["1.000"], "1,5;2", fields="v:int32"))
 

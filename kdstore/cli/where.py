@@ -14,7 +14,6 @@ from typing import Any, NamedTuple, NoReturn
 import click
 import numpy as np
 
-from kdstore.formats.cells import looks_numeric
 from kdstore.inputs.values import from_text, is_missing
 from kdstore.storage.fields import CATEGORY, Field
 
@@ -64,7 +63,8 @@ def typed(clauses: Clauses | None, fields: Mapping[str, str]) -> Any:
 
 def _value(field: Field, op: str, token: _Token) -> Any:
     if field.type == CATEGORY:
-        if token.kind == "word" and op[0] in "<>" and looks_numeric(token.text):
+        # Numbers and dates in an unusual form are imported as categories, and do not sort as text does.
+        if token.kind == "word" and op[0] in "<>" and re.match(r"[+-]?\.?[0-9]", token.text):
             _refuse(f"{field.name!r} is a category, so {op} compares text; if that is meant, quote '{token.text}'")
         return token.text
     try:
