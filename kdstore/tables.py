@@ -87,7 +87,9 @@ def json_values(column: Any) -> list[Any]:
     """Return a field's values as JSON has them: times as ISO 8601 text, and None for what is missing."""
     values = np.asanyarray(column)
     if values.dtype.kind in "fM":
-        values = np.where(values == values, values.astype(str if values.dtype.kind == "M" else float), None)
+        values = np.where(
+            np.ma.filled(values == values, False), values.astype(str if values.dtype.kind == "M" else float), None
+        )
     return list(values.tolist())
 
 
@@ -103,4 +105,6 @@ def _to_arrow(values: "Array") -> Any:
     pa = import_module("pyarrow")
     if values.dtype.kind == "M" and np.datetime_data(values.dtype)[0] in "hm":
         values = values.astype("datetime64[s]")
+    if values.dtype == "datetime64[D]" and (abs(values.view(np.int64)) >= 2**31).any():  # NaT stays negative
+        raise InvalidInputError("a date is more than five million years away, which Arrow cannot hold")
     return pa.array(values, pa.string() if values.dtype.kind in "OU" else None, from_pandas=True)

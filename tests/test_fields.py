@@ -155,6 +155,16 @@ def test_an_empty_filter_passes_everything_but_deletes_nothing(new_store):
     assert db.delete_box([0, 0], [1, 1], where=("seats", ">", 2)) == 2
 
 
+def test_an_iterator_in_a_filter_is_read_once(new_store):
+    db = new_store(page_entries=None, fields={"n": "int8"}, id_type="str", memory="1MiB")
+    db.load(kdstore.Batch(points(20_000), list(map(str, range(20_000))), fields={"n": np.arange(20_000) % 4}))
+    assert len(db.within([0, 0], 2, where=("n", "in", map(int, "01"))).ids) == 10_000
+    assert len(db.nearest([0, 0], 2000, where=("n", "in", iter([3]))).ids) == 2000
+    assert len(db.within([0, 0], 2, exclude=map(str, [1, 2])).ids) == 19_998
+    assert db.delete_where(("n", "not in", map(int, "012"))) == 5000
+    assert db.delete_box([0, 0], [1, 1], where=("n", "not in", map(int, "01"))) == 5000
+
+
 def test_filters_combine_with_labels_in_a_vote(new_store):
     db = new_store(1, fields=FLEET)
     db.insert([[1], [2], [3], [4]], labels=["a", "b", None, "c"], fields={"seats": [1, 2, 3, 4]})

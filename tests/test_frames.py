@@ -121,6 +121,8 @@ def test_bad_tables_are_refused_by_cause(fleet):
         (TABLE.drop_columns("lat"), {"id": "plate"}, "name them in coords="),
         (TABLE, {"id": "plate", "coords": ["lat", "note"]}, "point in row 0, column 1 is 'x'"),
         (TABLE, {"id": "plate", "coords": ["lat", "load"]}, "point in row 1, column 1 is nan"),
+        (TABLE[:2], {"id": "plate", "coords": "lat"}, "2 axes, but coords is the one column 'lat'"),
+        (TABLE, {"id": "plate", "coords": ["lat", "seen"]}, "'seen' must be a column of numbers"),
         (TABLE, {"id": "firm"}, "id in row 1 is None"),
         (TABLE.set_column(4, "seats", pa.array([1, 2, 2.5])), {"id": "plate"}, "field 'seats' in row 2 is 2.5"),
         (geo.to_crs(3857), {"id": "plate"}, "to_crs"),
@@ -182,3 +184,12 @@ def test_a_join_of_nothing_has_its_columns(fleet):
     assert fleet.join(TABLE[:0], radius=5).schema == fleet.join(TABLE).schema
     with pytest.raises(InvalidInputError, match="query in row 1, column 0 is 91"):
         fleet.join([[np.nan, 0], [91, 0]])
+
+
+def test_a_join_takes_nested_columns_gaps_in_vectors_and_bare_geometries(new_store):
+    db = new_store()
+    db.insert([[0, 0], [1, 1]])
+    left = pl.DataFrame({"v": [[0.0, 0.1], None], "tags": [["a"], ["b", "c"]], "who": [{"name": "x"}, {"name": "y"}]})
+    joined = db.join(left, k=2, coords="v", how="left")
+    assert (joined["id"].to_pylist(), joined["tags"].to_pylist()) == ([0, 1, None], [["a"], ["a"], ["b", "c"]])
+    assert db.join(gpd.GeoSeries(shapely.points([[0.9, 0.9]])))["id"].to_pylist() == [1]

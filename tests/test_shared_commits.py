@@ -4,7 +4,10 @@ import asyncio
 import concurrent.futures
 import errno
 import gc
+import multiprocessing
 import os
+import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -48,7 +51,7 @@ def locked(db):
 
 
 def waiting(db):
-    return len(group.writes) if (group := db._queue._waiting) else 0
+    return len(db._queue._waiting.writes)
 
 
 def test_blocking_calls_share_a_commit_and_fail_alone(db):
@@ -80,7 +83,7 @@ def test_each_call_sees_its_own_write_when_it_returns(db):
 
 
 def test_a_lone_writer_starts_no_thread(db, monkeypatch):
-    monkeypatch.setattr(threading.Thread, "start", lambda thread: pytest.fail("a thread was started"))
+    monkeypatch.setattr(commits._thread, "start_new_thread", lambda *given: pytest.fail("a thread was started"))
     assert [db.insert([1, 1]), db.delete(1)] == [1, 1]
 
 
@@ -113,7 +116,8 @@ def test_a_writers_calls_apply_in_order(db):
 
 def test_a_failure_is_raised_once_unless_somebody_has_looked(db):
     with db.writer() as w:
-        seen, _, _ = w.insert([0, 0], 0), w.update(7, labels="a"), w.insert([0])
+        w.insert([0])
+        seen, _ = w.insert([0, 0], 0), w.update(7, labels="a")
         with pytest.raises(DuplicateIdError):
             seen.result()
         with pytest.raises(InvalidInputError, match=r"shape(?s:.*)1 later writes failed too"):
@@ -173,9 +177,9 @@ def test_a_thread_never_waits_for_itself(db):
                 with pytest.raises(BusyError):
                     call()
             results = []
-            future.add_done_callback(lambda _: results.extend([w.insert([3, 3]), db.insert([4, 4])]))
+            future.add_done_callback(lambda _: results.extend([w.insert([3, 3]).result(), db.insert([4, 4])]))
         wait_until(lambda: results)
-    assert (future.result(), results[1], results[0].result()) == (1, 2, 3)
+    assert (future.result(), results) == (1, [2, 3])
 
 
 def test_a_write_that_the_disk_has_no_room_for_fails_alone(db, monkeypatch):
@@ -234,7 +238,9 @@ def test_a_forked_child_leaves_waiting_writes_to_its_parent(db):
 
 def test_an_exit_commits_what_waits_and_reports_what_failed(db):
     script = f"""
-import atexit, kdstore
+import atexit
+atexit.register(lambda: w.insert([8, 8], 8000))
+import kdstore
 w = kdstore.open({db.path!r}).writer()
 atexit.register(w.insert, [9, 9], 9000)
 for i in range(2000):
@@ -242,7 +248,107 @@ for i in range(2000):
 """
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
-    assert (len(db), done.stderr.count("DuplicateIdError")) == (2001, 1)
+    assert (len(db), done.stderr.count("DuplicateIdError")) == (2002, 1)
+
+
+def test_threads_that_never_stop_writing_hold_up_no_exit(db):
+    script = f"""
+import kdstore, threading, time
+db = kdstore.open({db.path!r})
+def write():
+    while True:
+        db.upsert([1, 1], 1)
+for _ in range(8):
+    threading.Thread(target=write, daemon=True).start()
+while 1 not in db:
+    time.sleep(0.05)
+"""
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    assert subprocess.run([sys.executable, "-c", script], env=env, timeout=120).returncode == 0
+
+
+def test_a_worker_process_commits_what_waits_before_it_ends(db):
+    def work():
+        w = db.writer()
+        for i in range(500):
+            w.insert([i, i])
+
+    (worker := multiprocessing.get_context("fork").Process(target=work)).start()
+    worker.join()
+    assert len(db) == 501
+
+
+def test_a_signals_handler_may_flush(db):
+    flushes, is_flushing = [], []
+
+    def handle(*_):
+        if not is_flushing:
+            is_flushing.append(True)
+            flushes.append(w.flush())
+            is_flushing.clear()
+
+    before = signal.signal(signal.SIGALRM, handle)
+    try:
+        with db.writer() as w:
+            signal.setitimer(signal.ITIMER_REAL, 0.001, 0.0013)
+            futures = []
+            while len(flushes) < 150:
+                futures.append(w.insert([1, 1]))
+            signal.setitimer(signal.ITIMER_REAL, 0)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+    assert [future.result() for future in futures] == list(range(1, len(db)))
+
+
+def test_no_write_of_a_handle_overtakes_its_writers(db):
+    with db.writer() as w:
+        for remove in lambda: db.delete(range(200_000)), lambda: db.delete_box([0, 0], [2, 2]), lambda: db.delete(1):
+            for _ in range(5):
+                w.upsert([1, 1], 1)
+                remove()
+                w.flush()
+                assert 1 not in db
+
+
+def test_each_write_waits_for_its_own_timeout(db):
+    with kdstore.open(db.path, timeout=1) as hasty, hasty.writer() as w:
+        with locked(db):
+            early = w.insert([1, 1])
+            time.sleep(0.7)
+            late = w.insert([2, 2])
+            assert isinstance(early.exception(), BusyError)
+        assert late.result() == 1
+
+
+def test_a_handle_of_a_replaced_store_shares_no_commit_with_the_new_ones(tmp_path):
+    stale = kdstore.open(tmp_path / "s", dim=3)
+    shutil.rmtree(tmp_path / "s")
+    with kdstore.open(tmp_path / "s", dim=2) as db, locked(db):
+        futures = [stale.writer().insert([9, 9, 9]), db.writer().insert([3, 4]), stale.writer().insert([9, 9, 9])]
+    assert [type(future.exception()) for future in futures] == [StorageError, type(None), StorageError]
+
+
+def test_a_disk_that_takes_nothing_is_not_tried_for_each_write(db, monkeypatch, caplog):
+    def commit(*arguments):
+        attempts.append(1)
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    attempts = []
+    monkeypatch.setattr(Committer, "commit", commit)
+    with pytest.raises(StorageError), db.writer() as w, locked(db):
+        futures = [w.insert([i, i]) for i in range(2500)]
+    assert (all(future.exception() for future in futures), len(attempts) < 40, len(caplog.records)) == (True, True, 2)
+
+
+def test_a_refused_write_adds_no_category(db):
+    db.update(0, labels="text")
+    with db.transaction() as tx:
+        for point in [1, 1], [[1, 1]]:
+            with pytest.raises(InvalidInputError, match="labels are str"):
+                tx.insert(point, labels=5, fields={"kind": "secret"})
+        tx.insert([2, 2])
+    assert db._header().dictionaries == [1, 0, 0]
 
 
 def test_the_commit_number_rises_through_compaction_and_restore(db, tmp_path):

@@ -8,7 +8,6 @@ from typing import Any
 import dask.array as da
 from dask.base import compute, is_dask_collection
 
-from kdstore import axes
 from kdstore.dask.blocks import aligned, as_points, count_rows, require_store
 from kdstore.errors import InvalidInputError
 from kdstore.inputs import frames
@@ -104,18 +103,16 @@ def _frame_batches(
     layout: Layout, source: Any, coords: Any, id: Any, label: Any, payload: Any, step: int
 ) -> Iterator[Batch]:
     # The frame's empty model refuses wrong names before anything is computed.
-    model, coords, payload = frames.Frame(source._meta), reusable(coords, "coords"), reusable(payload, "payload")
+    model, coords, payload = frames.TableReader(source._meta), reusable(coords, "coords"), reusable(payload, "payload")
     list(frames.batches_of(model, layout, coords, id, label, payload))
     # Only the columns that are used are computed, or read from files.
-    fields = [field.name for field in layout.fields]
-    headings = axes.field_headings(fields, axes.axis_names(layout.dim, layout.metric))
-    used = [id, label, *_as_names(payload), *(x if x in model.names else name for name, x in headings.items())]
+    used = [id, label, *_as_names(payload), *frames.columns_of_fields(layout, model.names).values()]
     coords = model.choose_coords(layout, coords, used)
     columns = [name for name in model.names if name in used or name in coords]
     return (
         batch
         for (part,) in _computed([[part] for part in source[columns].to_delayed()], step)
-        for batch in frames.batches_of(frames.Frame(part), layout, coords, id, label, payload)
+        for batch in frames.batches_of(frames.TableReader(part), layout, coords, id, label, payload)
     )
 
 

@@ -1,7 +1,7 @@
 """Checks the fields that a caller declares, names or fills."""
 
 import datetime
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -33,22 +33,24 @@ def require_few(count: int) -> None:
         raise InvalidInputError(f"a store has at most {MAX_FIELDS} fields, not {count}: keep the others in payloads")
 
 
-def place_of(row: FieldRow, name: Any) -> int:
+def place_of(row: FieldRow, name: Any, is_wanted: bool = True) -> int:
     """Return a field's place, or say which fields there are."""
     if isinstance(name, str) and name in row.places:
         return row.places[name]
     existing = f"the store's fields are {', '.join(map(repr, row.places))}" if row.fields else "the store has none"
-    raise InvalidInputError(
-        f"{show(name)} is not a field: {existing}. To add it, with its values from the payloads, "
-        f"call db.alter(add={{{show(name)}: TYPE}}) or run: kdstore alter STORE --add NAME:TYPE"
+    advice = (
+        f". To add it, with its values from the payloads, call db.alter(add={{{show(name)}: TYPE}}) "
+        "or run: kdstore alter STORE --add NAME:TYPE"
     )
+    raise InvalidInputError(f"{show(name)} is not a field: {existing}{advice * is_wanted}")
 
 
-def as_places(row: FieldRow, names: Any) -> list[int]:
+def as_places(row: FieldRow, names: Any, are_wanted: bool = True) -> list[int]:
     """Check one field's name or several. None stands for all."""
     if names is None:
         return list(range(len(row.fields)))
-    return [place_of(row, name) for name in ([names] if is_bare(names) and not isinstance(names, set) else names)]
+    is_one = isinstance(names, (str, bytes)) or not isinstance(names, Iterable) or getattr(names, "ndim", 1) == 0
+    return [place_of(row, name, are_wanted) for name in ([names] if is_one else names)]
 
 
 def as_mapping(fields: Any) -> Mapping[str, Any]:
@@ -84,9 +86,9 @@ def keys_of(field: Field, values: Any, first_row: int) -> Keys:
     array, present = _as_array(values)
     if array is None or (converted := _convert(field, array, present)) is None:
         return _one_by_one(field, sequences.as_items(values), first_row)
-    keys, present, is_held = converted
-    if is_held is not None and not (is_held := is_held if present is None else is_held | ~present).all():
-        row = int(is_held.argmin())
+    keys, present, fits = converted
+    if fits is not None and not (fits := fits if present is None else fits | ~present).all():
+        row = int(fits.argmin())
         _one_by_one(field, [array[row]], first_row + row)
         raise InvalidInputError(f"the values of {field.name!r} changed while they were read")
     return Keys(keys, None) if present is None or present.all() else Keys(keys * present, present)
@@ -151,23 +153,23 @@ def _as_array(values: Any) -> tuple[Array | None, Array | None]:
 
 def _convert(field: Field, array: Array, present: Array | None) -> tuple[Array, Array | None, Array | None] | None:
     """Do what `key_of` does, for a whole array. Returns the keys, which are present, and which the field can hold."""
-    given, kind, is_held = array.dtype.kind, field.dtype.kind, None
+    given, kind, fits = array.dtype.kind, field.dtype.kind, None
     if given not in {"M": "M", "b": "biuf"}.get(kind, "iuf") or array.itemsize > 8:
         return None
     if given in "fM":
         present = array == array if present is None else present & (array == array)
     if given == "M":
-        ticks, is_held = _convert_times(field, array)
-        return ticks, present, is_held
+        ticks, fits = _convert_times(field, array)
+        return ticks, present, fits
     with np.errstate(all="ignore"):
         values = array.astype(field.dtype, copy=False)
     if kind == "f" and not np.can_cast(array.dtype, field.dtype):
-        is_held = np.isfinite(values) | np.isinf(array)
+        fits = np.isfinite(values) | np.isinf(array)
     elif not np.can_cast(array.dtype, field.dtype):
         least, greatest = (0, 1) if kind == "b" else (np.iinfo(field.dtype).min, np.iinfo(field.dtype).max)
         exact = array.astype(np.float64) if given == "f" else array
-        is_held = (least <= exact) & (exact < greatest + 1) & (given != "f" or exact == np.floor(exact))
-    return field.to_keys(values), present, is_held
+        fits = (least <= exact) & (exact < greatest + 1) & (given != "f" or exact == np.floor(exact))
+    return field.to_keys(values), present, fits
 
 
 def _convert_times(field: Field, times: Array) -> tuple[Array, Array | None]:

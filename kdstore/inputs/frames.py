@@ -9,6 +9,7 @@ from kdstore import axes
 from kdstore.errors import InvalidInputError
 from kdstore.inputs import arrays, sequences
 from kdstore.inputs.arguments import as_matrix, as_queries, is_bare, show
+from kdstore.inputs.values import is_missing
 from kdstore.lazy import import_module
 from kdstore.results import Array, Batch, Floats
 from kdstore.storage.layout import Layout
@@ -27,16 +28,18 @@ class Queries(NamedTuple):
 
 def is_frame(source: Any) -> bool:
     if hasattr(type(source), "iloc"):
-        return source.ndim == 2 and not hasattr(source, "__dask_graph__")
+        return (source.ndim == 2 or hasattr(type(source), "geom_type")) and not hasattr(source, "__dask_graph__")
     # A series of Polars', or a chunked array, has the same interface as a table.
     return hasattr(type(source), "__arrow_c_stream__") and not any(hasattr(type(source), x) for x in ("dtype", "type"))
 
 
-class Frame:
+class TableReader:
     """A table, which may be one that can be read only once."""
 
     def __init__(self, source: Any) -> None:
         self._is_pandas = hasattr(type(source), "iloc")
+        if self._is_pandas and source.ndim == 1:  # a GeoSeries
+            source = source.to_frame("geometry").set_geometry("geometry")
         self._source = source if self._is_pandas else import_module("pyarrow").RecordBatchReader.from_stream(source)
         self.names: list[Any] = list(source.columns if self._is_pandas else self._source.schema.names)
         self.geometry = source.active_geometry_name if hasattr(type(source), "active_geometry_name") else None
@@ -57,7 +60,7 @@ class Frame:
             table = (
                 pa.table(source.to_arrow(index=False)) if self.geometry else pa.Table.from_pandas(source, None, False)
             )
-        except (pa.ArrowException, ValueError) as error:
+        except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
             raise InvalidInputError(f"the table cannot be converted to Arrow: {error}") from None
         return source, table.replace_schema_metadata()
 
@@ -103,18 +106,24 @@ def points_in(part: Any, coords: list[Any], layout: Layout) -> Any:
     if len(coords) == 1 and hasattr(type(columns[0]), "geom_type"):
         return _points_of_geometries(columns[0], coords[0], layout)
     numbers = [_as_numbers(column, name) for column, name in zip(columns, coords, strict=True)]
-    if len(coords) == 1 and (layout.dim > 1 or numbers[0].ndim > 1):
-        return numbers[0]
-    return np.stack(numbers, axis=1)
+    for name, values in zip(coords, numbers, strict=True):
+        if values.dtype.kind not in "fiubO" or (values.ndim > 1 and len(coords) > 1):
+            raise InvalidInputError(f"the coordinate {name!r} must be a column of numbers, not of {values.dtype}")
+    if len(coords) > 1 or (layout.dim == 1 and numbers[0].ndim == 1):
+        return np.stack(numbers, axis=1)
+    (vectors,) = numbers
+    if vectors.ndim > 1 or not len(vectors):
+        return vectors if len(vectors) else np.empty((0, layout.dim))
+    if vectors.dtype.kind != "O" or (is_bare(vectors[0]) and not is_missing(vectors[0])):
+        raise InvalidInputError(f"the store has {layout.dim} axes, but coords is the one column {coords[0]!r}")
+    return [[np.nan] * layout.dim if is_missing(each) else each for each in vectors]
 
 
-def batches_of(frame: Frame, layout: Layout, coords: Any, id: Any, label: Any, payload: Any) -> Iterator[Batch]:
+def batches_of(frame: TableReader, layout: Layout, coords: Any, id: Any, label: Any, payload: Any) -> Iterator[Batch]:
     """Yield the table's records. Columns that are named like the store's fields fill them."""
     roles = {what: name for what, name in {"id": id, "label": label}.items() if name is not None}
     kept = [] if payload is None else [payload] if is_bare(payload) else list(payload)
-    headings = axes.field_headings([field.name for field in layout.fields], axes.axis_names(layout.dim, layout.metric))
-    fields = {name: heading if heading in frame.names else name for name, heading in headings.items()}
-    fields = {name: heading for name, heading in fields.items() if heading in frame.names}
+    fields = columns_of_fields(layout, frame.names)
     for what, name in *roles.items(), *(("payload", name) for name in kept), *(("field", x) for x in fields.values()):
         frame.require(name, what)
     coords = frame.choose_coords(layout, coords, [*roles.values(), *kept, *fields.values()])
@@ -127,10 +136,17 @@ def batches_of(frame: Frame, layout: Layout, coords: Any, id: Any, label: Any, p
         yield Batch(points_in(part, coords, layout), ids, labels, payloads[0] if payloads else None, values or None)
 
 
+def columns_of_fields(layout: Layout, names: Sequence[Any]) -> dict[str, str]:
+    """Return the column of a table that fills each field, for those that have one."""
+    headings = axes.field_headings([field.name for field in layout.fields], axes.axis_names(layout.dim, layout.metric))
+    found = {name: heading if heading in names else name for name, heading in headings.items()}
+    return {name: heading for name, heading in found.items() if heading in names}
+
+
 def as_join_queries(source: Any, layout: Layout, coords: Any) -> Queries:
     own = None
     if is_frame(source):
-        frame = Frame(source)
+        frame = TableReader(source)
         names, (whole, own) = frame.choose_coords(layout, coords), frame.read_all()
         source = points_in(whole, names, layout)
     elif coords is not None:

@@ -41,6 +41,11 @@ def as_where(where: Any, row: FieldRow, category_of: Callable[[int], Categories]
     return [[_as_term(term, row, category_of) for term in clause] for clause in _as_clauses(where)]
 
 
+def has_iterator(where: Any) -> bool:
+    """Tell whether checking the filter would use up some of its values."""
+    return any(hasattr(term[-1], "__next__") for clause in _as_clauses(where) for term in clause)
+
+
 def require_condition(where: Any) -> None:
     """Refuse a filter that is empty, and so would match everything."""
     if where is None or not all(_as_clauses(where)):

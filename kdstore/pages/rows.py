@@ -130,7 +130,9 @@ def _take_many(values: Array, chosen: Ints) -> Array:
     """Do what `take` does, without waiting for memory at each row."""
     taken, values = np.empty((len(chosen), *values.shape[1:]), values.dtype), np.ascontiguousarray(values)
     if taken.size:
-        pages.gather.gather_far(taken, values, taken.nbytes // len(chosen), chosen, len(chosen))
+        pages.gather.gather_far(
+            taken.view(np.uint8), values.view(np.uint8), taken.nbytes // len(chosen), chosen, len(chosen)
+        )
     return taken
 
 

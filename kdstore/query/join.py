@@ -66,18 +66,33 @@ def as_table(reader: Reader, queries: Queries, hits: Groups, keeps_all: bool, wi
 def _taken(table: Any, rows: Ints) -> Any:
     if len(rows) == len(table) and (rows == np.arange(len(rows))).all():
         return table
-    # Arrow cannot take from views, which Polars gives for text.
-    plain = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
-    return table.cast(pa.schema([field.with_type(plain.get(field.type, field.type)) for field in table.schema])).take(
-        rows
-    )
+    return table.cast(pa.schema(map(_without_views, table.schema))).take(rows)
+
+
+def _without_views(field: Any) -> Any:
+    """Arrow cannot take rows from views, which Polars gives for text."""
+    kind = field.type
+    if pa.types.is_struct(kind):
+        return field.with_type(pa.struct([_without_views(each) for each in kind]))
+    if pa.types.is_large_list(kind) or pa.types.is_list(kind):
+        return field.with_type(
+            (pa.list_ if pa.types.is_list(kind) else pa.large_list)(_without_views(kind.value_field))
+        )
+    if pa.types.is_fixed_size_list(kind):
+        return field.with_type(pa.list_(_without_views(kind.value_field), kind.list_size))
+    return field.with_type({pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(kind, kind))
 
 
 def _record_columns(reader: Reader, ids: Ints, with_payloads: bool) -> dict[str, Any]:
     rows = retrieval.records_of(reader, ids, with_payloads)
     columns = arrow_columns(retrieval.as_batch(reader, rows, ids, with_payloads))
     if reader.layout.has_string_ids:
-        strings = string_ids.strings_of(reader, ids)
-        buffers = pa.py_buffer(offsets_of(strings.payload_sizes())), pa.py_buffer(strings.payload_bytes())
-        columns["id"] = pa.LargeStringArray.from_buffers(len(ids), *buffers)
+        columns["id"] = strings_for_arrow(reader, ids)
     return columns
+
+
+def strings_for_arrow(reader: Reader, ids: Ints) -> Any:
+    """Return the records' string ids as an Arrow array, with no Python object made for each."""
+    strings = string_ids.strings_of(reader, ids)
+    buffers = pa.py_buffer(offsets_of(strings.payload_sizes())), pa.py_buffer(strings.payload_bytes())
+    return pa.LargeStringArray.from_buffers(len(ids), *buffers)

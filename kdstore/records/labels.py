@@ -29,20 +29,18 @@ class Labels(ColumnKind):
 
 def codes_for(target: Reader, distinct: Sequence[Label], first_row: int) -> Array:
     """Return the codes for None and for labels of one type, adding those that are new. The first is in that row."""
-    dictionary = Dictionary(target)
-    _require_type(dictionary, distinct[:1], first_row)
-    return dictionary.add(distinct)
+    require_type(target, distinct[:1], first_row)
+    return Dictionary(target).add(distinct)
 
 
 def find_codes(reader: Reader, labels: Sequence[Label]) -> list[int]:
     """Return the codes of those labels that the store has. One of the wrong type is refused."""
-    dictionary = Dictionary(reader)
-    _require_type(dictionary, labels, 0)
-    return [code for code in dictionary.find(labels) if code]
+    require_type(reader, labels, 0)
+    return [code for code in Dictionary(reader).find(labels) if code]
 
 
-def _require_type(dictionary: Dictionary, labels: Sequence[Label], first_row: int) -> None:
-    if kind := dictionary.kind():
+def require_type(reader: Reader, labels: Sequence[Label], first_row: int) -> None:
+    if kind := Dictionary(reader).kind():
         for row, label in enumerate(labels, first_row):
             if type(label) is not kind:
                 raise InvalidInputError(f"label in row {row} is {label!r}: this store's labels are {kind.__name__}")

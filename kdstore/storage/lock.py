@@ -86,7 +86,7 @@ class WriteLock:
         except FileNotFoundError:
             is_next = True
         if not (is_next and self._directory.lock(deadline)):
-            raise BusyError(f"another writer held {self._path} for more than {self._timeout} s")
+            raise too_long(self._path, self._timeout)
         self._queue.unlock_and_close()
         self._thread, _holders[identity] = threading.get_ident(), weakref.ref(self)
         return self._directory.is_at(self._path)
@@ -105,6 +105,10 @@ def is_held_by_this_thread(directory: str) -> bool:
         return _is_held_here(identity_of(os.stat(directory)))
     except (FileNotFoundError, NotADirectoryError):
         return False
+
+
+def too_long(path: str, timeout: float | None) -> BusyError:
+    return BusyError(f"another writer held {path} for more than {timeout} s")
 
 
 def replaced(path: str) -> StorageError:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 Change = tuple[Callable[["Editor", Any], Any], Any, int]
 
 SMALL_BYTES = 512  # Python's objects for a write of one record
+_BYTES_A_FIELD = 64
 
 
 class Handle(Protocol):
@@ -58,7 +59,8 @@ def delete(handle: Handle, ids: Any) -> Change:
 
 
 def _size_of(one: One) -> int:
-    return SMALL_BYTES if one[3] is None else SMALL_BYTES + len(one[3])
+    _, _, _, packed, fields = one
+    return SMALL_BYTES + (len(packed) if packed else 0) + (_BYTES_A_FIELD * len(fields) if fields else 0)
 
 
 def _layout_for(handle: Handle, fields: Any) -> Layout:

@@ -1,266 +1,270 @@
 """Lets the writes of one process that wait together share a commit.
 
-A lone writer commits on its own thread. The others queue, and a thread that lasts while any wait commits for them all.
-So Ctrl-C, which only the main thread gets, never cuts short the writes of others.
+A lone writer commits on its own thread. The others join the waiting group, which gets a thread of its own. So Ctrl-C,
+which only the main thread gets, never cuts short the writes of others.
+
+Callers take no lock here, since a signal handler may write or flush at any moment. A write belongs to whoever gets it
+out of its group's deque, which is atomic.
 """
 
 import _thread
-import atexit
+import math
 import os
-import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 from kdstore import forking
-from kdstore.errors import REFUSALS, BusyError, InvalidInputError
+from kdstore.errors import BusyError, InvalidInputError
 from kdstore.interrupts import with_cleanup
-from kdstore.storage.lock import is_held_by_this_thread
+from kdstore.storage.layout import Layout
+from kdstore.storage.lock import is_held_by_this_thread, too_long
+from kdstore.store import outcomes
 from kdstore.store.changes import Change
-from kdstore.store.futures import Gate, Write, finish
+from kdstore.store.futures import Gate, Write, finish, run_callbacks
 from kdstore.store.settings import Options
 from kdstore.store.turn import Turn
 
-if TYPE_CHECKING:
-    from kdstore.write.editor import Editor
+NewTurn = Callable[[Options], Turn]
 
 MOST_WAITING_BYTES = 16 << 20  # about 32,000 writes of one record
-_SECONDS_TO_RETURN = 0.005  # the callers only need the GIL in turn, unless Ctrl-C has taken one away
 _MOST_SHARED_BYTES = 1 << 20  # a larger call gains nothing by sharing, and would hold the others up
+_SECONDS_TO_RETURN = 0.005  # callers only need the GIL in turn, unless Ctrl-C has taken one away
+_LATENESS = 0.05  # of the timeout: writes whose time is up within this share of it fail together
 
-_queues: "weakref.WeakValueDictionary[tuple[str, Options], CommitQueue]" = weakref.WeakValueDictionary()
-_registry = _thread.allocate_lock()
+_queues: "weakref.WeakValueDictionary[object, CommitQueue]" = weakref.WeakValueDictionary()
+_registry = _thread.RLock()
+_is_exiting = False
 
 
 class Group:
     """Writes that will be taken together."""
 
-    def __init__(self, new_turn: Callable[[], Turn], gate: Gate) -> None:
-        self.new_turn, self.gate = new_turn, gate
-        self.writes: list[Write] = []
+    new_turn: NewTurn
+
+    def __init__(self, queue: "CommitQueue") -> None:
+        self._queue = weakref.ref(queue)
+        self.writes = deque[Write]()
+        self.taken: list[Write] = []
         self.size = 0
-        self.has_timed_out = False
-        self.callers: set[object] = set()  # the blocking calls that have yet to return
-        self.returned = Gate()  # opens when the last has
+        self.is_taken = self.is_over = False
+        self.expired_until = -math.inf  # all writes that came before this time have failed for lack of the lock
+        self.has_thread = False  # if it is wrongly False, a second thread finds nothing to do
+        self.gate = Gate()  # opens when some of its writes are done; a new one is then there for the others
+        self.callers: set[Write] = set()  # the blocking calls that have yet to return
+        self.returned = _thread.allocate_lock()  # is released when the last has
+        self.returned.acquire()
+
+    def wait_for(self, is_done: Callable[[], bool], timeout: float | None = None) -> bool:
+        """Return whether that came true in time."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while True:
+            gate = self.gate  # before the question, or an opening could be missed
+            if is_done():
+                return True
+            if (queue := self._queue()) is not None:
+                queue.prepare_to_wait(self, is_endless=timeout is None)
+            if not gate.wait(None if deadline is None else deadline - time.monotonic()):
+                return is_done()
+
+    def wait_for_all(self, timeout: float | None) -> bool:
+        """Wait for the writes that it has now."""
+        now = time.monotonic() if self.writes or self.is_taken else None
+        # While the lock cannot be had, later writes keep coming, and those of before expire.
+        return now is None or self.wait_for(lambda: self.is_over or self.expired_until >= now, timeout)
+
+    def withdraw(self, write: Write) -> bool:
+        """Take a write out again, unless its commit has begun. Returns whether it did."""
+        try:
+            self.writes.remove(write)
+        except (ValueError, IndexError):
+            return False
+        return True
 
 
 class CommitQueue:
     """Get one from `queue_for`."""
 
-    def __init__(self, path: str, timeout: float | None) -> None:
-        self._path, self._timeout = path, timeout
+    def __init__(self, path: str, options: Options) -> None:
+        self._path, self._options = path, options
         self._reset()
 
     def _reset(self) -> None:
-        self._lock, self._draining = _thread.allocate_lock(), _thread.allocate_lock()
-        self._waiting: Group | None = None
-        self._taken: Group | None = None
-        self._lone_writer: object = None
         self.process = os.getpid()
-        self._has_thread = False
-        self._drainer: int | None = None  # the thread that is committing, or running callbacks
+        self._waiting = Group(self)
+        self._taken: Group | None = None
+        self._committing = _thread.allocate_lock()  # held by the thread of a group
+        self._lone_writer: object = None
 
-    def run(self, change: Change, new_turn: Callable[[], Turn]) -> Any:
+    def run(self, change: Change, new_turn: NewTurn) -> Any:
         """Make a change durably, and return its result."""
-        token = object()
+        make, argument, size = change
+        write = Write(make, argument)
 
-        def alone() -> tuple[Any] | None:
-            with self._lock:
-                if self._lone_writer is self._waiting is self._taken is None:
-                    self._lone_writer = token
-            if self._lone_writer is token or change[2] > _MOST_SHARED_BYTES or not self.may_wait():
-                return (new_turn().run(partial(_make_one, change)),)
-            return None
+        def work() -> Any:
+            if self._lone_writer is self._taken is None and not self._waiting.writes:
+                self._lone_writer = write
+            elif size <= _MOST_SHARED_BYTES and self.may_wait():
+                self.submit(write, size, new_turn)
+                write.group.callers.add(write)
+                return write.result()
+            else:
+                self.let_earlier_writes_pass()
+            return outcomes.make_one(new_turn(self._options), write)
 
-        def step_back() -> None:
-            if self._lone_writer is token:
+        def leave() -> None:
+            if self._lone_writer is write:
                 self._lone_writer = None
+            elif (group := write.group) is not None:
+                if not write.done():
+                    group.withdraw(write)
+                group.callers.discard(write)
+                if not group.callers and write.done():
+                    with suppress(RuntimeError):
+                        group.returned.release()
 
-        done = with_cleanup(alone, step_back)
-        return self._share(change, new_turn) if done is None else done[0]
+        return with_cleanup(work, leave)
 
-    def submit(self, write: Write, size: int, new_turn: Callable[[], Turn]) -> Group:
+    def submit(self, write: Write, size: int, new_turn: NewTurn) -> None:
         """Queue a write. If too many are waiting, wait for room first."""
+        if self._waiting.size >= MOST_WAITING_BYTES:
+            self.wait_for_room(MOST_WAITING_BYTES)
+        if self._options.timeout is not None:
+            write.deadline = time.monotonic() + self._options.timeout
         while True:
-            with self._lock:
-                if (group := self._waiting) is None:
-                    group = self._waiting = Group(new_turn, Gate(self._prepare_to_wait))
-                if group.size < MOST_WAITING_BYTES or self._drainer == _thread.get_ident():
-                    write.gate = group.gate
-                    group.size += size
-                    group.writes.append(write)
-                    break
-                ahead = self._taken or group
-            ahead.gate.wait()
-            time.sleep(0)  # the thread that opened the gate has yet to take the next group
-        if not self._has_thread:
-            self._start()
-        return group
+            write.group = group = self._waiting
+            group.new_turn = new_turn
+            group.size += size
+            group.writes.append(write)
+            if self._waiting is group or not group.withdraw(write):
+                break
+        if not group.has_thread:
+            self._start(group)
+        if _is_exiting and self.may_wait():
+            group.wait_for(write.done)
 
-    def wait_for_all(self) -> None:
-        """Wait until all writes that are queued now are done."""
-        with self._lock:
-            last = self._waiting or self._taken
-        if last is not None:
-            last.gate.wait()
+    def has_room(self, size: int) -> bool:
+        return self._waiting.size < size
+
+    def wait_for_room(self, size: int) -> None:
+        """Wait until fewer than so many bytes are waiting."""
+        while (group := self._waiting).size >= size:
+            group.wait_for(lambda: group is not self._waiting or group.size < size)
+
+    def wait_for_all(self, timeout: float | None = None) -> bool:
+        """Wait until all writes that are queued now are done. Returns whether they were in time."""
+        return self._waiting.wait_for_all(timeout) and ((taken := self._taken) is None or taken.wait_for_all(timeout))
+
+    def let_earlier_writes_pass(self) -> None:
+        """Keep a write that does not queue from overtaking those that have."""
+        if self.may_wait() and not self.wait_for_all(self._options.timeout):
+            raise too_long(self._path, self._options.timeout)
 
     def may_wait(self) -> bool:
         """Tell whether the queue can move while this thread waits."""
-        return self._drainer != _thread.get_ident() and not is_held_by_this_thread(self._path)
+        return not is_held_by_this_thread(self._path)
 
-    def drain(self) -> None:
-        """Commit until nothing is waiting."""
-        with self._draining:
-            self._drainer = _thread.get_ident()
-            try:
-                while (group := self._next()) is not None:
-                    self._commit(group)
-            finally:
-                self._drainer = None
+    def prepare_to_wait(self, group: Group, is_endless: bool) -> None:
+        if is_endless and not self.may_wait():
+            raise BusyError(f"this thread is already writing to {self._path}, so it cannot wait for other writes")
+        if not group.has_thread:
+            self._start(group)  # Ctrl-C, or a signal's handler, has come first
 
     def abandon(self) -> None:
         """Leave the waiting writes to the parent of a forked child."""
         for group in filter(None, (self._waiting, self._taken)):
-            for write in group.writes:
-                write.abandon(InvalidInputError("a waiting write does not survive fork: the parent makes it"))
+            for write in *group.writes, *group.taken:
+                if not write.done():
+                    write.abandon(InvalidInputError("a waiting write does not survive fork: the parent makes it"))
         self._reset()
 
-    def _share(self, change: Change, new_turn: Callable[[], Turn]) -> Any:
-        deadline = None if self._timeout is None else time.monotonic() + self._timeout
-        while True:
-            write = Write(*change[:2])
-            wait = partial(self._wait_for, write, change[2], new_turn, deadline)
-            # A group's time runs from when its first write came.
-            has_timed_out = with_cleanup(wait, partial(self._withdraw, write))
-            if not has_timed_out or deadline is None or time.monotonic() >= deadline:
-                return write.result()
-
-    def _wait_for(self, write: Write, size: int, new_turn: Callable[[], Turn], deadline: float | None) -> bool:
-        """Queue a write and wait until it is done. Returns whether its group gave up waiting for the lock."""
-        group = self.submit(write, size, new_turn)
-        group.callers.add(write)
-        if not group.gate.wait(None if deadline is None else deadline - time.monotonic()):
-            if self._withdraw(write):
-                raise BusyError(f"another writer held {self._path} for more than {self._timeout} s")
-            group.gate.wait()
-        with self._lock:
-            group.callers.discard(write)
-            if not (group.callers or group.returned.is_open):
-                group.returned.open()
-        return group.has_timed_out
-
-    def _withdraw(self, write: Write) -> bool:
-        """Take a write out of the queue, unless its commit has begun. Returns whether it did."""
-        with self._lock:
-            if (group := self._waiting) is None or write.done() or write not in group.writes:
-                return False
-            group.writes.remove(write)
-            group.callers.discard(write)
-        if not self._has_thread:
-            self._start()  # Ctrl-C may have come first
-        return True
-
-    def _prepare_to_wait(self) -> None:
-        if not self.may_wait():
-            raise BusyError(
-                f"this thread cannot wait for writes to {self._path}, since they are waiting for it: "
-                "it is inside transaction(), or in a future's callback"
-            )
-        if not self._has_thread:
-            self._start()
-
-    def _start(self) -> None:
-        # The interpreter waits for a thread that is no daemon, so an exit drops nothing. A second one does no harm.
+    def _start(self, group: Group) -> None:
         try:
-            self._has_thread = True
-            threading.Thread(target=self.drain, name="kdstore commits", daemon=False).start()
+            _thread.start_new_thread(self._attempt, (group,))
+            group.has_thread = True
         except RuntimeError:  # there is no thread to be had
-            self._has_thread = False
             if self.may_wait():
-                self.drain()
-        except BaseException:
-            self._has_thread = False
-            raise
+                self._attempt(group)
 
-    def _next(self) -> Group | None:
-        with self._lock:
-            self._taken, self._has_thread = None, self._waiting is not None
-            return self._waiting
+    def _attempt(self, group: Group) -> None:
+        """Commit the group, or fail those of its writes whose time is up first."""
+        deadline, watched = math.inf, None
+        if (timeout := self._options.timeout) is not None:
+            deadline = time.monotonic() + timeout
+            with suppress(IndexError):
+                deadline = group.writes[0].deadline + _LATENESS * timeout
+        if self._committing.acquire(True, -1 if (left := _until(deadline)) is None else left):
+            try:
+                watched = self._commit(group, deadline) if group is self._waiting else []
+            finally:
+                self._taken = None
+                self._committing.release()
+        if watched is None and not group.is_taken:
+            watched = self._expire(group)
+            self._start(group)
+        run_callbacks(watched or [])
 
-    def _take(self) -> None:
-        with self._lock:
-            self._taken, self._waiting = self._waiting, None
+    def _commit(self, group: Group, deadline: float) -> list[Write] | None:
+        """Return the writes that have callbacks, or None if the lock was not had in time."""
 
-    def _take_if_empty(self) -> bool:
-        """Take the group if all its writes were withdrawn, and return whether they were."""
-        with self._lock:
-            if self._waiting is not None and not self._waiting.writes:
-                self._taken, self._waiting = self._waiting, None
-            return self._taken is not None
+        def take() -> list[Write]:
+            if self._waiting is group:
+                group.is_taken = True
+                self._taken, self._waiting = group, Group(self)
+                with suppress(IndexError):
+                    while True:
+                        group.taken.append(group.writes.popleft())
+            return group.taken
 
-    def _commit(self, group: Group) -> None:
-        def commit(editor: "Editor") -> None:
-            self._take()  # only now, so that all who came during the wait for the lock are in it
-            _make_all(editor, group.writes)
+        def new_turn() -> Turn:
+            timeout = self._options.timeout if self._taken is group else _until(deadline)
+            return group.new_turn(self._options._replace(timeout=timeout))
 
-        turn = None
-        try:
-            if not self._take_if_empty():
-                (turn := group.new_turn()).run(commit)
-        except BaseException as failure:
-            if self._taken is not group:
-                self._take()
-                group.has_timed_out = isinstance(failure, BusyError)
-            _recover(group, group.writes, failure, turn is not None and turn.has_left_no_commit)
-        is_crowded = len(group.callers) > 1
-        finish(group.writes, group.gate)
+        # They are taken only under the lock, so that all who come during the wait for it are among them.
+        if (group.writes or take()) and not outcomes.make_all(new_turn, take):
+            return None
+        is_crowded, watched = len(group.callers) > 1, finish(group.taken)
+        group.is_over, group.taken = True, []
+        group.gate.open()
         if is_crowded:
             # Callers that write again at once then join the next commit, and not the one after it.
-            group.returned.wait(_SECONDS_TO_RETURN)
+            group.returned.acquire(True, _SECONDS_TO_RETURN)
+        return watched
 
-
-def queue_for(path: str, options: Options) -> CommitQueue:
-    """Return the queue of all handles that have this path and these options."""
-    with forking.postponed(), _registry:
-        return _queues.setdefault((path, options), CommitQueue(path, options.timeout))
-
-
-def _make_one(change: Change, editor: "Editor") -> Any:
-    result = change[0](editor, change[1])
-    editor.commit()
-    return result
-
-
-def _make_all(editor: "Editor", writes: list[Write]) -> None:
-    for write in writes:
-        try:
-            write.note(write.make(editor, write.argument))
-        except REFUSALS as refusal:
-            write.note(failure=refusal.with_traceback(None))
-    editor.commit()
-
-
-def _recover(group: Group, writes: list[Write], failure: BaseException, may_retry: bool) -> None:
-    """Deal with a commit that failed. One write may be to blame, so halves are tried until that one fails alone."""
-    if not may_retry or len(writes) == 1:
-        for write in writes:
+    def _expire(self, group: Group) -> list[Write]:
+        now, failure = time.monotonic(), too_long(self._path, self._options.timeout)
+        expired = [write for write in group.writes.copy() if write.deadline <= now and group.withdraw(write)]
+        for write in expired:
             write.note(failure=failure)
-        return
-    for half in writes[: len(writes) // 2], writes[len(writes) // 2 :]:
-        turn = None
-        try:
-            (turn := group.new_turn()).run(partial(_make_all, writes=half))
-        except BaseException as again:
-            _recover(group, half, again, turn is not None and turn.has_left_no_commit)
+        group.size = group.size * len(group.writes) // max(1, len(group.writes) + len(expired))
+        watched = finish(expired)
+        group.expired_until = now - (self._options.timeout or 0) if group.writes else now
+        gate, group.gate = group.gate, Gate()
+        gate.open()
+        return watched
 
 
-def _drain_all() -> None:
-    """Commit what was queued after the interpreter waited for threads."""
+def queue_for(path: str, options: Options, layout: Layout) -> CommitQueue:
+    """Return the queue of all handles that have this path and these options, and take it for the same store."""
+    with forking.postponed(), _registry:
+        return _queues.setdefault((path, options, replace(layout, fields=())), CommitQueue(path, options))
+
+
+def finish_for_exit() -> None:
+    """Wait for all that is queued. Whoever writes later waits too, since no thread outlives the interpreter."""
+    global _is_exiting
+    _is_exiting = True
     for queue in list(_queues.values()):
         if queue.may_wait():
-            queue.drain()
+            queue.wait_for_all()
+
+
+def _until(deadline: float) -> float | None:
+    return None if deadline == math.inf else min(max(0.0, deadline - time.monotonic()), _thread.TIMEOUT_MAX)
 
 
 def _abandon_all() -> None:
@@ -268,5 +272,4 @@ def _abandon_all() -> None:
         queue.abandon()
 
 
-atexit.register(_drain_all)
 forking.in_every_child(_abandon_all)

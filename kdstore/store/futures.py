@@ -7,6 +7,7 @@ commit share a gate to wait at. That takes the base class's private attributes, 
 import _thread
 import concurrent.futures
 import logging
+import math
 import threading
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, Protocol
@@ -20,8 +21,8 @@ _RUNNING, _FINISHED = "RUNNING", "FINISHED"
 class Gate:
     """Holds threads until it is opened. Unlike an `Event`, Ctrl-C cannot leave it locked."""
 
-    def __init__(self, before_waiting: Callable[[], object] = lambda: None) -> None:
-        self._lock, self._before_waiting, self.is_open = _thread.allocate_lock(), before_waiting, False
+    def __init__(self) -> None:
+        self._lock, self.is_open = _thread.allocate_lock(), False
         self._lock.acquire()
 
     def open(self) -> None:
@@ -33,7 +34,6 @@ class Gate:
         if self.is_open:
             return True
         if timeout is None or timeout > threading.TIMEOUT_MAX:
-            self._before_waiting()
             with self._lock:
                 return True
         [is_through] = map(self._lock.acquire, [True], [max(0, timeout)])  # leaves Ctrl-C no gap before the `try`
@@ -54,7 +54,8 @@ class Write(concurrent.futures.Future[Any]):
     _condition: Any = _thread.RLock()
     _state, _result = _RUNNING, None
     _exception: BaseException | None = None
-    gate: Gate
+    group: Any = None  # the `Group` in which it waits
+    deadline = math.inf  # for the write lock
     on_seen: "Callable[[Write], object] | None" = None  # called when somebody looks at its failure
     _is_watched = False
 
@@ -72,6 +73,9 @@ class Write(concurrent.futures.Future[Any]):
         self._is_watched = True
         return []
 
+    def done(self) -> bool:
+        return self._state == _FINISHED
+
     def result(self, timeout: float | None = None) -> Any:
         if self.exception(timeout) is None:
             return self._result
@@ -81,7 +85,7 @@ class Write(concurrent.futures.Future[Any]):
             del self  # or the traceback would make a cycle
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        if self._state != _FINISHED and not self.gate.wait(timeout):
+        if self._state != _FINISHED and not self.group.wait_for(self.done, timeout):
             raise TimeoutError("the write is still waiting for its commit")
         if self.on_seen is not None:
             self.on_seen(self)
@@ -104,8 +108,8 @@ class Write(concurrent.futures.Future[Any]):
         self._result, self._exception, self._state = None, failure, _FINISHED
 
 
-def finish(writes: Iterable[Write], gate: Gate) -> None:
-    """Make the writes done, wake whoever waits for them, and run their callbacks."""
+def finish(writes: Iterable[Write]) -> list[Write]:
+    """Make the writes done. Returns those that may have callbacks."""
     watched = []
     with Write._condition:
         for write in writes:
@@ -116,11 +120,14 @@ def finish(writes: Iterable[Write], gate: Gate) -> None:
                 watched.append(write)
                 for waiter in write._waiters:
                     (waiter.add_result if write._exception is None else waiter.add_exception)(write)
-    gate.open()
-    for write in watched:
+    return watched
+
+
+def run_callbacks(writes: list[Write]) -> None:
+    for write in writes:
         try:
             write._invoke_callbacks()  # type: ignore[attr-defined]
-        except BaseException:  # the base class lets SystemExit through, which would end the thread that commits
+        except BaseException:  # the base class lets SystemExit through, which would skip those of the others
             logging.getLogger("kdstore").exception("a callback of a write failed")
 
 

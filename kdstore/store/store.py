@@ -2,7 +2,6 @@
 
 import os
 import weakref
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
@@ -22,7 +21,7 @@ from kdstore.storage.header import Header
 from kdstore.storage.layout import Layout
 from kdstore.storage.readers import Pin
 from kdstore.store.changes import Change
-from kdstore.store.commits import queue_for
+from kdstore.store.commits import NewTurn, queue_for
 from kdstore.store.settings import Options, as_path
 from kdstore.store.turn import Turn
 from kdstore.store.views import Snapshot, Transaction, TransactionBlock
@@ -46,7 +45,7 @@ class Store(Writes):
         self._directory: Directory | None = Directory(path)
         self._pool = Pool()
         self._layout = self._header().layout
-        self._queue = queue_for(path, options)
+        self._queue = queue_for(path, options, self._layout)
         self._writers: list[weakref.ref[Writer]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -146,6 +145,7 @@ class Store(Writes):
     def restore(self, path: str | os.PathLike[str], *, progress: OnProgress | None = None) -> None:
         """Check a backup and make it this store's state. Open handles, in any process, follow."""
         self._require_writable()
+        self._queue.let_earlier_writes_pass()
         memory, timeout = self._options.memory, self._options.timeout
         admin.copies.restore(self._open_directory(), as_path(path), memory, timeout, as_progress(progress))
 
@@ -190,18 +190,16 @@ class Store(Writes):
         finally:
             pin.clear()
 
-    def _turns(self, kind: Work = Work.EDIT) -> Callable[[], Turn]:
+    def _new_turn(self, kind: Work) -> Turn:
+        self._require_writable()
+        self._queue.let_earlier_writes_pass()
+        return Turn(self._open_directory(), self._layout, self._pool, self._options, kind)
+
+    def _turns_for_queue(self) -> NewTurn:
         """Return a function that makes turns, even after this handle is closed."""
         self._require_writable()
-        return partial(Turn, self._open_directory(), self._layout, self._pool, self._options, kind)
-
-    def _new_turn(self, kind: Work) -> Turn:
-        return self._turns(kind)()
-
-    def _turns_for_queue(self) -> Callable[[], Turn]:
-        """Like `_turns`. Kernels are compiled here, where Ctrl-C is heard and no timeout is running."""
-        new_turn = self._turns()
-        preparing.prepare(Work.EDIT, self._layout)
+        new_turn = partial(Turn, self._open_directory(), self._layout, self._pool)
+        preparing.prepare(Work.EDIT, self._layout)  # here, where Ctrl-C is heard and no timeout is running
         return new_turn
 
     def _write(self, change: Change) -> Any:

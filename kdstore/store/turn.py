@@ -25,7 +25,8 @@ class Turn:
         self.directory, self._layout, self._pool, self._memory = directory, layout, pool, options.memory
         self._lock, self._kind = directory.lock(options.timeout), kind
         self._editor: Editor | None = None
-        self.has_left_no_commit = False  # whether its work began, failed, and is sure to have changed nothing
+        self.has_begun = False  # whether it got the lock
+        self.has_left_no_commit = False  # whether its work failed, and is sure to have changed nothing
 
     def run(self, work: "Callable[[Editor], Result]") -> Result:
         """Take the turn, and call `work` with an editor of the newest state."""
@@ -35,6 +36,7 @@ class Turn:
         """Compile what is missing, and then wait for the lock. Call `end` afterwards, even if this raises."""
         preparing.prepare(self._kind, self._layout)
         self._lock.acquire()
+        self.has_begun = True
         environment = self.directory.environment_for_writer()
         draft = pages.draft.Draft.begin(environment, self._memory)
         reader = pages.reader.take_reader(self._layout, self._pool).attach(environment, draft.snapshot, draft)

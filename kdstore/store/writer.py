@@ -1,20 +1,22 @@
 """Writes that return at once, with a future."""
 
+import atexit
 import logging
 import os
+import sys
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import cache
 from typing import Any, Self
 
 from kdstore.errors import InvalidInputError
 from kdstore.lazy import import_module
-from kdstore.store import changes
-from kdstore.store.commits import CommitQueue
-from kdstore.store.futures import Gate, Write, finish
-from kdstore.store.turn import Turn
+from kdstore.store import changes, commits
+from kdstore.store.commits import CommitQueue, NewTurn
+from kdstore.store.futures import Write, finish
 
-_MOST_UNSEEN = 1000  # further failures are logged as they come
+_MOST_UNSEEN = 1000  # so many failures are then logged together, and only the first is kept
 
 
 class _Unseen:
@@ -23,22 +25,26 @@ class _Unseen:
     def __init__(self, path: str) -> None:
         self._path, self._process = path, os.getpid()
         self._writes: dict[Write, None] = {}
+        self.logs_at_once = _has_exited
 
     def add(self, write: Write) -> None:
-        if len(self._writes) < _MOST_UNSEEN:
-            write.on_seen, self._writes[write] = lambda seen: self._writes.pop(seen, None), None
-        else:
-            self._log(write.failure)
+        write.on_seen, self._writes[write] = self._forget, None
+        if self.logs_at_once or len(self._writes) > _MOST_UNSEEN:
+            first = next(iter(self._writes.copy()), write)
+            self.log_all()
+            self._writes[first] = None
 
     def take(self) -> list[BaseException]:
-        return [failure for write in list(self._writes) if (failure := write.exception()) is not None]
+        """Return the failures, which then count as seen."""
+        return [write.failure for write in list(self._writes) if self._forget(write) and write.failure is not None]
 
     def log_all(self) -> None:
-        for failure in self.take() if self._process == os.getpid() else ():
-            self._log(failure)
+        if self._process == os.getpid() and (failures := self.take()):
+            message = "%d writes to %s failed unseen, the first with %r"
+            logging.getLogger("kdstore").error(message, len(failures), self._path, failures[0])
 
-    def _log(self, failure: BaseException | None) -> None:
-        logging.getLogger("kdstore").error("a write to %s failed: %r", self._path, failure)
+    def _forget(self, write: Write) -> bool:
+        return self._writes.pop(write, False) is None
 
 
 class Writer:
@@ -47,12 +53,14 @@ class Writer:
     Each call returns a future for what the store's call would return. It is done when the write is durable.
     """
 
-    def __init__(self, store: changes.Handle, path: str, queue: CommitQueue, new_turn: Callable[[], Turn]) -> None:
+    def __init__(self, store: changes.Handle, path: str, queue: CommitQueue, new_turn: NewTurn) -> None:
         self._store, self._queue, self._new_turn = store, queue, new_turn
         self._is_closed, self._process = False, queue.process
         self._unseen = _Unseen(path)
         # A waiting write keeps its writer alive, so this comes after all outcomes.
-        weakref.finalize(self, self._unseen.log_all)
+        weakref.finalize(self, self._unseen.log_all).atexit = False
+        _all_unseen[self] = self._unseen
+        _watch_for_exit(os.getpid())
 
     def insert(
         self, points: Any, ids: Any = None, *, labels: Any = None, payloads: Any = None, fields: Any = None
@@ -96,6 +104,11 @@ class Writer:
             self._queue.wait_for_all()
             self._unseen.log_all()  # raising them would hide the block's own error
 
+    async def drain(self) -> None:
+        """Wait, without blocking the event loop, until the queue is less than half full."""
+        if not self._queue.has_room(size := commits.MOST_WAITING_BYTES // 2):
+            await import_module("asyncio").to_thread(self._queue.wait_for_room, size)
+
     async def __aenter__(self) -> Self:
         return self
 
@@ -112,10 +125,31 @@ class Writer:
         except InvalidInputError as refusal:
             write = Write(None, None, self)
             write.note(failure=refusal.with_traceback(None))
-            finish([write], Gate())
+            finish([write])
         else:
             self._queue.submit(write := Write(make, argument, self), size, self._new_turn)
         return write
 
     def _note_failure(self, write: Write) -> None:
         self._unseen.add(write)
+
+
+_all_unseen: "weakref.WeakKeyDictionary[Writer, _Unseen]" = weakref.WeakKeyDictionary()
+_has_exited = False
+
+
+@cache
+def _watch_for_exit(process: int) -> None:
+    """The workers of `multiprocessing` end without calling `atexit`'s functions."""
+    if (util := sys.modules.get("multiprocessing.util")) is not None:
+        util.Finalize(None, _before_exit, exitpriority=0)
+
+
+@atexit.register
+def _before_exit() -> None:
+    global _has_exited
+    _has_exited = True
+    commits.finish_for_exit()
+    for unseen in list(_all_unseen.values()):
+        unseen.log_all()
+        unseen.logs_at_once = True

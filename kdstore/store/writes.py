@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from kdstore import query
 from kdstore.inputs import arguments
+from kdstore.inputs.reuse import reusable
 from kdstore.inputs.where import require_condition
 from kdstore.pages.rows import Rows
 from kdstore.results import Array, Ints
@@ -52,7 +53,7 @@ class Writes(Reads):
 
     def delete_box(self, lo: Any, hi: Any, *, where: Any = None) -> int:
         """Remove all records in a box, or in any of several, and return how many. `where` spares those that fail it."""
-        lower, upper, _, _ = arguments.as_boxes(lo, hi, self._layout)
+        (lower, upper, _, _), where = arguments.as_boxes(lo, hi, self._layout), reusable(where, "where")
 
         def make_test(reader: "Reader") -> Callable[[Rows], Array]:
             holds, passes = query.box_union.BoxUnion(lower, upper).holds_points, query.where.test_for(reader, where)
@@ -64,7 +65,7 @@ class Writes(Reads):
 
     def delete_where(self, where: Any) -> int:
         """Remove all records that pass the filter, and return how many."""
-        require_condition(where)
+        require_condition(where := reusable(where, "where"))
         regions = query.in_region
         return self._delete_found(
             lambda reader, most: regions.sorted_ids_in(_scope_of(reader, where), regions.everywhere(), most),

@@ -27,7 +27,7 @@ def alter(
     directory: Directory, reader: Reader, memory: int, added: tuple[Field, ...], dropped: Any, progress: OnProgress
 ) -> None:
     old = reader.header
-    places = fields.as_places(old.layout.field_row, dropped)
+    places = fields.as_places(old.layout.field_row, dropped, are_wanted=False)
     for field in added:
         if field.name in old.layout.field_row.places:
             raise InvalidInputError(

@@ -15,11 +15,13 @@ from kdstore.pages.rows import Rows, is_ascending, offsets_of, repeats_in, sorte
 from kdstore.pages.writer import Writer
 from kdstore.records import dictionary, payloads, string_ids, table
 from kdstore.records.columns import KINDS
+from kdstore.records.labels import require_type
 from kdstore.results import Array, Ints
 from kdstore.storage.keys import HASH_TABLE
+from kdstore.storage.layout import LABELS
 from kdstore.tree import update
 from kdstore.tree.routing import route
-from kdstore.write.held import Held, Patch, present, require_ids_left
+from kdstore.write.held import Held, Patch, already_stored, require_ids_left
 
 _FEW_ROWS = 64  # an insert of no more is mostly the fixed cost of going down the tree
 _MOST_HELD = 2**15
@@ -190,7 +192,7 @@ class Editor:
             raise _repeated(string_ids.text_at(strings, row), first_row + firsts[row], first_row + row)
         if (is_present := string_ids.find(self.reader, strings) >= 0).any():
             row = int(is_present.argmax())
-            raise present(string_ids.text_at(strings, row), first_row + row)
+            raise already_stored(string_ids.text_at(strings, row), first_row + row)
 
     def _require_new(self, ids: Ints, first_row: int) -> None:
         ordered = ids if is_ascending(ids) else np.sort(ids)
@@ -202,7 +204,7 @@ class Editor:
             return
         if (is_present := table.contains(self.reader, ids)).any():
             row = int(is_present.argmax())
-            raise present(int(ids[row]), first_row + row)
+            raise already_stored(int(ids[row]), first_row + row)
 
 
 def _repeated(record_id: int | str, first_row: int, row: int) -> DuplicateIdError:
@@ -215,6 +217,8 @@ def encode(reader: Reader, writer: Writer, checked: CheckedRows, with_payloads: 
     if not checked.has_ids:
         ids = require_ids_left(reader, count) + np.arange(count) if count else ids
     rows = Rows(checked.points, ids, {})
+    if LABELS in checked.extras and len(checked.extras) > 1:
+        require_type(reader, *checked.extras[LABELS])  # before any category is added
     for column, values in checked.columns.items():
         if (encoded := KINDS[column.kind].encode(reader, values, checked.extras[column])) is not None:
             rows.columns[reader.layout.schema[column.place]] = encoded

@@ -16,7 +16,7 @@ from kdstore.pages.reader import Reader
 from kdstore.pages.rows import Rows
 from kdstore.records import string_ids, table
 from kdstore.records.dictionary import Dictionary
-from kdstore.records.labels import codes_for
+from kdstore.records.labels import codes_for, require_type
 from kdstore.results import Array, Ints, Label
 from kdstore.storage.fields import CATEGORY
 from kdstore.storage.header import LABEL_DICTIONARY
@@ -55,7 +55,7 @@ class Held:
         if record_id is None:
             record_id = require_ids_left(self._reader, 1)
         elif self._exists(record_id):
-            raise present(record_id, 0)
+            raise already_stored(record_id, 0)
         self._hold(record_id, one, fields)
         return record_id
 
@@ -112,14 +112,17 @@ class Held:
 
     def _hold(self, record_id: Any, one: One, fields: CheckedFields) -> None:
         (_, point, label, packed, _), (bits, mask, categories) = one, fields
+        if categories and label is not None:
+            require_type(self._reader, [label], 0)  # before any category is added
         for place, category in categories:
             bits |= self._code(1 + place, category) << self._row.in_number[place][0]
         code = None if label is None else self._code(LABEL_DICTIONARY, label)
         if (before := self.changes.get(record_id)) is None:
             self.changes[record_id] = point, code, packed, bits, mask
         else:
-            bits, mask = bits | before[3] & ~mask, mask | before[4]
-            self.changes[record_id] = point or before[0], code or before[1], packed or before[2], bits, mask
+            old_point, old_code, old_packed, old_bits, old_mask = before
+            bits, mask = bits | old_bits & ~mask, mask | old_mask
+            self.changes[record_id] = point or old_point, code or old_code, packed or old_packed, bits, mask
         if type(record_id) is int and record_id >= self._header.next_id:
             self._header.next_id = record_id + 1
 
@@ -166,5 +169,5 @@ def require_ids_left(reader: Reader, count: int) -> int:
     return first
 
 
-def present(record_id: int | str, row: int) -> DuplicateIdError:
+def already_stored(record_id: int | str, row: int) -> DuplicateIdError:
     return DuplicateIdError(f"id {record_id!r} in row {row} is already in the store; upsert would move it")

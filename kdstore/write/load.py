@@ -74,7 +74,7 @@ def _open(source: Any, layout: Layout, roles: Roles) -> tuple[Iterator[Batch], i
         names = arrays.column_names(source, is_one_row=False)
         is_bare_points = len(names) == layout.dim and is_array(source) and not hasattr(type(source), "geom_type")
         if has_roles or not is_bare_points or not layout.field_row.places.keys().isdisjoint(names):
-            frame = frames.Frame(source)
+            frame = frames.TableReader(source)
             return frames.batches_of(frame, layout, *roles), frame.count
     elif has_roles:
         raise InvalidInputError(
