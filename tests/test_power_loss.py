@@ -6,12 +6,13 @@ import shutil
 import harness
 import numpy as np
 import pytest
+from soaking import streams
 from soaking.children import Child, ChildError
 from soaking.power.disk import ROOT, SECTOR, SURVIVALS, Disk
-from soaking.power.events import Acknowledged, Called, Link, Sync, Write
+from soaking.power.events import Acknowledged, Called, Link, Progressed, Sync, Write
 from soaking.power.record import record
 from soaking.power.replay import Inspector, images, require_whole
-from soaking.power.workload import DISKS
+from soaking.power.workload import DISKS, SHARED
 
 folder = harness.folder
 
@@ -45,7 +46,7 @@ def events_of(call, events):
 @pytest.mark.parametrize("disk", DISKS)
 def test_a_power_loss_leaves_every_acknowledged_write(recorded, folder, disk):
     # The longest record gives over 1,000 images. `tools/soak power` opens them all.
-    assert replay(folder, disk, recorded[disk], share=0.05 if disk == "writes" else 1) > 20
+    assert replay(folder, disk, recorded[disk], share={"writes": 0.05, SHARED: 0.1}.get(disk, 1)) > 20
 
 
 def test_the_record_gives_the_real_files_and_no_longer_does_without_one_write(recorded):
@@ -69,6 +70,24 @@ def test_the_recorded_calls_write_in_the_way_that_their_names_say(recorded):
     assert commits > 1 and switches == 0
     for call in ("creation", "rewriting load", "rewriting delete_box", "compaction", "restore"):
         assert commits_and_switches(call)[1] == 1
+
+
+def test_the_recorded_threads_share_commits(recorded):
+    events = events_of("shared commits", recorded[SHARED])
+    commits = sum(isinstance(event, Sync) and event.last_write_only for event in events)
+    blocking = [event for event in events if isinstance(event, Progressed) and streams.is_blocking(event.stream)]
+    assert 1 < commits < len(blocking)
+
+
+@pytest.mark.parametrize("is_blocking", [True, False])
+def test_a_write_that_is_acknowledged_before_its_commit_is_synced_is_found(recorded, folder, is_blocking):
+    events = recorded[SHARED].copy()
+    note = next(e for e in events if isinstance(e, Progressed) and streams.is_blocking(e.stream) == is_blocking)
+    first_commit = next(e for e in events_of("shared commits", events) if isinstance(e, Sync) and e.last_write_only)
+    events.remove(note)
+    events.insert(next(place for place, event in enumerate(events) if event is first_commit), note)
+    with pytest.raises(ChildError, match="lost acknowledged writes"):
+        replay(folder, SHARED, events)
 
 
 SYNCS = {

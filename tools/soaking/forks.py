@@ -1,4 +1,7 @@
-"""Forks while other threads read, write, open, close, load, compact and back up. Each child reads and writes."""
+"""Forks while other threads read, write, share commits, open, close, load, compact and back up.
+
+Each child reads and writes.
+"""
 
 import shutil
 import sys
@@ -13,7 +16,7 @@ from typing import Any
 import numpy as np
 
 import kdstore
-from soaking import first_query
+from soaking import first_query, streams
 from soaking.children import Child, expect_progress, run_module
 from soaking.ledger import Ledger
 from soaking.states import state_of
@@ -26,6 +29,9 @@ _FORKS_AN_INTERPRETER = 3
 _BULK_IDS = np.arange(3000) + 2**50
 _BULK_BOX = [2, 2], [3, 3]
 _LONGEST_PAUSE_SECONDS = 0.02
+_PARENT_TEAM, _CHILD_TEAM = 0, 1
+_WRITES_A_THREAD = 3
+_WARM_UP_WRITES = 60
 
 
 def run(folder: Path, count: int, seed: int) -> dict[str, Any]:
@@ -44,6 +50,8 @@ class _Parent:
         self._db = kdstore.open(folder / "store", dim=2)
         self._ledger.begin(self._db)
         first_query.read_and_write(self._db)  # so that the kernels are in the disk cache
+        self._streams, self._shared = streams.Streams(), streams.open_store(folder / "streams")
+        self._streams.write(self._shared, _PARENT_TEAM, _WARM_UP_WRITES)
         self._stop = threading.Event()
 
     def fork_under_load(self, count: int) -> dict[str, int]:
@@ -51,6 +59,7 @@ class _Parent:
         jobs = {
             "reads": (self._read, 0.005),
             "commits": (lambda random: self._ledger.step(self._db, _PARENT_LANE), 0.02),
+            "rounds of shared commits": (lambda random: self._share_commits(_PARENT_TEAM), 0.03),
             "opens and closes": (self._open_and_close, 0.005),
             "loads": (self._load, 0.5),
             "compactions": (lambda random: self._db.compact(), 0.5),
@@ -77,8 +86,10 @@ class _Parent:
                 self._stop.set()
         figures.update({f"{name} meanwhile": thread.result() for name, thread in threads.items()})
         assert self._ledger.verify_state(self._db, random) == self._ledger.acknowledged.tolist()
-        assert self._db.check() == []
-        assert self._db.info()["readers"] == 0
+        streams.verify(self._shared, self._streams.acknowledged.tolist())
+        for db in (self._db, self._shared):
+            assert db.check() == []
+            assert db.info()["readers"] == 0
         return figures
 
     def _fork_with_a_snapshot(self, count: int, random: np.random.Generator) -> None:
@@ -97,6 +108,7 @@ class _Parent:
         steps = [lambda: self._ledger.verify_calls(db, random), lambda: self._ledger.step(db, _CHILD_LANE)]
         rare = [db.compact, db.check, lambda: self._back_up("child's backup"), lambda: self._read(random)]
         steps += [step for step in rare if random.random() < 0.03]
+        steps += [lambda: self._share_commits(_CHILD_TEAM)] * (random.random() < 0.5)
         for place in random.permutation(len(steps)):
             steps[place]()
         if random.random() < 0.5:
@@ -115,6 +127,10 @@ class _Parent:
             self._ledger.verify_state(self._db, random)
             self._db.nearest(random.random((4000, 2)), 5, workers=2)
             next(self._db.iter_nearest(random.random(2)))
+
+    def _share_commits(self, team: int) -> None:
+        """A child that also made its parent's waiting writes would change their outcomes, which are checked."""
+        self._streams.write(self._shared, team, _WRITES_A_THREAD)
 
     def _open_and_close(self, random: np.random.Generator) -> None:
         """One of the stores is open in other threads too, and the other is not."""

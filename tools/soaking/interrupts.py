@@ -39,6 +39,10 @@ class _Call(NamedTuple):
     before: int = 0
     after: int = 0
     makes_store: bool = False
+    # Another thread commits it, and may finish after the call has raised.
+    is_queued: bool = False
+    # The counts of extra records that a part of its writes leaves.
+    between: tuple[int, ...] = ()
 
 
 def run(folder: Path, count: int, seed: int) -> dict[str, Any]:
@@ -158,6 +162,19 @@ class _Victim:
                 read_singly(tx)
                 tx.delete(range(_BASE + 1, _BASE + _FEW))
 
+        def share_a_commit() -> None:
+            with db.writer() as writer:
+                writer.update(7, payloads=7)  # changes nothing, but the next call must queue behind it
+                insert(db, self._first(_FEW))
+
+        def queue_writes() -> None:
+            with db.writer() as writer:
+                writer.insert(self._extra.points[0], _BASE, labels=0, payloads=self._extra.payloads[0])
+                for _ in range(_FEW):
+                    writer.update(7, payloads=7)
+                few = self._first(_FEW)
+                writer.upsert(few.points, few.ids, labels=few.labels, payloads=few.payloads).result()
+
         return {
             "open": _Call(open_and_close),
             "creation": _Call(lambda: kdstore.open(self._new, dim=2).close(), makes_store=True),
@@ -168,6 +185,8 @@ class _Victim:
             "small insert": _Call(lambda: insert(db, self._first(1)), after=1),
             "small delete": _Call(lambda: db.delete(_BASE), before=1),
             "transaction": _Call(transact, after=1),
+            "shared commit": _Call(share_a_commit, after=_FEW, is_queued=True),
+            "writer": _Call(queue_writes, after=_FEW, is_queued=True, between=(1,)),
             "staged rebuild": _Call(lambda: insert(small, self._extra), after=_MANY),
             "load in place": _Call(lambda: db.load(self._first(_FEW)), after=_FEW),
             "rewriting load": _Call(lambda: small.load(self._extra), after=_MANY),
@@ -218,17 +237,18 @@ class _Victim:
 
     def _require_usable(self, call: _Call, may_be_undone: bool) -> bool:
         """Check all that must hold while the exception is alive, and return whether the write was made."""
+        if call.is_queued:
+            self._wait_for_threads()
         writers = [self._write_from_other_process, _write_at_once]
         for place in self._random.permutation(len(writers)):
             writers[place](self._path)
         state = state_of(self._db)
-        assert state == self._states[call.after] or (may_be_undone and state == self._states[call.before]), state
-        deadline = time.monotonic() + _THREAD_EXIT_SECONDS
-        while not _listed("task") <= self._threads:
-            assert time.monotonic() < deadline, "a thread is left running"
-            time.sleep(0.001)
+        allowed = (call.after, call.before, *call.between) if may_be_undone else (call.after,)
+        assert state in [self._states[extra] for extra in allowed], state
+        self._wait_for_threads()
         assert state_of(self._db) == state, "the write went on after the call had ended"
         assert self._db.delete(self._db.insert([9, 9])) == 1
+        assert state_of(self._db) == state, "a write was left waiting for the next one"
         if call.makes_store:
             if may_be_undone and not (self._new / "CURRENT").exists():
                 call.action()
@@ -237,6 +257,12 @@ class _Victim:
                 assert made.check() == []
                 assert len(made) == 0 or state_of(made) == state
         return state == self._states[call.after]
+
+    def _wait_for_threads(self) -> None:
+        deadline = time.monotonic() + _THREAD_EXIT_SECONDS
+        while not _listed("task") <= self._threads:
+            assert time.monotonic() < deadline, "a thread is left running"
+            time.sleep(0.001)
 
     def _write_from_other_process(self, path: Path) -> None:
         self._other_process.send((_write_at_once, path))

@@ -1,16 +1,18 @@
-"""Kills writers at random moments of their commits, loads, compactions and backups."""
+"""Kills writers at random moments of their commits, loads, compactions and backups, and of commits that they share."""
 
 import mmap
 import os
 import shutil
 import time
 from collections import Counter
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import kdstore
+from soaking import streams
 from soaking.children import Child
 from soaking.ledger import Ledger
 
@@ -18,6 +20,8 @@ _ACTIONS = ("transaction", "load", "delete_box", "compact", "backup")
 _BULK_IDS = np.arange(20_000) + 2**50
 _BULK_BOX = [2, 2], [3, 3]
 _WRITERS = 2
+_LONGEST_LIFE_SECONDS = 0.15  # some dozens of shared commits
+_WARM_UP_WRITES = 60
 
 
 class _Writers:
@@ -72,6 +76,10 @@ class _Writers:
 
 
 def run(folder: Path, count: int, seed: int) -> dict[str, Any]:
+    return kill_lone_writers(folder, count, seed) | kill_teams(folder, count, seed)
+
+
+def kill_lone_writers(folder: Path, count: int, seed: int) -> dict[str, Any]:
     random, writers, during = np.random.default_rng(seed), _Writers(folder, seed), Counter[str]()
     with writers.open() as db:
         writers.ledger.begin(db)
@@ -93,3 +101,38 @@ def run(folder: Path, count: int, seed: int) -> dict[str, Any]:
         if bystander is not None:
             bystander.close()
     return {"kills": during.total(), "transactions": int(writers.ledger.acknowledged.sum()), **during}
+
+
+def kill_teams(folder: Path, count: int, seed: int) -> dict[str, Any]:
+    """Kill processes whose threads share commits, through blocking calls and through `writer()`."""
+    random, work, figures = np.random.default_rng(seed), streams.Streams(), Counter[str]()
+    path = folder / "streams"
+
+    def write_for_ever(team: int) -> None:
+        work.write(streams.open_store(path), team)
+
+    def verify() -> Counter[str]:
+        acknowledged, seen = work.acknowledged.tolist(), Counter[str]()
+        with streams.open_store(path) as db:
+            assert db.check() == []
+            streams.verify(db, acknowledged)
+            with db.transaction():  # the first writer after a kill settles a commit that was under way
+                pass
+            streams.verify(db, acknowledged)
+            work.clear(db)
+        for stream, count in enumerate(acknowledged):
+            seen["blocking calls" if streams.is_blocking(stream) else "futures"] += count
+        return seen
+
+    with streams.open_store(path) as db:
+        work.write(db, 0, _WARM_UP_WRITES)  # children then inherit the kernels
+    verify()
+    for turn in range(-(-count // streams.TEAMS)):
+        with streams.open_store(path) if turn % 4 else nullcontext(), ExitStack() as stack:
+            children = [stack.enter_context(Child(write_for_ever, team)) for team in range(streams.TEAMS)]
+            for team in random.permutation(streams.TEAMS):
+                time.sleep(random.uniform(0, _LONGEST_LIFE_SECONDS))
+                children[team].kill()
+                figures["kills among shared commits"] += 1
+            figures.update(verify())
+    return figures

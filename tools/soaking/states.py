@@ -14,7 +14,7 @@ def state_of(view: Any) -> str:
 
 
 def digest(records: kdstore.Batch) -> str:
-    content = records.points.tobytes() + records.ids.tobytes() + repr((records.labels, records.payloads)).encode()
+    content = records.points.tobytes() + repr((records.ids.tolist(), records.labels, records.payloads)).encode()
     return f"{len(records)} records, {hashlib.sha256(content).hexdigest()[:12]}"
 
 

@@ -43,6 +43,13 @@ class Acknowledged(NamedTuple):
     """The call has returned."""
 
 
+class Progressed(NamedTuple):
+    """So many writes of one thread's stream have returned, or have futures that are done."""
+
+    stream: int
+    length: int
+
+
 class Killed(NamedTuple):
     """The call was made in a forked child, which was killed before it returned."""
 
@@ -54,4 +61,4 @@ class Observed(NamedTuple):
     files: str
 
 
-Event = Write | Resize | Link | Sync | Called | Acknowledged | Killed | Observed
+Event = Write | Resize | Link | Sync | Called | Acknowledged | Progressed | Killed | Observed

@@ -9,20 +9,25 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import kdstore
+from soaking import streams
 from soaking.power.disk import MAPPED_FILES, SURVIVALS, Disk, tree_digest, write_tree
-from soaking.power.events import Acknowledged, Called, Event, Observed, Tree
+from soaking.power.events import Acknowledged, Called, Event, Observed, Progressed, Tree
 from soaking.power.record import record
-from soaking.power.workload import DISKS, STORE
-from soaking.states import insert, random_records, state_of
+from soaking.power.workload import DISKS, SHARED, STORE
+from soaking.states import random_records, state_of
 
 _FURTHER_IDS = range(10**6, 10**6 + 3)
 
 
 class Image(NamedTuple):
-    """The files that a power loss left, and the states that they may hold. None stands for no store."""
+    """The files that a power loss left, and the states that they may hold. None stands for no store.
+
+    Threads leave too many states to list, so a store of streams is judged by each one's acknowledged writes.
+    """
 
     files: Tree
     allowed: frozenset[str | None]
+    acknowledged: tuple[int, ...]
     disk: str
     call: str
     moment: str
@@ -58,6 +63,7 @@ def images(disk: str, events: list[Event], random: np.random.Generator, share: f
     model, seen, call = Disk(), set(), ""
     outcomes = (event.state for event in events if isinstance(event, Observed))
     allowed, outcome = frozenset([None]), None
+    acknowledged = [0] * streams.TEAM
     for place, event in enumerate(events):
         model.apply(event)
         if isinstance(event, Called):
@@ -65,11 +71,15 @@ def images(disk: str, events: list[Event], random: np.random.Generator, share: f
             allowed |= {outcome}
         elif isinstance(event, Acknowledged):
             allowed = frozenset([outcome])
+        elif isinstance(event, Progressed):
+            acknowledged[event.stream] = event.length
+            if isinstance(events[place + 1], Progressed):  # the same files will be held to more
+                continue
         for survival in [name for name in SURVIVALS if random.random() < share]:
             files = model.image(survival, random)
-            if (key := (tree_digest(files), allowed)) not in seen:
+            if (key := (tree_digest(files), allowed, tuple(acknowledged))) not in seen:
                 seen.add(key)
-                yield Image(files, allowed, disk, call, f"after event {place}, where {survival} survives")
+                yield Image(files, *key[1:], disk, call, f"after event {place}, where {survival} survives")
 
 
 class Inspector:
@@ -87,9 +97,10 @@ class Inspector:
         try:
             with self._open(image) as db:
                 assert (faults := db.check()) == [], faults
-                count = len(db)
-                insert(db, self._records)
-                assert (len(db), db.get(_FURTHER_IDS).payloads) == (count + len(_FURTHER_IDS), self._records.payloads)
+                count, records = len(db), self._records
+                ids = [str(id) for id in _FURTHER_IDS] if db.id_type == "str" else _FURTHER_IDS
+                db.insert(records.points, ids, labels=records.labels, payloads=records.payloads)
+                assert (len(db), db.get(ids).payloads) == (count + len(ids), records.payloads)
                 assert (faults := db.check()) == [], faults
         except (AssertionError, kdstore.Error) as error:
             raise AssertionError(
@@ -112,5 +123,8 @@ class Inspector:
                 with kdstore.open(self._source) as source:
                     source.backup(path)
             return kdstore.open(path)
-        assert (state := state_of(db)) in image.allowed, f"it holds {state}, and not one of {set(image.allowed)}"
+        if image.disk == SHARED:
+            streams.verify(db, image.acknowledged)
+        else:
+            assert (state := state_of(db)) in image.allowed, f"it holds {state}, and not one of {set(image.allowed)}"
         return db

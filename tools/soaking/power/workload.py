@@ -15,16 +15,19 @@ from pathlib import Path
 import numpy as np
 
 import kdstore
+from soaking import streams
 from soaking.children import Child
 from soaking.power.disk import MAPPED_FILES, read_tree, tree_digest
-from soaking.power.events import Acknowledged, Called, Event, Killed, Observed
+from soaking.power.events import Acknowledged, Called, Event, Killed, Observed, Progressed
 from soaking.states import insert, random_records, state_of
 
 NOTES = "notes"
 STORE = "new/parents/store"
+SHARED = "shared"  # the disk whose store holds streams
 # Each disk, and the call that makes its store.
 DISKS = {
     "writes": "open",
+    SHARED: "open",
     "killed-creation": "open",
     "killed-mkdir": "open",
     "backup": "backup",
@@ -33,6 +36,7 @@ DISKS = {
     "killed-restore": "restore",
 }
 _SMALL_MEMORY = "64KiB"
+_WRITES_A_THREAD = 8
 _RENAMES = ("rename", "replace")
 
 
@@ -55,6 +59,13 @@ class _Workload:
         self._kill("killed-restore", "restore", lambda: kdstore.restore(self._path("killed-restore"), backup), 2)
         for disk in ("killed-creation", "killed-mkdir", "killed-backup", "killed-restore"):
             self._insert_anew(disk)
+        self._share_commits()
+
+    def _share_commits(self) -> None:
+        path, work = self._path(SHARED), streams.Streams(lambda *done: self._note(SHARED, Progressed(*done)))
+        self._call(SHARED, "creation", lambda: streams.open_store(path).close())
+        with streams.open_store(path) as db:
+            self._call(SHARED, "shared commits", lambda: work.write(db, 0, _WRITES_A_THREAD))
 
     def _kill_switches(self) -> None:
         """The next writer is a new handle the first time, and after that one that has written before."""
