@@ -12,10 +12,11 @@ if not hasattr(os, "sched_getaffinity"):
     pytest.skip("the benchmark needs Linux", allow_module_level=True)
 
 from benchmarks import compare, machine, report, timing
-from benchmarks.peers import postgis
+from benchmarks.fleet import LEAST_SEATS, Fleet, K
+from benchmarks.peers import postgis, redis
 from benchmarks.peers.ordering import MOST_FOR_SHORT_KEYS, in_spatial_order, spatial_order
 from benchmarks.results import Results, record_of
-from benchmarks.rows import Baseline, Figures, Row, Skipped, faster
+from benchmarks.rows import Baseline, Figures, Mismatch, Row, Skipped, faster
 from benchmarks.timing import Contender
 
 HERE = {"hardware": "this machine", "instructions": "AVX2", "versions": "Python"}
@@ -155,3 +156,32 @@ def test_postgis_rows_need_a_server_that_has_the_extension(monkeypatch, tmp_path
     for version in ("9.6", "15"):
         install(f"lib/{version}/bin/postgres", f"share/{version}/extension/postgis.control")
     assert postgis.find_programs() == tmp_path / "lib/15/bin"
+
+
+def test_redis_rows_need_its_server(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(Skipped, match="apt install redis-server"), redis.server(tmp_path):
+        pass
+
+
+def test_a_side_that_misses_an_update_of_the_fleet_is_found():
+    fleet = Fleet(100, True, np.random.default_rng(0))
+    fleet.moves(1)
+    (_, old_points, old_fields), (_, points, fields) = (
+        map(list, zip(*updates, strict=True)) for updates in (fleet.first, fleet.state.values())
+    )
+    fleet.require_state("peer", 100, points, fields)
+    for state in [(101, points, fields), (100, old_points, fields), (100, points, old_fields)]:
+        with pytest.raises(Mismatch):
+            fleet.require_state("peer", *state)
+
+
+def test_a_search_of_the_fleet_must_apply_the_filter_and_miss_no_vehicle():
+    fleet = Fleet(20_000, True, np.random.default_rng(0))
+    [query] = fleet.places(1)
+    near = sorted(fleet.first, key=lambda u: np.hypot(*np.subtract(u.point, query) * [1, np.cos(np.radians(query[0]))]))
+    passing = [update.id for update in near if update.fields["free"] and update.fields["seats"] >= LEAST_SEATS]
+    fleet.require_nearest("peer", [query], [passing[:K]])
+    for wrong in ([update.id for update in near[:K]], passing[1 : K + 1]):
+        with pytest.raises(Mismatch):
+            fleet.require_nearest("peer", [query], [wrong])

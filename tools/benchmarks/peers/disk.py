@@ -1,13 +1,16 @@
-"""The on-disk peers, rtree and SQLite's R*Tree, on 3-D points, and a bare LMDB environment."""
+"""The on-disk peers, rtree and SQLite's R*Tree, and a bare LMDB environment."""
 
 import sqlite3
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import lmdb
 import numpy as np
 from rtree import index
 from scipy.spatial import cKDTree
 
+from benchmarks.fleet import Fleet, Update
 from benchmarks.machine import PAGE, io_bytes
 from benchmarks.timing import Contender
 from kdstore.results import Array
@@ -55,19 +58,24 @@ def _split_by_counts(answer: tuple[Array, Array]) -> list[Array]:
     return np.split(answer[0], np.cumsum(answer[1][:-1], dtype=np.int64))
 
 
+def _connect(folder: Path, mmap: bool = True, **options: Any) -> sqlite3.Connection:
+    connection = sqlite3.connect(folder / "points.db", **options)
+    connection.executescript(
+        "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA cache_size=-2000000;"
+        f"PRAGMA mmap_size={2**31 if mmap else 0}"
+    )
+    return connection
+
+
 class SQLite:
-    """An R*Tree table. Each write is one durable transaction."""
+    """An R*Tree table of 3-D points. Each write is one durable transaction."""
 
     def __init__(self, folder: Path, points: Array | None = None, mmap: bool = True) -> None:
         """Open the database in `folder`, or fill a new one with `points`."""
         folder.mkdir(exist_ok=True)
-        self.connection = sqlite3.connect(folder / "points.db")
+        self.connection = _connect(folder, mmap)
         self.close = self.connection.close
-        self.connection.executescript(
-            "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA cache_size=-2000000;"
-            f"PRAGMA mmap_size={2**31 if mmap else 0};"
-            "CREATE VIRTUAL TABLE IF NOT EXISTS points USING rtree(id, x0, x1, y0, y1, z0, z1)"
-        )
+        self.connection.execute("CREATE VIRTUAL TABLE IF NOT EXISTS points USING rtree(id, x0, x1, y0, y1, z0, z1)")
         if points is not None:
             # Neighbours inserted together share pages, which is as near as SQLite comes to a bulk load.
             order = cKDTree(points).indices
@@ -105,6 +113,37 @@ class SQLite:
     def _write(self, sql: str, *columns: Array) -> None:
         with self.connection:
             self.connection.executemany(sql, zip(*(column.tolist() for column in columns), strict=True))
+
+
+class SQLiteFleet:
+    """One connection to an R*Tree table of vehicles. Outside `in_transaction`, each statement commits."""
+
+    BUSY_SECONDS = 600
+
+    def __init__(self, folder: Path, first: Sequence[Update] = ()) -> None:
+        """Open the database in `folder`, or fill a new one with `first`."""
+        connection = _connect(folder, isolation_level=None, check_same_thread=False, timeout=self.BUSY_SECONDS)
+        self.folder, self._execute, self.close = folder, connection.execute, connection.close
+        if first:
+            self._execute("CREATE VIRTUAL TABLE fleet USING rtree(id, lat0, lat1, lon0, lon1)")
+            self.in_transaction(self.move, [first[row] for row in cKDTree([each.point for each in first]).indices])
+            self._execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def move(self, update: Update) -> None:
+        self._execute("INSERT OR REPLACE INTO fleet VALUES (?1, ?2, ?2, ?3, ?3)", (update.id, *update.point))
+
+    def delete(self, id: int) -> None:
+        self._execute("DELETE FROM fleet WHERE id = ?", (id,))
+
+    def in_transaction(self, make: Callable[[Any], None], changes: Sequence[Any]) -> None:
+        self._execute("BEGIN IMMEDIATE")
+        for change in changes:
+            make(change)
+        self._execute("COMMIT")
+
+    def require_state(self, fleet: Fleet) -> None:
+        points = {id: point for id, *point in self._execute("SELECT id, lat0, lon0 FROM fleet")}
+        fleet.require_state("SQLite", len(points), [points[id] for id in fleet.state])
 
 
 class BareLmdb:

@@ -2,16 +2,14 @@
 
 import os
 import pwd
-import signal
-import subprocess
-import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.peers.ordering import spatial_order
+from benchmarks.peers.servers import private_server
 from benchmarks.rows import Skipped
 from benchmarks.timing import Contender
 from kdstore.results import Array
@@ -21,7 +19,6 @@ PROGRAMS, SHARED = Path("/usr/lib/postgresql"), Path("/usr/share/postgresql")
 USER = "bench"
 # With no TCP, this only names the socket's file.
 PORT = 5432
-START_SECONDS = 60
 SETTINGS = {
     "listen_addresses": "",
     "port": PORT,
@@ -67,41 +64,20 @@ def find_programs() -> Path:
 def server() -> Iterator[Any]:
     """Start a new server, and yield a connection to it. Afterwards it is stopped, and its files are removed."""
     programs = find_programs()
-    # The scratch folder may be closed to other users, or have too long a path for a socket.
-    with tempfile.TemporaryDirectory(prefix="postgis-") as folder, tempfile.TemporaryFile("w+") as log:
-        options: dict[str, Any] = {"cwd": folder, "env": {}, "stdout": log, "stderr": log}
-        if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
-            nobody = pwd.getpwnam("nobody")
-            os.chown(folder, nobody.pw_uid, nobody.pw_gid)
-            options |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
-        create = [programs / "initdb", "-D", "data", "-U", USER, "-E", "UTF8", "--auth=trust", "--no-sync"]
-        if subprocess.run(create, **options).returncode:
-            raise _failure(log)
-        settings = [f"--{name}={value}" for name, value in (SETTINGS | {"unix_socket_directories": folder}).items()]
-        with subprocess.Popen([programs / "postgres", "-D", "data", *settings], **options) as process:
-            try:
-                with _connect(folder, process, log) as connection:
-                    yield connection
-            finally:
-                process.send_signal(signal.SIGINT)  # its fast shutdown
-
-
-def _connect(folder: str, process: subprocess.Popen[bytes], log: Any) -> Any:
     import psycopg
 
-    deadline = time.monotonic() + START_SECONDS
-    while process.poll() is None and time.monotonic() < deadline:
-        try:
-            # The empty address keeps PGHOSTADDR from leading to another server.
-            return psycopg.connect(host=folder, hostaddr="", port=PORT, user=USER, dbname="postgres", autocommit=True)
-        except psycopg.OperationalError:
-            time.sleep(0.05)
-    raise _failure(log)
-
-
-def _failure(log: Any) -> RuntimeError:
-    log.seek(0)
-    return RuntimeError(f"PostgreSQL did not start:\n{log.read()[-3000:]}")
+    with private_server("PostgreSQL") as own:
+        if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
+            nobody = pwd.getpwnam("nobody")
+            os.chown(own.folder, nobody.pw_uid, nobody.pw_gid)
+            own.options |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+        own.prepare([programs / "initdb", "-D", "data", "-U", USER, "-E", "UTF8", "--auth=trust", "--no-sync"])
+        settings = [f"--{name}={value}" for name, value in (SETTINGS | {"unix_socket_directories": own.folder}).items()]
+        # The empty address keeps PGHOSTADDR from leading to another server.
+        address = {"host": own.folder, "hostaddr": "", "port": PORT}
+        connect = partial(psycopg.connect, **address, user=USER, dbname="postgres", autocommit=True)
+        with own.running([programs / "postgres", "-D", "data", *settings], connect, psycopg.OperationalError) as made:
+            yield made
 
 
 def versions(connection: Any) -> str:

@@ -9,6 +9,7 @@ USUAL = (
     "single",
     "loads",
     "updates",
+    "service",
     "family",
     "records",
     "wide",

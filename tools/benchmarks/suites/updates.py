@@ -27,12 +27,12 @@ CHANGES = ("inserts", "moves", "deletes")
 
 
 def rows(bench: Bench) -> Iterator[Row]:
-    for change, times in zip(CHANGES, (3, 2, 2), strict=True):
+    for change, times in zip(CHANGES, (3, 2.5, 2.5), strict=True):
         measure = partial(beside_sqlite, bench, change, 1000, 20)
         yield Row(f"{change}, 1,000 a commit", measure, (faster(times, "SQLite"),))
     large = partial(beside_sqlite, bench, "inserts", bench.scaled(100_000), 2)
     yield Row("inserts, 100,000 a commit", large, (faster(10, "SQLite"),))
-    yield Row("one insert a commit", partial(beside_sqlite, bench, "inserts", 1, 300), (within(2, "SQLite"),))
+    yield Row("one insert a commit", partial(beside_sqlite, bench, "inserts", 1, 300), (faster(0.6, "SQLite"),))
     yield Row("single inserts in one transaction", partial(insert_loop, bench), (faster(1, "rtree"),))
     yield Row("one k=10 query after each commit", partial(query_after_commit, bench), (faster(4, "rtree"),))
     for name, arrive in (("every point was replaced", replace_all), ("sorted arrival", arrive_sorted)):
