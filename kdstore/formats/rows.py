@@ -87,8 +87,6 @@ def record_columns(batch: Batch) -> dict[str, Array]:
 def plain_values(column: Any) -> list[Any]:
     """Return a column as values that JSON can hold."""
     if not is_arrow(column):
-        if isinstance(column, np.ma.MaskedArray) and column.dtype.kind == "f":
-            column = column.filled(np.nan)
         return json_values(column)
     pa = import_module("pyarrow")
     if pa.types.is_temporal(column.type):

@@ -47,7 +47,8 @@ class Pin:
         self.clear = self.claim.clear
 
     def __del__(self) -> None:
-        self.claim.clear()  # if Ctrl-C ends this finaliser, the claim's own is still to come
+        if "claim" in self.__dict__:  # Ctrl-C can cut `__init__` short
+            self.claim.clear()  # if Ctrl-C ends this finaliser, the claim's own is still to come
 
 
 class _Claim:
