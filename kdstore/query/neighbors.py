@@ -26,10 +26,11 @@ _EFFORT_A_NEIGHBOR, _EFFORT_OF_A_FILTER = 0.1, 20
 _FIRST_STREAM_K, _GREATEST_STREAM_K = 16, 2**16
 _VOTES_AT_A_TIME = 2**19
 # A batch with `where` sends a few queries ahead, to learn what the filter costs. Costs are in points compared.
-_LEAST_TO_CONDENSE, _PILOT_QUERIES, _GOLDEN_RATIO = 16, 4, (1 + 5**0.5) / 2
+_QUERIES_A_PILOT = 256
+_LEAST_TO_CONDENSE, _MOST_PILOTS, _GOLDEN_RATIO = 16, 32, (1 + 5**0.5) / 2
 _CHECKS_A_QUERY, _CHECKS_A_NEIGHBOR = 200, 25  # without a filter
-_CHECKS_TO_FILTER_A_RECORD, _CHECKS_TO_BUILD_A_RECORD = 0.5, 200
-_MOST_CONDENSED_BYTES, _COPIES_OF_A_MATCH = 128 << 20, 3
+_CHECKS_TO_FILTER_A_RECORD, _CHECKS_TO_BUILD_A_RECORD = 0.5, 60
+_MOST_CONDENSED_BYTES, _COPIES_OF_A_MATCH = 256 << 20, 3
 
 
 def nearest(
@@ -108,7 +109,7 @@ def _condense_if_quicker(scope: Scope, points: Floats, k: int) -> None:
     """Turn to a tree of just the records that pass the filter, if the batch would pass over far more that do not."""
     search, records = search_for(scope.tree, k), scope.tree.header.count
     k, before, scan = max(1, min(k, records)), search.checks, records * _CHECKS_TO_FILTER_A_RECORD
-    for pilots in range(1, min(_PILOT_QUERIES, len(points) // _LEAST_TO_CONDENSE) + 1):
+    for pilots in range(1, min(_MOST_PILOTS, 1 + len(points) // _QUERIES_A_PILOT) + 1):
         _search_once(scope, points[int(len(points) * (pilots * _GOLDEN_RATIO % 1))], k)
         if search.checks - before > scan:
             break
@@ -116,8 +117,7 @@ def _condense_if_quicker(scope: Scope, points: Floats, k: int) -> None:
     if waste > 2 * scan:
         room = _MOST_CONDENSED_BYTES // (_COPIES_OF_A_MATCH * scope.tree.layout.row_bytes(scope.tree.layout.schema))
         if (ids := sorted_ids_in(scope, everywhere(), min(waste / _CHECKS_TO_BUILD_A_RECORD, room))) is not None:
-            scope.keep_only(ids)
-            scope.filter = NO_FILTER
+            scope.condense(ids)
 
 
 def _vote(scope: Scope, neighbors: Neighbors, by_distance: bool) -> Array:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -13,8 +14,9 @@ from kdstore.inputs.labels import as_labels
 from kdstore.jit.simd import LANES
 from kdstore.jit.structs import aligned
 from kdstore.pages.draft import Draft
-from kdstore.pages.reader import Reader
-from kdstore.pages.rows import sorted_once
+from kdstore.pages.reader import Reader, take_reader
+from kdstore.storage.header import Header
+from kdstore.pages.rows import Rows, sorted_once
 from kdstore.query import where
 from kdstore.query.bins import BinQueue
 from kdstore.query.filter import NO_FILTER, new_filter
@@ -77,7 +79,9 @@ class Scope:
         program = None if conditions is None else where.program_of(where.checked(reader, conditions))
         self.filter = new_filter(reader, labels, exclude, program, labelled_only)
         if among is not None:
-            self.keep_only(sorted_once(among))
+            rows, _ = table.look_up(reader, sorted_once(among), payloads=False)
+            draft = Draft.in_memory(reader.environment, reader.snapshot, reader.header, reader.writer)
+            self._turn_to(reader.another(draft), draft, rows)
 
     def find_ids(self, ids: Any, what: str) -> Ints | None:
         return None if ids is None else string_ids.resolve(self.reader, as_id_filter(ids, self.reader.layout, what))
@@ -89,15 +93,19 @@ class Scope:
         found = string_ids.resolve(self.reader, as_id_for_each(ids, self.reader.layout, count))
         return np.broadcast_to(found, count)
 
-    def keep_only(self, sorted_ids: Ints) -> None:
-        """Build a tree of just these records in RAM, and search that from now on."""
-        reader = self.reader
+    def condense(self, sorted_ids: Ints) -> None:
+        """Search a tree of just these records from now on, with no filter. It has neither labels nor fields."""
+        reader, layout = self.reader, replace(self.reader.layout, fields=())
         rows, _ = table.look_up(reader, sorted_ids, payloads=False)
-        draft = Draft.in_memory(reader.environment, reader.snapshot, reader.header, reader.writer)
-        before, self.tree = self.tree, reader.another(draft)
-        if before is not reader:
+        draft = Draft.in_memory(reader.environment, reader.snapshot, Header(layout))
+        self._turn_to(take_reader(layout).attach(reader.environment, reader.snapshot, draft), draft, Rows(rows.points, rows.ids))
+        self.filter = NO_FILTER
+
+    def _turn_to(self, tree: Reader, draft: Draft, rows: Rows) -> None:
+        before, self.tree = self.tree, tree
+        if before is not self.reader:
             before.release()
-        update.build(self.tree, draft, rows, self.workers)
+        update.build(tree, draft, rows, self.workers)
 
     def __enter__(self) -> Self:
         return self

@@ -124,7 +124,7 @@ def _queries_a_turn(contender: Contender, batch: int, turn_seconds: float) -> in
     _turn(contender, batch, pool - count, count)
     while True:
         seconds = _turn(contender, batch, pool - count, count)[0]
-        if seconds > 3 * turn_seconds:  # A larger batch may take a path that had yet to be compiled.
+        if seconds > turn_seconds / 2:  # A larger batch may take a path that had yet to be compiled.
             seconds = _turn(contender, batch, pool - count, count)[0]
         # On a short probe, a call's fixed cost or one stall would pass for a slow pace.
         if seconds > turn_seconds / 2 or count == pool:
