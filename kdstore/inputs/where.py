@@ -19,6 +19,7 @@ Ranges = list[tuple[int, int]]  # sorted and apart; both ends are included
 
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 OPERATORS = ("==", "!=", *_ORDERS, "in", "not in", "is", "is not")
+_PLAIN_VALUES = frozenset({int, float, bool})
 _FORMS = "one (field, op, value), a list of them that must all hold, or a list of such lists of which one must"
 
 
@@ -39,6 +40,14 @@ class Categories(Protocol):
 
 def as_where(where: Any, row: FieldRow, category_of: Callable[[int], Categories]) -> Where:
     return [[_as_term(term, row, category_of) for term in clause] for clause in _as_clauses(where)]
+
+
+def as_key(where: Any) -> tuple[Any, ...] | None:
+    """Return a key by which to remember a filter, if it is one or more terms on plain numbers that must all hold."""
+    terms = (where,) if type(where) is tuple else tuple(where) if type(where) is list else (None,)
+    types = [type(term[2]) if type(term) is tuple and len(term) == 3 else None for term in terms]
+    is_plain = _PLAIN_VALUES.issuperset(types) and all(type(term[0]) is type(term[1]) is str for term in terms)
+    return (*terms, *types) if is_plain else None
 
 
 def has_iterator(where: Any) -> bool:
@@ -81,7 +90,7 @@ def _as_term(term: Any, row: FieldRow, category_of: Callable[[int], Categories])
             return Term(place, None if op == "is" else [(field.least, field.greatest)])
         if field.type == CATEGORY:
             return Term(place, _ranges(field, op, value, category_of(place)))
-        return Term(place, (_known_ranges if type(value) in (int, float, bool) else _ranges)(field, op, value, None))
+        return Term(place, (_known_ranges if type(value) in _PLAIN_VALUES else _ranges)(field, op, value, None))
     except ValueError as reason:
         raise InvalidInputError(f"where has {show(tuple(term))}: {reason}") from None
 

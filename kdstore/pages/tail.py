@@ -7,7 +7,7 @@ a bit for each field that all records there have; and the greatest keys, with a 
 import numpy as np
 
 from kdstore.jit.compiling import compiled, inlined
-from kdstore.jit.memory import clear, view
+from kdstore.jit.memory import clear, prefetch, view
 from kdstore.jit.structs import Bytes, Pointer
 from kdstore.pages.page import LayoutView
 from kdstore.storage.keys import MAX_ID
@@ -46,12 +46,20 @@ def _set_bit(bits: Bytes, index: int, bit: int) -> None:
 def write_rows(layout: LayoutView, page: Bytes, start: int, field_rows: Bytes, chosen: Pointer, count: int) -> None:
     """Put the chosen field rows in the tail, from row `start` on."""
     row_bytes, row_bits = layout.field_row_bytes, field_rows + layout.field_bits_at
+    for i in range(count):
+        prefetch(field_rows + chosen[i] * row_bytes)
+        prefetch(row_bits + chosen[i] * row_bytes)
     for place in range(layout.field_count):
         field = layout.field_views[place]
         size, bits, source = field.size, page + field.bits_at, field_rows + field.row_at
-        keys = page + (field.keys_at + start * size)
+        keys, in_all = page + (field.keys_at + start * size), 1
         for i in range(count):
             _set_key(keys + i * size, size, key_at(source + chosen[i] * row_bytes, size))
+            in_all &= _bit_at(row_bits + chosen[i] * row_bytes, place)
+        whole = count & -8 if in_all and start == 0 else 0  # the usual case, which needs no work for each bit
+        for at in range(whole >> 3):
+            bits[at] = 255
+        for i in range(whole, count):
             _set_bit(bits, start + i, _bit_at(row_bits + chosen[i] * row_bytes, place))
 
 
@@ -96,7 +104,13 @@ def summarise_tail(layout: LayoutView, page: Bytes, count: int, greatest_at: int
         field = layout.field_views[place]
         size, bits, keys = field.size, page + field.bits_at, page + field.keys_at
         least, greatest, in_all, in_any = MAX_ID, ~MAX_ID, 1, 0
-        for row in range(count):
+        whole = 0
+        while greatest_at == 0 and whole + 8 <= count and bits[whole >> 3] == 255:
+            whole, in_any = whole + 8, 1
+        for row in range(whole):
+            key = key_at(keys + row * size, size)
+            least, greatest = min(least, key), max(greatest, key)
+        for row in range(whole, count):
             in_all &= _bit_at(bits, row)
             if _bit_at(bits, greatest_at + row):
                 least, in_any = min(least, key_at(keys + row * size, size)), 1

@@ -9,7 +9,6 @@ import numpy as np
 from kdstore.jit.structs import quick_to_fill
 from kdstore.query import sweep
 from kdstore.query.bins import QueueFullError
-from kdstore.query.filter import NO_FILTER
 from kdstore.query.in_region import everywhere, sorted_ids_in
 from kdstore.query.nearest import find_nearest
 from kdstore.query.retrieval import records_of

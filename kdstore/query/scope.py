@@ -15,7 +15,6 @@ from kdstore.jit.simd import LANES
 from kdstore.jit.structs import aligned
 from kdstore.pages.draft import Draft
 from kdstore.pages.reader import Reader, take_reader
-from kdstore.storage.header import Header
 from kdstore.pages.rows import Rows, sorted_once
 from kdstore.query import where
 from kdstore.query.bins import BinQueue
@@ -25,6 +24,7 @@ from kdstore.query.shortlist import Shortlist, room_for
 from kdstore.query.sorting import new_ranking
 from kdstore.records import string_ids, table
 from kdstore.results import Floats, Ints
+from kdstore.storage.header import Header
 from kdstore.storage.layout import MAX_FANOUT, MAX_HEIGHT
 from kdstore.threads import Stop, in_parallel
 from kdstore.tree import update
@@ -98,7 +98,9 @@ class Scope:
         reader, layout = self.reader, replace(self.reader.layout, fields=())
         rows, _ = table.look_up(reader, sorted_ids, payloads=False)
         draft = Draft.in_memory(reader.environment, reader.snapshot, Header(layout))
-        self._turn_to(take_reader(layout).attach(reader.environment, reader.snapshot, draft), draft, Rows(rows.points, rows.ids))
+        self._turn_to(
+            take_reader(layout).attach(reader.environment, reader.snapshot, draft), draft, Rows(rows.points, rows.ids)
+        )
         self.filter = NO_FILTER
 
     def _turn_to(self, tree: Reader, draft: Draft, rows: Rows) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from kdstore.inputs.arguments import FEW_IDS, small_batch
 from kdstore.inputs.ids import as_id_filter
-from kdstore.inputs.where import has_iterator
+from kdstore.inputs.where import as_key, has_iterator
 from kdstore.jit.objects import kernel_on_objects
 from kdstore.jit.simd import LANES
 from kdstore.pages.reader import Reader, private_zeros
@@ -59,9 +59,14 @@ def answer(reader: Reader, kind: str, arguments: tuple[Any, ...]) -> Any:
     if kind == "get":
         return None if reader.layout.fields or reader.layout.has_string_ids else _call(reader, kind, arguments)
     point, workers, labels, exclude, conditions, *rest = arguments
-    if hasattr(exclude, "__next__") or (conditions is not None and has_iterator(conditions)):
-        return None  # the general path might have to read it again
-    program = None if conditions is None else where.program_of(where.checked(reader, conditions))
+    key = None if conditions is None else as_key(conditions)
+    # The general path might have to read an iterator again.
+    if hasattr(exclude, "__next__") or (conditions is not None and key is None and has_iterator(conditions)):
+        return None
+    if key is not None:
+        program = where.known_program(reader.layout.field_row, key)
+    else:
+        program = None if conditions is None else where.program_of(where.checked(reader, conditions))
     if not reader.layout.has_string_ids:
         return _call(reader, kind, (point, workers, labels, exclude, program, *rest))
     if exclude is not None:

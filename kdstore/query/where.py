@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,10 @@ from kdstore.pages.rows import Rows
 from kdstore.query.conditions import IS_MISSING, test_page
 from kdstore.records.fields import category_of
 from kdstore.results import Array
+from kdstore.storage.fields import FieldRow
 from kdstore.storage.layout import Layout
+
+_NO_CATEGORIES: Any = object()  # a number is refused as a category before any is looked up
 
 
 def checked(reader: Reader, where: Any) -> Where:
@@ -35,6 +38,12 @@ def program_of(where: Where) -> bytes | None:
                 words += ends
     words[0] = _kernel_address()
     return array("q", words).tobytes()
+
+
+@lru_cache(maxsize=256)
+def known_program(row: FieldRow, key: tuple[Any, ...]) -> bytes | None:
+    """Return the program for a filter that has a key. Being on numbers, it is the same in every state."""
+    return program_of(as_where(key[: len(key) // 2], row, lambda place: _NO_CATEGORIES))
 
 
 def test_for(reader: Reader, where: Any) -> Callable[[Rows], Array]:

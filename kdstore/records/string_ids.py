@@ -13,10 +13,20 @@ from kdstore.pages.reader import Reader
 from kdstore.pages.rows import Rows
 from kdstore.pages.writer import Writer
 from kdstore.records import table
-from kdstore.records.strings import ABSENT, SLOTS, find_all, find_firsts, hash_all, make_objects, make_stored_objects
+from kdstore.records.strings import (
+    ABSENT,
+    SLOTS,
+    find_all,
+    find_firsts,
+    find_objects,
+    hash_all,
+    make_objects,
+    make_stored_objects,
+)
 from kdstore.results import Array, Ints
 from kdstore.storage.keys import HASH_TABLE, STRING_TABLE
 
+_FEW_IDS = 64  # are not worth sorting
 _OBJECTS_A_CALL = 2**16  # the kernel that makes them holds the GIL
 
 
@@ -75,9 +85,11 @@ def public(reader: Reader, ids: Ints) -> Array:
     """Return ids of any shape as callers get them. In a store of string ids, the padding -1 becomes None."""
     if not reader.layout.has_string_ids:
         return ids
-    flat = ids.ravel()
+    flat, texts = ids.ravel(), np.empty(ids.shape if ids.size <= _OBJECTS_A_CALL else 0, object)
+    if len(flat) <= _FEW_IDS and find_objects(reader.pager, flat, len(flat), address_of(texts)):
+        return texts
     if len(flat) <= _OBJECTS_A_CALL:
-        texts, (places, count, _) = np.empty(ids.shape, object), table.locate(reader, STRING_TABLE, flat)
+        places, count, _ = table.locate(reader, STRING_TABLE, flat)
         if count == len(flat) or count == np.count_nonzero(flat >= 0):
             make_stored_objects(reader.view_of_table(STRING_TABLE).layout, places, len(flat), address_of(texts))
             return texts

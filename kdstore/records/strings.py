@@ -7,16 +7,18 @@ from kdstore.jit.compiling import compiled, inlined, kernel
 from kdstore.jit.memory import view
 from kdstore.jit.objects import kernel_on_objects
 from kdstore.jit.structs import Bytes, Int64s
-from kdstore.pages.block import block_of, end_before, payload_of, payloads_between
+from kdstore.pages.block import block_of, end_before, find_row, payload_of, payloads_between
 from kdstore.pages.overlay import first_not_below
 from kdstore.pages.page import LayoutView, head_of, scramble
 from kdstore.pages.pager import Pager, TableView, fetch_block
 from kdstore.pages.rows import RowsView
 from kdstore.records.blocks import BlockSlices
+from kdstore.storage.keys import STRING_TABLE
 
 # A row of the hash table has a 48-bit hash and then a slot, so that strings with one hash lie side by side.
 SLOTS = 2**12
 _HASH_MASK = (2**48 - 1) * SLOTS
+_STRING_TABLE = STRING_TABLE.number
 ABSENT, TAKEN = -1, -2  # in place of an id: no string has this hash; or only others do
 
 
@@ -131,3 +133,21 @@ def make_stored_objects(arguments: tuple[LayoutView, BlockSlices, int, int]) -> 
         if place.start < place.stop:
             data, size = payload_of(block_of(layout, place.page), head_of(place.page).has_payloads, place.start)
             _put_text(items, row, data, size)
+
+
+@kernel_on_objects
+def find_objects(arguments: tuple[Pager, Int64s, int, int]) -> bool:
+    """Like `make_stored_objects`, for a few ids. It gives up if one is absent, or if pages are coming from the disk."""
+    pager, ids, count, items = arguments
+    table = pager.tables[_STRING_TABLE]
+    for i in range(count):
+        if ids[i] >= 0:
+            if pager.coldness > 0:
+                return False
+            page = fetch_block(pager, table, ids[i])[0]
+            row, after = find_row(table.layout, page, ids[i])
+            if after == row:
+                return False
+            data, size = payload_of(block_of(table.layout, page), head_of(page).has_payloads, row)
+            _put_text(items, i, data, size)
+    return True

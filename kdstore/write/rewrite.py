@@ -134,12 +134,15 @@ def _write_table(
 
 
 def _write_strings(reader: Reader, stream: Stream, strings: Spill, spill_in: str) -> None:
+    def hashed() -> Iterator[Rows]:
+        for rows in in_sorted_chunks(strings, size, spill_in):
+            if blocks[keys.STRING_TABLE.number]:
+                stream.flush()
+            table.put(reader, stream, rows, keys.STRING_TABLE)
+            yield string_ids.hashed(rows)
+
     size, blocks = budget.SORTED_CHUNK.of(stream.memory), stream.header.blocks
-    for rows in in_sorted_chunks(strings, size, spill_in):
-        if blocks[keys.STRING_TABLE.number]:
-            stream.flush()
-        table.put(reader, stream, rows, keys.STRING_TABLE)
-    for rows in in_sorted_chunks(map(string_ids.hashed, strings), size, spill_in):
+    for rows in in_sorted_chunks(hashed(), size, spill_in):
         if blocks[keys.HASH_TABLE.number]:
             stream.flush()
         string_ids.add_hashed(reader, stream, rows)
