@@ -91,7 +91,7 @@ def fresh_kernels(monkeypatch):
     """Keep this file's kernels off the disk, where they would outlast an edit to it."""
     cache_file = kernel._cache_file
     monkeypatch.setattr(
-        kernel, "_cache_file", lambda self, types: None if __name__ in str(types) else cache_file(self, types)
+        kernel, "_cache_file", lambda self, *given: None if __name__ in str(given) else cache_file(self, *given)
     )
 
 

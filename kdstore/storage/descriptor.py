@@ -34,6 +34,7 @@ class Descriptor:
     """It is closed when dropped, and in a forked child, which would otherwise keep its dead parent's locks."""
 
     fd = -1
+    has_waited = False  # whether `lock` found the file taken
     _closer: Iterator[object] = iter(())
 
     def open(self, path: str, flags: int = os.O_RDONLY) -> "Descriptor":
@@ -60,6 +61,9 @@ class Descriptor:
 
     def lock(self, deadline: float | None = None) -> bool:
         """Take the whole file for this descriptor alone. Returns False if `time.monotonic` passes `deadline` first."""
+        if self._try_lock():
+            return True
+        self.has_waited = True
         if deadline is None:
             fcntl.flock(self.fd, fcntl.LOCK_EX)
             return True

@@ -55,9 +55,10 @@ class WriteLock:
                     self.release()
                     self._directory, self._queue = Descriptor(), Descriptor()
         finally:
-            waits, seconds = self._waits, time.monotonic() - began
-            waits.total += seconds
-            waits.longest = max(waits.longest, seconds)
+            if self._queue.has_waited or self._directory.has_waited:
+                waits, seconds = self._waits, time.monotonic() - began
+                waits.total += seconds
+                waits.longest = max(waits.longest, seconds)
 
     def release(self) -> None:
         if self._thread is not None and self._directory.fd >= 0:

@@ -55,7 +55,8 @@ class Mapping:
     def __init__(self, fd: int, capacity: int, writable: bool = False) -> None:
         self.capacity, access = capacity, mmap.PROT_READ | mmap.PROT_WRITE * writable
         self.address = _checked(_libc.mmap(None, capacity, access, mmap.MAP_SHARED, fd, 0))
-        weakref.finalize(self, _libc.munmap, self.address, self.capacity).atexit = False
+        self._unmap = weakref.finalize(self, _libc.munmap, self.address, self.capacity)
+        self._unmap.atexit = False
         self.view = memoryview((ctypes.c_ubyte * self.capacity).from_address(self.address)).cast("B")
         self.serial = next(_serials)  # unlike its address, no later map has it
         self._scans: set[object] = set()
@@ -82,4 +83,6 @@ class Mapping:
             self._advise()
 
     def _advise(self) -> None:
-        _libc.madvise(self.address, self.capacity, mmap.MADV_NORMAL if self._scans else mmap.MADV_RANDOM)
+        # The collector can take a map and an unfinished scan of it together, and ends the scan last.
+        if self._unmap.alive:
+            _libc.madvise(self.address, self.capacity, mmap.MADV_NORMAL if self._scans else mmap.MADV_RANDOM)
