@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable
+from dataclasses import field
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -44,6 +45,11 @@ class computed_once(Generic[Value]):
     if TYPE_CHECKING:
 
         def __set__(self, instance: Any, value: Value) -> None: ...
+
+
+def derived() -> Any:
+    """Mark an attribute of a dataclass that follows from the others."""
+    return field(init=False, repr=False, compare=False)
 
 
 class DeferredModule(ModuleType):

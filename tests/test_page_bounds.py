@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from harness import in_child
 
-from kdstore.pages.writer import Writer
+from kdstore.pages.writer import PageWriter
 
 
 def pages_before_a_guard(writer, count):
@@ -19,7 +19,7 @@ def pages_before_a_guard(writer, count):
 
 
 def fill_a_leaf_and_search_it(db):
-    Writer.blank_pages = pages_before_a_guard
+    PageWriter.blank_pages = pages_before_a_guard
     point, found = np.ones(db.dim), []
     with db.transaction() as tx:
         while len(tx) == 0 or len(tx.cells().counts) == 1:

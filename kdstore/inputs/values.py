@@ -65,6 +65,8 @@ def key_of(field: Field, value: Any) -> int:
 def keys_around(field: Field, value: Any) -> tuple[int, int]:
     """Return the least key whose value is not below this one, and the greatest whose value is not above it."""
     kind = field.kind
+    if kind == "i" and type(value) is int:
+        return value, value
     if kind == "M":
         below, rest = divmod(_attoseconds(value), _TICKS[field.type])
         return below + (rest > 0), below

@@ -11,7 +11,7 @@ from kdstore import budget
 from kdstore.errors import CorruptStoreError
 from kdstore.pages.overlay import Overlay, Place, admit, evict, find_live
 from kdstore.pages.stream import Stream
-from kdstore.pages.writer import Puts, Writer
+from kdstore.pages.writer import PageWriter, Puts
 from kdstore.results import Array, Ints
 from kdstore.storage import keys
 from kdstore.storage.commit import Commit, new_serial
@@ -21,7 +21,7 @@ from kdstore.storage.header import Header
 _SPARE_PAGES = 256  # so many replaced pages are not worth freeing
 
 
-class Draft(Writer):
+class Draft(PageWriter):
     """Holds changes in RAM, which readers of the draft see at once and which `commit` stores together."""
 
     def __init__(self, environment: Environment, snapshot: Commit, header: Header, memory: int) -> None:
@@ -40,7 +40,9 @@ class Draft(Writer):
         return cls(environment, snapshot, snapshot.header.copy(), memory)
 
     @staticmethod
-    def in_memory(environment: Environment, snapshot: Commit, header: Header, base: Writer | None = None) -> "Draft":
+    def in_memory(
+        environment: Environment, snapshot: Commit, header: Header, base: PageWriter | None = None
+    ) -> "Draft":
         """Return a draft with an empty tree and no limit on memory, for a temporary tree that is never committed.
 
         It has the records and labels of `header`. If that is a draft's, pass the draft as `base`, to see its changes.

@@ -12,7 +12,7 @@ from kdstore.pages.page import Entry, view_of
 from kdstore.pages.pager import CACHE_SLOTS, CacheSlot, Pager, TableView, seek_all
 from kdstore.pages.pager import DamagedPageError as DamagedPageError
 from kdstore.pages.pool import Pool
-from kdstore.pages.writer import NO_OVERLAY, Writer
+from kdstore.pages.writer import NO_OVERLAY, PageWriter
 from kdstore.results import Array
 from kdstore.space.base import Space
 from kdstore.storage import keys
@@ -29,7 +29,7 @@ class Reader:
     layout: Layout
     environment: Environment
     committed: Commit
-    writer: Writer | None
+    writer: PageWriter | None
 
     def __init__(self, layout: Layout, pool: Pool) -> None:
         self.plain_space = Space.of(layout.dim, layout.tree_dtype)  # for kernels that measure nothing
@@ -44,7 +44,7 @@ class Reader:
         self._pager = Pager(gil=self.gil, cache=cache, root=self._root, blank=blank)
         self._take_layout(layout)
 
-    def attach(self, environment: Environment, snapshot: Commit, writer: Writer | None = None) -> Self:
+    def attach(self, environment: Environment, snapshot: Commit, writer: PageWriter | None = None) -> Self:
         self.environment, self.committed, self.writer = environment, snapshot, writer
         if (layout := (writer or snapshot).header.layout) is not self.layout:
             if layout == self.layout:
@@ -76,7 +76,7 @@ class Reader:
             self._pager.sound_tails = private_zeros(CACHE_SLOTS, np.dtype(np.uint8))
         self.layout = layout
 
-    def another(self, writer: Writer | None = None) -> "Reader":
+    def another(self, writer: PageWriter | None = None) -> "Reader":
         """Return a reader of the same state, or of a writer's."""
         reader = take_reader(self.layout, self.pool)
         if writer is not None:

@@ -5,7 +5,7 @@ from collections import deque
 from functools import partial
 
 from kdstore import budget
-from kdstore.pages.writer import Puts, Writer
+from kdstore.pages.writer import PageWriter, Puts
 from kdstore.results import Array, Ints
 from kdstore.storage.commit import new_serial
 from kdstore.storage.environment import Environment
@@ -16,7 +16,7 @@ from kdstore.threads import Job, cancel_all
 _MOST_WAITING_COMMITS = 3  # enough to keep the disk busy while pages come in bursts
 
 
-class Stream(Writer):
+class Stream(PageWriter):
     """Commits pages as they come, on another thread. They must be ones that no reader can reach yet.
 
     Its own readers see what was written before the last `flush`. It must be closed.

@@ -22,7 +22,7 @@ NO_OVERLAY = Overlay(keys=np.empty(0, np.int64))
 _PYTHON_BYTES_A_DOCUMENT = 150
 
 
-class Writer(ABC):
+class PageWriter(ABC):
     """Makes a new state. A reader that is attached to it sees `header`, and `overlay` over `snapshot`."""
 
     def __init__(self, environment: Environment, snapshot: Commit, header: Header, memory: int) -> None:

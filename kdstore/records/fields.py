@@ -73,7 +73,7 @@ def decode(reader: Reader, rows: Array, places: list[int]) -> dict[str, Array]:
         if field.type == CATEGORY:
             values = category_of(reader, place).decode_to_array(keys)
         elif (values := field.from_keys(keys)).dtype.kind in "fM":
-            np.copyto(values, np.array("NaT" if values.dtype.kind == "M" else np.nan, values.dtype), where=~present)
+            values[~present] = "NaT" if field.kind == "M" else np.nan
         else:
             values = np.ma.MaskedArray(values, ~present)
         columns[field.name] = values

@@ -11,7 +11,7 @@ import numpy as np
 from kdstore.errors import CorruptStoreError
 from kdstore.pages.reader import Reader
 from kdstore.pages.rows import Rows, offsets_of
-from kdstore.pages.writer import Writer
+from kdstore.pages.writer import PageWriter
 from kdstore.results import Array, Ints
 from kdstore.storage import keys
 from kdstore.storage.layout import INLINE_PAYLOAD_BYTES
@@ -22,7 +22,7 @@ _REFERENCE = struct.Struct("<Bqi")
 _REFERENCES = np.dtype([("mark", "u1"), ("key", "<i8"), ("size", "<i4")])
 
 
-def attach(writer: Writer, rows: Rows, packed: list[bytes]) -> None:
+def attach(writer: PageWriter, rows: Rows, packed: list[bytes]) -> None:
     """Give the rows these msgpack values, where an empty one is none."""
     if max(map(len, packed), default=0) > INLINE_PAYLOAD_BYTES:
         packed = [stored_form(writer, value) for value in packed]
@@ -66,7 +66,7 @@ def unpack(packed: Sequence[bytes | None]) -> list[Any]:
         raise CorruptStoreError(f"a stored payload is not msgpack: {error}") from None
 
 
-def drop_overflow(writer: Writer, rows: Rows) -> None:
+def drop_overflow(writer: PageWriter, rows: Rows) -> None:
     if rows.offsets is not None:
         writer.drop(np.sort(references(rows)[1]["key"]))
 
@@ -86,7 +86,7 @@ def read_overflow(reader: Reader, rows: Rows, size: int) -> Iterator[tuple[int, 
             yield from zip(wanted, reader.documents(wanted), strict=True)
 
 
-def stored_form(writer: Writer, value: bytes) -> bytes:
+def stored_form(writer: PageWriter, value: bytes) -> bytes:
     """Return the value itself, or a reference to where it has now been put."""
     if len(value) <= INLINE_PAYLOAD_BYTES:
         return value

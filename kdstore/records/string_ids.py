@@ -11,7 +11,7 @@ from kdstore.errors import CorruptStoreError, DuplicateIdError, MissingIdError, 
 from kdstore.jit.structs import address_of
 from kdstore.pages.reader import Reader
 from kdstore.pages.rows import Rows
-from kdstore.pages.writer import Writer
+from kdstore.pages.writer import PageWriter
 from kdstore.records import table
 from kdstore.records.strings import (
     ABSENT,
@@ -104,7 +104,7 @@ def text_at(strings: Rows, row: int) -> str:
     return strings[row : row + 1].payload_bytes().tobytes().decode()
 
 
-def add(reader: Reader, writer: Writer, strings: Rows) -> None:
+def add(reader: Reader, writer: PageWriter, strings: Rows) -> None:
     """Add strings that are new and distinct, whose rows have their records' ids, ascending."""
     table.put(reader, writer, strings, STRING_TABLE)
     add_hashed(reader, writer, hashed(strings))
@@ -115,7 +115,7 @@ def hashed(strings: Rows) -> Rows:
     return Rows(strings.ids.reshape(-1, 1), hashes_of(strings), {}, strings.offsets, strings.payloads)
 
 
-def add_hashed(reader: Reader, writer: Writer, rows: Rows) -> None:
+def add_hashed(reader: Reader, writer: PageWriter, rows: Rows) -> None:
     """Put rows in the hash table, each in a free slot. A string that is repeated, or is there already, is refused."""
     rows = rows.sorted()
     order = np.arange(len(rows))
@@ -131,7 +131,7 @@ def add_hashed(reader: Reader, writer: Writer, rows: Rows) -> None:
     table.put(reader, writer, rows, HASH_TABLE)
 
 
-def remove(reader: Reader, writer: Writer, sorted_ids: Ints) -> None:
+def remove(reader: Reader, writer: PageWriter, sorted_ids: Ints) -> None:
     strings = strings_of(reader, sorted_ids)
     ids, slots = _find(reader, strings, hashes_of(strings))
     if (ids != sorted_ids).any():

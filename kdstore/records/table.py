@@ -7,7 +7,7 @@ import numpy as np
 from kdstore import budget
 from kdstore.pages.reader import Reader
 from kdstore.pages.rows import Rows, is_ascending
-from kdstore.pages.writer import Writer
+from kdstore.pages.writer import PageWriter
 from kdstore.records.blocks import (
     BlockSlice,
     cut_into_blocks,
@@ -84,13 +84,13 @@ def read_block_at(reader: Reader, table: Table, offset: int, count: int) -> Rows
     return _read(reader, table, block, count, reader.layout.page_bytes)
 
 
-def put(reader: Reader, writer: Writer, rows: Rows, table: Table = RECORD_TABLE) -> int | None:
+def put(reader: Reader, writer: PageWriter, rows: Rows, table: Table = RECORD_TABLE) -> int | None:
     """Add or replace records, which are sorted by id. Returns one of the ids that were there before, if any."""
     writer.header.has_payloads |= table is RECORD_TABLE and len(rows.payload_bytes()) > 0
     return _merge(reader, writer, table, rows, removing=False)
 
 
-def remove(reader: Reader, writer: Writer, rows: Rows, table: Table = RECORD_TABLE) -> None:
+def remove(reader: Reader, writer: PageWriter, rows: Rows, table: Table = RECORD_TABLE) -> None:
     _merge(reader, writer, table, rows, removing=True)
 
 
@@ -135,7 +135,7 @@ def _read(reader: Reader, table: Table, slices: Array, count: int, payload_bytes
     return rows
 
 
-def _merge(reader: Reader, writer: Writer, table: Table, changes: Rows, removing: bool) -> int | None:
+def _merge(reader: Reader, writer: PageWriter, table: Table, changes: Rows, removing: bool) -> int | None:
     stored, existing = writer.header.blocks, None
     step = max(2, budget.STEP.of(writer.memory) // reader.layout.page_bytes)
     left = len(changes.ids)

@@ -6,12 +6,13 @@ each field that is present. A missing value has the key 0.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from kdstore.lazy import derived
 from kdstore.results import Array
 
 CATEGORY = "category"
@@ -24,11 +25,6 @@ TIME_TYPES = tuple(f"datetime64[{unit}]" for unit in ("D", "h", "m", "s", "ms", 
 TYPES = (*NUMBER_TYPES, *TIME_TYPES, CATEGORY)
 
 _STRIP_BYTES = 1 << 18  # of field rows stay in the cache while each field is copied
-
-
-def derived() -> Any:
-    """Mark an attribute of a dataclass that follows from the others."""
-    return field(init=False, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -114,8 +110,9 @@ class FieldRow:
         bytes_wanted = sorted({place // 8 for place in places})
         sources = [self.keys_in(rows, place) for place in places]
         sources += [self.bytes_of(rows)[:, self.bits_at + byte] for byte in bytes_wanted]
-        copies = [np.empty(len(rows), source.dtype) for source in sources]
-        for strip in self._strips(len(rows)):
+        is_small = rows.nbytes <= _STRIP_BYTES
+        copies = [source.copy() if is_small else np.empty(len(rows), source.dtype) for source in sources]
+        for strip in () if is_small else self._strips(len(rows)):
             for copy, source in zip(copies, sources, strict=True):
                 copy[strip] = source[strip]
         bits = dict(zip(bytes_wanted, copies[len(places) :], strict=True))

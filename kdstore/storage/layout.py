@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kdstore.lazy import derived
 from kdstore.space import Space, space_of
-from kdstore.storage.fields import Field, FieldRow, derived, field_row
+from kdstore.storage.fields import Field, FieldRow, field_row
 
 OS_PAGE = 4096
 LMDB_HEADER = 16

@@ -11,7 +11,7 @@ from kdstore.errors import InvalidInputError
 from kdstore.inputs.arguments import as_choice, as_count, as_distance, as_queries, as_workers
 from kdstore.inputs.ids import as_id_filter
 from kdstore.results import Cells, Floats, Neighbors
-from kdstore.store.searchable import Searchable, holding
+from kdstore.store.searchable import Searchable, items_of
 
 
 class NeighborReads(Searchable):
@@ -84,7 +84,7 @@ class NeighborReads(Searchable):
         """Yield `(distance, id)` of every record, nearest first, from the state at the time of this call."""
         point = self._one_query(x)
         scope = self._scope(self._read_for_long(), (labels, among, exclude, where))
-        return holding(scope, query.neighbors.stream_nearest(scope, point))
+        return items_of(scope, query.neighbors.stream_nearest(scope, point))
 
     def visited(self, x: Any, k: int = 1) -> Cells:
         """Return the leaves that an exact search for the k nearest scans, in that order."""

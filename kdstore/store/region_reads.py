@@ -11,7 +11,7 @@ from kdstore.errors import InvalidInputError
 from kdstore.inputs import arguments
 from kdstore.inputs.arguments import as_flag, as_queries, as_workers
 from kdstore.results import Batch, Groups, Neighbors
-from kdstore.store.searchable import Searchable, holding
+from kdstore.store.searchable import Searchable, items_of
 
 if TYPE_CHECKING:
     from kdstore.query.scope import Filters
@@ -140,7 +140,7 @@ class RegionReads(Searchable):
         payloads, pieces = as_flag(payloads, "payloads"), query.box_union.BoxUnion(lower, upper)
         scope = self._scope(self._read_for_long(), (labels, among, exclude, where))
         chunks = query.in_region.stream_in(scope, pieces)
-        return holding(scope, zip(query.retrieval.as_batches(scope.reader, chunks, payloads)))
+        return items_of(scope, zip(query.retrieval.as_batches(scope.reader, chunks, payloads)))
 
     def _in_balls(
         self,

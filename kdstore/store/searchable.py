@@ -87,7 +87,7 @@ def _may_be_single(first: Any, most: int) -> bool:
     return isinstance(first, _NUMBERS)
 
 
-def holding(scope: "Scope", chunks: Iterator[Iterable[Item]]) -> Iterator[Item]:
+def items_of(scope: "Scope", chunks: Iterator[Iterable[Item]]) -> Iterator[Item]:
     """Yield the items of each chunk. It keeps the reader, and so its snapshot, until it ends or is dropped."""
     with scope:
         environment, items = scope.reader.environment, iter(list[Item]())

@@ -17,7 +17,7 @@ from kdstore.pages.page import Entries, Entry, LayoutView
 from kdstore.pages.reader import Reader
 from kdstore.pages.rows import Rows, in_chunks, offsets_of
 from kdstore.pages.spill import Spill
-from kdstore.pages.writer import Writer
+from kdstore.pages.writer import PageWriter
 from kdstore.results import Array, Ints
 from kdstore.space.base import Space
 from kdstore.storage.layout import Layout
@@ -60,7 +60,7 @@ def _embed(space: Space, points: Float64s, count: int) -> None:
 
 class Builder:
     def __init__(
-        self, reader: Reader, writer: Writer, on_built: Callable[[int], object] = lambda _: None, workers: int = -1
+        self, reader: Reader, writer: PageWriter, on_built: Callable[[int], object] = lambda _: None, workers: int = -1
     ) -> None:
         self._reader, self._writer, self._on_built, self._workers = reader, writer, on_built, workers
         self._layout = layout = reader.layout

@@ -10,7 +10,7 @@ from kdstore.pages.branch import read_branch, span, summarise, summarise_branch,
 from kdstore.pages.page import Entries, Entry, LayoutView
 from kdstore.pages.pager import Pager, fetch_with_tail
 from kdstore.pages.reader import Reader
-from kdstore.pages.writer import Writer
+from kdstore.pages.writer import PageWriter
 from kdstore.results import Array, Ints
 from kdstore.space.base import Space
 from kdstore.storage.layout import Layout
@@ -71,7 +71,7 @@ def children_of(reader: Reader, parents: Array) -> tuple[Outline, Ints]:
     return children.part(0, total), sizes
 
 
-def pack(reader: Reader, writer: Writer, outline: Outline, height: int) -> Outline:
+def pack(reader: Reader, writer: PageWriter, outline: Outline, height: int) -> Outline:
     """Gather the subtrees below that height into as few branch pages as will hold them."""
     starts = np.empty(outline.size + 1, np.int64)
     groups = _cut_into_branches(reader.layout_view, outline.entries, outline.size, height, starts)
@@ -85,7 +85,7 @@ def pack(reader: Reader, writer: Writer, outline: Outline, height: int) -> Outli
     return outline
 
 
-def make_root(reader: Reader, writer: Writer, outline: Outline) -> None:
+def make_root(reader: Reader, writer: PageWriter, outline: Outline) -> None:
     height = 0
     while outline.size > 1:
         height += 1

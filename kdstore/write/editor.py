@@ -12,7 +12,7 @@ from kdstore.inputs.ids import GivenIds, as_given_ids, encode_strings
 from kdstore.pages.draft import Draft
 from kdstore.pages.reader import Reader
 from kdstore.pages.rows import Rows, is_ascending, offsets_of, repeats_in, sorted_once
-from kdstore.pages.writer import Writer
+from kdstore.pages.writer import PageWriter
 from kdstore.records import dictionary, payloads, string_ids, table
 from kdstore.records.columns import KINDS
 from kdstore.records.labels import require_type
@@ -211,7 +211,7 @@ def _repeated(record_id: int | str, first_row: int, row: int) -> DuplicateIdErro
     return DuplicateIdError(f"id {record_id!r} is repeated, in rows {first_row} and {row}")
 
 
-def encode(reader: Reader, writer: Writer, checked: CheckedRows, with_payloads: bool = True) -> Rows:
+def encode(reader: Reader, writer: PageWriter, checked: CheckedRows, with_payloads: bool = True) -> Rows:
     """Assign ids, encode the columns, and write the payloads that overflow."""
     header, ids, count = writer.header, checked.ids, len(checked.ids)
     if not checked.has_ids:
