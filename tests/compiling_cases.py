@@ -153,15 +153,12 @@ def after_the_catalogue(space):
 
 def under_the_lock(space, id_type):
     """Each step starts as if nothing were compiled, and a kernel's first use stands for its compilation."""
-    seen, real_result, real_fetch = set(), kernel._result, kernel.fetch
+    seen, real_result = set(), kernel._result
 
     def result(self, signature):
         assert (self, signature) in seen or not lock._holders, f"{self._function.__name__} was compiled under the lock"
         seen.add((self, signature))
         return real_result(self, signature)
-
-    def fetch(self, kinds):
-        return (self, self._signature(kinds)) in seen and real_fetch(self, kinds)
 
     def forget():
         seen.clear(), preparing._prepared.clear()
@@ -173,7 +170,7 @@ def under_the_lock(space, id_type):
         uses.emptied(), forget()
 
     every_kernel = {variant.kernel for variant in catalogue.variants(Work.ANY, layout_of(space))}
-    kernel._result, kernel.fetch = result, fetch
+    kernel._result = result
     with tempfile.TemporaryDirectory() as folder:
         uses = Uses(folder, space, id_type)
         for step in partial(uses.first_loads, empty_and_forget), *uses.steps():

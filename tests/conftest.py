@@ -14,7 +14,7 @@ from kdstore.storage.layout import Layout
 def compiling_on_demand():
     """Writes would compile all that they might need, for each of some thirty spaces. See test_precompiling.py."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(preparing, "_is_ready", lambda work, layout, may_compile: True)
+        patch.setattr(preparing, "_is_prepared", lambda work, layout: True)
         yield
 
 

@@ -152,11 +152,10 @@ def test_a_later_folder_is_read_only_if_it_is_read_only(folder, kept, monkeypatc
     assert as_nobody(lambda: compilations_in(fresh_answer)) == 0
 
 
-def test_a_fetched_kernel_outlives_the_cache(kept):
+def test_a_loaded_kernel_outlives_the_cache(kept):
     call, kinds = kernel(first), (PointerTo(np.int64),)
-    assert not call.fetch(kinds)
     fresh_answer()
-    assert call.fetch(kinds)
+    call.load(kinds)
     shutil.rmtree(kept)
     assert compilations_in(lambda: call(np.array([7]))) == 0
 

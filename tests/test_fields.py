@@ -261,6 +261,21 @@ def test_alter_takes_values_from_payloads_beside_live_handles(new_store):
     assert (db.get(range(5)).payloads, db.get(range(5)).labels) == (payloads, ["a"] * 5)
 
 
+def test_alter_converts_a_field_that_it_drops_and_adds(new_store):
+    db = new_store(fields={"n": "int64", "code": "category", "seen": "datetime64[s]", "kind": "category"})
+    db.insert(
+        points(2), payloads=[{"n": 0}] * 2, fields={"n": [5, None], "code": ["12", "7"], "seen": NOON, "kind": "a"}
+    )
+    wanted = {"n": "int8", "code": "uint8", "seen": "datetime64[h]", "kind": "category"}
+    db.alter(add=wanted, drop=list(wanted))
+    assert (db.fields, values_of(db, [0, 1])) == (
+        wanted,
+        {"n": [5, None], "code": [12, 7], "seen": [NOON] * 2, "kind": ["a"] * 2},
+    )
+    with pytest.raises(InvalidInputError, match="record of id 0 has 5 for 'n'"):
+        db.alter(add={"n": "bool"}, drop="n")
+
+
 def test_a_refused_alter_changes_nothing(new_store):
     db = new_store(fields={"n": "int8"})
     db.insert(points(2), [4, 9], payloads=[{"m": 1}, {"m": "many"}], fields={"n": 1})

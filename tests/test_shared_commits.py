@@ -103,9 +103,7 @@ def test_a_writers_calls_apply_in_order(db):
         assert isinstance(futures[4].exception(), InvalidInputError)
         waiter = threading.Thread(target=concurrent.futures.wait, args=(futures,))
         waiter.start()
-        w._unseen.take = list  # the callback may not have run yet when the block ends
     waiter.join()
-    wait_until(lambda: seen)
     results = [np.array(future.result()).tolist() for future in futures if not future.exception()]
     assert (results, type(seen[0])) == ([5, 1, 5, None, 8, None, [9, 10], 1], MissingIdError)
     batch = db.get([5, 8])
@@ -349,6 +347,48 @@ def test_a_refused_write_adds_no_category(db):
                 tx.insert(point, labels=5, fields={"kind": "secret"})
         tx.insert([2, 2])
     assert db._header().dictionaries == [1, 0, 0]
+
+
+def test_a_writers_own_commits_use_up_no_timeout(db):
+    with kdstore.open(db.path, timeout=0) as hasty, hasty.writer() as w:
+        for i in range(5000):
+            w.upsert([i, i], i)
+    assert len(db) == 5000
+
+
+def test_the_end_of_a_block_waits_for_callbacks_which_run_in_order(db):
+    done = []
+    with db.writer() as w:
+        for batch in range(5):
+            with locked(db):
+                for i in range(10 * batch, 10 * batch + 10):
+                    w.insert([i, i]).add_done_callback(lambda future: (time.sleep(0.002), done.append(future.result())))
+    assert done == list(range(1, 51))
+
+
+def test_futures_share_no_lock_that_a_wait_beside_other_futures_could_cross(db):
+    with db.writer() as w, locked(db):
+        first, second = w.insert([1, 1]), w.insert([2, 2])
+        assert first._condition is first._condition is not second._condition
+    assert set(concurrent.futures.as_completed([first, second])) == {first, second}
+
+
+def test_drain_keeps_the_loop_from_blocking(db, monkeypatch):
+    monkeypatch.setattr(commits, "MOST_WAITING_BYTES", 6 * changes.SMALL_BYTES)
+
+    async def report(w, i):
+        await w.drain()
+        return await w.insert([i, i])
+
+    async def main():
+        async with db.writer() as w:
+            with locked(db):
+                tasks = [asyncio.create_task(report(w, i)) for i in range(50)]
+                await asyncio.sleep(0.05)
+                assert (waiting(db), await asyncio.to_thread(int)) == (3, 0)
+            return await asyncio.gather(*tasks)
+
+    assert sorted(asyncio.run(main())) == list(range(1, 51))
 
 
 def test_the_commit_number_rises_through_compaction_and_restore(db, tmp_path):

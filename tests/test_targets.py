@@ -65,7 +65,7 @@ def test_an_avx2_processor_takes_only_code_that_it_is_sure_to_run(pose_as, compi
     pose_as(*compiled_for)
     kernel(first).compile(KINDS)
     pose_as(X86, "haswell", HASWELL)
-    assert kernel(first).fetch(KINDS) == is_taken
+    assert kernel(first).is_cached(KINDS, targets.usable()) == is_taken
 
 
 def test_code_for_the_very_processor_goes_first(pose_as):

@@ -101,7 +101,6 @@ class kernel(Generic[Result]):
         self._function, self._keeps_gil = function, keeps_gil
         self._entries: dict[tuple[Any, ...], Callable[..., Result]] = {}
         self._compiled: dict[_Signature, Any] = {}  # Numba's results
-        self._fetched: dict[_Signature, bytes] = {}  # from the cache, and not yet linked
         self._digest = digest_of_sources(function.__module__)
         KERNELS.setdefault(f"{function.__module__}.{function.__name__}", self)
 
@@ -128,10 +127,6 @@ class kernel(Generic[Result]):
         """Tell whether the cache has sound code for one of these targets."""
         return self._read(self._signature(kinds), among) is not None
 
-    def fetch(self, kinds: Kinds) -> bool:
-        """Tell whether such a call can do without compiling. Its code is then held, in case the cache is emptied."""
-        return self._fetch(self._signature(kinds))
-
     def load(self, kinds: Kinds) -> None:
         """Make the code for such a call ready to run, compiling it if need be."""
         self._result(self._signature(kinds))
@@ -152,8 +147,8 @@ class kernel(Generic[Result]):
         return (types.Tuple(signature),) if self._keeps_gil else signature
 
     def _result(self, signature: _Signature) -> Any:
-        if self._fetch(signature):
-            self._link(signature)
+        if signature not in self._compiled and (content := self._read(signature, targets.usable())) is not None:
+            self._link(signature, content)
         if signature not in self._compiled:
             self._compile_and_keep(signature)
         return self._compiled[signature]
@@ -172,25 +167,16 @@ class kernel(Generic[Result]):
         files = (self._cache_file(signature, target) for target in among)
         return next((content for file in files if file and (content := file.read())), None)
 
-    def _fetch(self, signature: _Signature) -> bool:
-        if signature in self._fetched or signature in self._compiled:
-            return True
-        if (content := self._read(signature, targets.usable())) is not None:
-            self._fetched[signature] = content
-        return content is not None
-
-    def _link(self, signature: _Signature) -> None:
+    def _link(self, signature: _Signature, content: bytes) -> None:
         def link() -> Exception | None:
             try:
-                if signature not in self._compiled and signature in self._fetched:
-                    self._compiled[signature] = internals.from_bytes(self._fetched[signature])
+                if signature not in self._compiled:
+                    self._compiled[signature] = internals.from_bytes(content)
             except Exception as error:
                 return error
-            finally:
-                self._fetched.pop(signature, None)
             return None
 
-        if signature in self._fetched and (error := shielded(link)):
+        if error := shielded(link):
             say_once(f"ignoring compiled kernels that cannot be loaded: {error!r}")
 
     def _compile_and_keep(self, signature: _Signature) -> None:

@@ -15,13 +15,19 @@ class _UnpreparedError(Exception):
 
 
 def prepare(work: Work, layout: Layout | None) -> None:
-    """Compile whatever the work can need that is not in the cache. Without a layout, only what all stores share."""
-    _is_ready(work, layout, may_compile=True)
+    """Load or compile whatever the work can need. Without a layout, only what all stores share.
+
+    Even loading must not wait until the lock is held, since it waits for any thread that is compiling.
+    """
+    if not _is_prepared(work, layout):
+        for kernel, kinds in precompile.catalogue.variants(work, layout):
+            kernel.load(kinds)
+        _prepared.add(_key(work, layout))
 
 
 def require(work: Work, layout: Layout) -> None:
-    """Under the lock, end an attempt of `retrying` if the work could compile. Nothing must have been changed yet."""
-    if not _is_ready(work, layout, may_compile=False):
+    """Under the lock, end an attempt of `retrying` unless the work is prepared. Nothing must have been changed yet."""
+    if not _is_prepared(work, layout):
         raise _UnpreparedError(work, layout)
 
 
@@ -35,13 +41,9 @@ def retrying(attempt: Callable[[], Result]) -> Result:
         prepare(*wanted)
 
 
-def _is_ready(work: Work, layout: Layout | None, may_compile: bool) -> bool:
-    key = (work,) if layout is None else (work, type(layout.space), layout.dim, layout.dtype, layout.id_type)
-    if key not in _prepared:
-        for kernel, kinds in precompile.catalogue.variants(work, layout):
-            if not kernel.fetch(kinds):
-                if not may_compile:
-                    return False
-                kernel.load(kinds)
-        _prepared.add(key)
-    return True
+def _is_prepared(work: Work, layout: Layout | None) -> bool:
+    return _key(work, layout) in _prepared
+
+
+def _key(work: Work, layout: Layout | None) -> tuple[object, ...]:
+    return (work,) if layout is None else (work, type(layout.space), layout.dim, layout.dtype, layout.id_type)

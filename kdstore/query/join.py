@@ -43,7 +43,7 @@ def as_table(reader: Reader, queries: Queries, hits: Groups, keeps_all: bool, wi
     counts[queries.is_placed] = np.diff(hits.offsets)
     rows = np.arange(len(counts)).repeat(np.maximum(counts, keeps_all))
     row_bytes = reader.layout.row_bytes(reader.layout.schema) + 32
-    row_bytes += 0 if queries.own is None else queries.own.nbytes // max(1, len(counts))
+    row_bytes += 0 if queries.own is None else queries.own.get_total_buffer_size() // max(1, len(counts))
     require_room(len(rows) * row_bytes, "join fewer queries at a time")
     # A record is fetched once, however many queries found it.
     ids, places = np.unique(hits.ids, return_inverse=True)

@@ -25,7 +25,7 @@ from kdstore.storage.layout import Layout
 from kdstore.storage.lock import is_held_by_this_thread, too_long
 from kdstore.store import outcomes
 from kdstore.store.changes import Change
-from kdstore.store.futures import Gate, Write, finish, run_callbacks
+from kdstore.store.futures import Callbacks, Gate, Write, finish
 from kdstore.store.settings import Options
 from kdstore.store.turn import Turn
 
@@ -51,7 +51,7 @@ class Group:
         self.writes = deque[Write]()
         self.taken: list[Write] = []
         self.size = 0
-        self.is_taken = self.is_over = False
+        self.is_taken = self.is_expiring = self.is_over = False
         self.expired_until = -math.inf  # all writes that came before this time have failed for lack of the lock
         self.has_thread = False  # if it is wrongly False, a second thread finds nothing to do
         self.gate = Gate()  # opens when some of its writes are done; a new one is then there for the others
@@ -73,9 +73,12 @@ class Group:
 
     def wait_for_all(self, timeout: float | None) -> bool:
         """Wait for the writes that it has now."""
-        now = time.monotonic() if self.writes or self.is_taken else None
+        now = time.monotonic() if self.writes or self.is_taken or self.is_expiring else None
         # While the lock cannot be had, later writes keep coming, and those of before expire.
         return now is None or self.wait_for(lambda: self.is_over or self.expired_until >= now, timeout)
+
+    def has_room(self) -> bool:
+        return self.is_taken or self.size < MOST_WAITING_BYTES
 
     def withdraw(self, write: Write) -> bool:
         """Take a write out again, unless its commit has begun. Returns whether it did."""
@@ -98,7 +101,9 @@ class CommitQueue:
         self._waiting = Group(self)
         self._taken: Group | None = None
         self._committing = _thread.allocate_lock()  # held by the thread of a group
+        self._free_since = -math.inf  # when the last group's commit ended
         self._lone_writer: object = None
+        self.callbacks = Callbacks()
 
     def run(self, change: Change, new_turn: NewTurn) -> Any:
         """Make a change durably, and return its result."""
@@ -131,8 +136,8 @@ class CommitQueue:
 
     def submit(self, write: Write, size: int, new_turn: NewTurn) -> None:
         """Queue a write. If too many are waiting, wait for room first."""
-        if self._waiting.size >= MOST_WAITING_BYTES:
-            self.wait_for_room(MOST_WAITING_BYTES)
+        while (full := self._waiting).size >= MOST_WAITING_BYTES:
+            full.wait_for(full.has_room)
         if self._options.timeout is not None:
             write.deadline = time.monotonic() + self._options.timeout
         while True:
@@ -145,19 +150,24 @@ class CommitQueue:
         if not group.has_thread:
             self._start(group)
         if _is_exiting and self.may_wait():
-            group.wait_for(write.done)
+            self.flush()
 
-    def has_room(self, size: int) -> bool:
-        return self._waiting.size < size
-
-    def wait_for_room(self, size: int) -> None:
-        """Wait until fewer than so many bytes are waiting."""
-        while (group := self._waiting).size >= size:
-            group.wait_for(lambda: group is not self._waiting or group.size < size)
+    def write_to_wait_for(self) -> Write | None:
+        """Return a waiting write if the queue is half full or more. When it is done, there has been room."""
+        group = self._waiting
+        if group.size < MOST_WAITING_BYTES // 2:
+            return None
+        # A blocking call may be withdrawn, and is then never done.
+        return next((write for write in group.writes.copy() if write.owner is not None), None)
 
     def wait_for_all(self, timeout: float | None = None) -> bool:
         """Wait until all writes that are queued now are done. Returns whether they were in time."""
         return self._waiting.wait_for_all(timeout) and ((taken := self._taken) is None or taken.wait_for_all(timeout))
+
+    def flush(self) -> None:
+        """Wait until all writes that are queued now are done, and their callbacks too."""
+        self.wait_for_all()
+        self.callbacks.run(must_wait=True)
 
     def let_earlier_writes_pass(self) -> None:
         """Keep a write that does not queue from overtaking those that have."""
@@ -192,24 +202,26 @@ class CommitQueue:
 
     def _attempt(self, group: Group) -> None:
         """Commit the group, or fail those of its writes whose time is up first."""
-        deadline, watched = math.inf, None
-        if (timeout := self._options.timeout) is not None:
-            deadline = time.monotonic() + timeout
-            with suppress(IndexError):
-                deadline = group.writes[0].deadline + _LATENESS * timeout
-        if self._committing.acquire(True, -1 if (left := _until(deadline)) is None else left):
+        with self._committing:
             try:
-                watched = self._commit(group, deadline) if group is self._waiting else []
+                is_done = group is not self._waiting or self._commit(group, self._deadline_of(group))
             finally:
                 self._taken = None
-                self._committing.release()
-        if watched is None and not group.is_taken:
-            watched = self._expire(group)
+            if not is_done:
+                self._expire(group)
+        if not is_done:
             self._start(group)
-        run_callbacks(watched or [])
+        self.callbacks.run(must_wait=False)
 
-    def _commit(self, group: Group, deadline: float) -> list[Write] | None:
-        """Return the writes that have callbacks, or None if the lock was not had in time."""
+    def _deadline_of(self, group: Group) -> float:
+        """Return when its first write's time is up. The wait for this queue's own commits does not count."""
+        if (timeout := self._options.timeout) is not None:
+            with suppress(IndexError):
+                return max(group.writes[0].deadline, self._free_since + timeout) + _LATENESS * timeout
+        return math.inf if timeout is None else time.monotonic() + timeout
+
+    def _commit(self, group: Group, deadline: float) -> bool:
+        """Return False if the lock was not had in time."""
 
         def take() -> list[Write]:
             if self._waiting is group:
@@ -226,26 +238,28 @@ class CommitQueue:
 
         # They are taken only under the lock, so that all who come during the wait for it are among them.
         if (group.writes or take()) and not outcomes.make_all(new_turn, take):
-            return None
-        is_crowded, watched = len(group.callers) > 1, finish(group.taken)
+            return False
+        is_crowded = len(group.callers) > 1
+        self.callbacks.due += finish(group.taken)
         group.is_over, group.taken = True, []
         group.gate.open()
         if is_crowded:
             # Callers that write again at once then join the next commit, and not the one after it.
             group.returned.acquire(True, _SECONDS_TO_RETURN)
-        return watched
+        self._free_since = time.monotonic()
+        return True
 
-    def _expire(self, group: Group) -> list[Write]:
+    def _expire(self, group: Group) -> None:
+        group.is_expiring = True  # so that nobody takes it for empty before the writes have failed
         now, failure = time.monotonic(), too_long(self._path, self._options.timeout)
         expired = [write for write in group.writes.copy() if write.deadline <= now and group.withdraw(write)]
         for write in expired:
             write.note(failure=failure)
         group.size = group.size * len(group.writes) // max(1, len(group.writes) + len(expired))
-        watched = finish(expired)
+        self.callbacks.due += finish(expired)
         group.expired_until = now - (self._options.timeout or 0) if group.writes else now
         gate, group.gate = group.gate, Gate()
         gate.open()
-        return watched
 
 
 def queue_for(path: str, options: Options, layout: Layout) -> CommitQueue:
@@ -260,7 +274,7 @@ def finish_for_exit() -> None:
     _is_exiting = True
     for queue in list(_queues.values()):
         if queue.may_wait():
-            queue.wait_for_all()
+            queue.flush()
 
 
 def _until(deadline: float) -> float | None:

@@ -1,7 +1,8 @@
 """The outcome of a write that waits for its commit.
 
-A plain `Future` takes longer to make and to finish than a small write does. These share one lock, and those of one
-commit share a gate to wait at. That takes the base class's private attributes, which only this file knows.
+A plain `Future` takes longer to make and to finish than a small write does. These get a lock and lists only if
+somebody watches them, and those of one commit share a gate to wait at. That takes the base class's private
+attributes, which only this file knows.
 """
 
 import _thread
@@ -9,10 +10,10 @@ import concurrent.futures
 import logging
 import math
 import threading
+from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, Protocol
 
-from kdstore import forking
 from kdstore.lazy import computed_once, import_module
 
 _RUNNING, _FINISHED = "RUNNING", "FINISHED"
@@ -51,7 +52,6 @@ class Owner(Protocol):
 class Write(concurrent.futures.Future[Any]):
     """Is done when the write is durable, or has failed. It cannot be cancelled, and asyncio can await it."""
 
-    _condition: Any = _thread.RLock()
     _state, _result = _RUNNING, None
     _exception: BaseException | None = None
     group: Any = None  # the `Group` in which it waits
@@ -63,14 +63,17 @@ class Write(concurrent.futures.Future[Any]):
         """Take the first two parts of a `Change`."""
         self.make, self.argument, self.owner = make, argument, owner
 
+    @property
+    def _condition(self) -> Any:  # type: ignore[override]
+        self._is_watched = True
+        return self.__dict__.get("_lock") or self.__dict__.setdefault("_lock", _thread.RLock())
+
     @computed_once
     def _waiters(self) -> list[Any]:
-        self._is_watched = True
         return []
 
     @computed_once
     def _done_callbacks(self) -> list[Any]:
-        self._is_watched = True
         return []
 
     def done(self) -> bool:
@@ -106,33 +109,49 @@ class Write(concurrent.futures.Future[Any]):
     def abandon(self, failure: BaseException) -> None:
         """Fail in a forked child, whose copy of the write nobody will make. The parent runs the callbacks."""
         self._result, self._exception, self._state = None, failure, _FINISHED
+        self.__dict__.pop("_lock", None)  # a thread of the parent may have held it
 
 
 def finish(writes: Iterable[Write]) -> list[Write]:
     """Make the writes done. Returns those that may have callbacks."""
     watched = []
-    with Write._condition:
-        for write in writes:
-            if write._exception is not None and write.owner is not None:
-                write.owner._note_failure(write)
-            write._state, write.argument, write.owner = _FINISHED, None, None
-            if write._is_watched:
-                watched.append(write)
-                for waiter in write._waiters:
-                    (waiter.add_result if write._exception is None else waiter.add_exception)(write)
+    for write in writes:
+        if write._exception is not None and write.owner is not None:
+            write.owner._note_failure(write)
+        write.argument = write.owner = None
+        if not write._is_watched:
+            write._state = _FINISHED  # no other thread can run between these two lines
+            continue
+        with write._condition:
+            write._state = _FINISHED
+            for waiter in write._waiters:
+                (waiter.add_result if write._exception is None else waiter.add_exception)(write)
+        watched.append(write)
     return watched
 
 
-def run_callbacks(writes: list[Write]) -> None:
-    for write in writes:
+class Callbacks:
+    """Runs the callbacks of finished writes in order, on one thread at a time."""
+
+    def __init__(self) -> None:
+        self.due = deque[Write]()
+        self._running = _thread.RLock()
+
+    def run(self, must_wait: bool) -> None:
+        """Run those that are due. Unless it `must_wait`, it leaves them to any thread that is at it."""
+        while self.due or must_wait:
+            [is_ours] = map(self._running.acquire, [must_wait])  # leaves Ctrl-C no gap before the `try`
+            if not is_ours:
+                return
+            try:
+                while self.due:
+                    self._run_next()
+            finally:
+                self._running.release()
+            must_wait = False
+
+    def _run_next(self) -> None:
         try:
-            write._invoke_callbacks()  # type: ignore[attr-defined]
-        except BaseException:  # the base class lets SystemExit through, which would skip those of the others
+            self.due.popleft()._invoke_callbacks()  # type: ignore[attr-defined]
+        except SystemExit:  # the base class lets it through, which would skip the others
             logging.getLogger("kdstore").exception("a callback of a write failed")
-
-
-def _renew_lock() -> None:
-    Write._condition = _thread.RLock()
-
-
-forking.in_every_child(_renew_lock)

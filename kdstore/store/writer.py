@@ -82,7 +82,7 @@ class Writer:
         """Wait until all writes so far are done. Raises the first failure that nobody has looked at."""
         if self._process != self._queue.process:
             return
-        self._queue.wait_for_all()
+        self._queue.flush()
         if failures := self._unseen.take():
             if len(failures) > 1:
                 failures[0].add_note(f"{len(failures) - 1} later writes failed too, the last with {failures[-1]!r}")
@@ -101,13 +101,18 @@ class Writer:
         if error is None:
             self.flush()
         elif self._queue.may_wait():
-            self._queue.wait_for_all()
+            self._queue.flush()
             self._unseen.log_all()  # raising them would hide the block's own error
 
     async def drain(self) -> None:
         """Wait, without blocking the event loop, until the queue is less than half full."""
-        if not self._queue.has_room(size := commits.MOST_WAITING_BYTES // 2):
-            await import_module("asyncio").to_thread(self._queue.wait_for_room, size)
+        asyncio = import_module("asyncio")
+        while (write := self._queue.write_to_wait_for()) is not None:
+            # Awaiting the write itself would count as looking at its failure.
+            has_passed = Future[None]()
+            has_passed.set_running_or_notify_cancel()
+            write.add_done_callback(lambda _, passed=has_passed: passed.set_result(None))  # type: ignore[misc]
+            await asyncio.wrap_future(has_passed)
 
     async def __aenter__(self) -> Self:
         return self
