@@ -26,6 +26,11 @@ def inert(text: str) -> str:
     return "'" + text if _FORMULA.match(text) else text
 
 
+def looks_made_inert(text: str) -> bool:
+    """Tell whether `inert` may have put the apostrophe before `text`."""
+    return text.startswith("'") and bool(_FORMULA.match(text, 1))
+
+
 def to_json(value: Any) -> str:
     """Return one line of JSON. Bytes become base64, keys become text, and NaN and infinity become null."""
     return printable(json_bytes(value).decode())

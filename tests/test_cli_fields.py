@@ -187,3 +187,55 @@ def test_answers_go_by_the_extension():
     assert (feature["id"], feature["properties"]["distance"], feature["properties"]["kind"]) == ("A", 0, "van")
     run(f"{ALL} --count -o n.parquet")
     assert pq.read_table("n.parquet").to_pylist() == [{"count": 4}]
+
+
+def test_zeros_in_ids_are_kept_or_noted():
+    Path("z.csv").write_text("n,x,y\n007,1,1\n7,2,2\n")
+    assert "2 added, 0 replaced" in run("import s.kd z.csv --id n --upsert").stderr
+    run("import i.kd z.csv --id n --upsert --id-type int")
+    said = run("import i.kd z.csv --id n --upsert").stderr
+    assert "007 becomes a number" in said
+    assert "0 added, 2 replaced" in said
+    assert "replacing the payloads" not in said
+
+
+def test_apostrophes_of_an_export_are_noticed():
+    assert "2 cells got an apostrophe" in run("export v.kd e.csv").stderr
+    assert run("import n.kd e.csv --id id --fields kind").stderr.count("keeps its apostrophe") == 2
+    for option in ("", "--upsert"):
+        assert "the store has the id '-5'" in run(f"import v.kd e.csv --id id {option}", status=1).stderr
+    assert len(passing()) == 4
+    assert "0 added, 4 replaced" in run("import n.kd e.csv --id id --upsert").stderr
+
+
+def test_an_import_explains_repeated_ids_and_replaced_payloads():
+    Path("r.csv").write_text("plate,lat,lon,seets\nA,1,1,5\nA,2,2,6\n")
+    for store in ("v.kd", "new.kd"):
+        error = run(f"import {store} r.csv --id plate", status=1).stderr.splitlines()[-1]
+        assert "r.csv" in error
+        assert "--upsert" in error
+    assert "replacing the payloads" in run("import v.kd r.csv --id plate --upsert").stderr
+
+
+def test_a_filter_suggests_what_was_meant():
+    for name, hint in {
+        "SEATS": "'seats'?",
+        "seets": "'seats'?",
+        "lat": "box",
+        "id": "--among",
+        "label": "--label",
+    }.items():
+        said = run(ALL, "--where", f"{name} == 1", status=1).stderr
+        assert said.index(hint) < said.index("alter")
+    assert "1,000" in run(ALL, "--where", "seats in (1,000)", status=2).stderr
+    assert passing("seats in (0,4)") == {"A"}
+
+
+def test_times_may_be_counts_of_a_stated_unit():
+    place = {"type": "Feature", "geometry": {"type": "Point", "coordinates": [1, 2]}, "properties": {"t": 86_400_001}}
+    Path("t.geojson").write_text(json.dumps({"type": "FeatureCollection", "features": [place]}))
+    Path("t.csv").write_text("lat,lon,t\n1,2,86400001\n")
+    run("import t.kd t.geojson t.csv --fields t:datetime64[ms]")
+    assert [row["fields"]["t"] for row in as_json("get t.kd 0 1")] == ["1970-01-02T00:00:00.001"] * 2
+    assert "--fields t:datetime64[ms]" in run("import t.kd t.csv", status=1).stderr
+    run("import d.kd t.geojson --fields t:datetime64[D]", status=1)

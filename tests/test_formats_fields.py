@@ -71,7 +71,10 @@ def test_a_late_value_that_does_not_fit(read, late):
 
 def test_the_type_of_ids(read):
     assert [read(cells, id="v").id_type for cells in (["1", "2"], ["1", "2", "A4"])] == ["int", "str"]
-    assert "--id-type str" in read(["007"], id="v").notes[0]
+    assert {read(["7", odd], id="v").id_type for odd in ("007", "+4930123456", "1.10", "-5", str(2**63))} == {"str"}
+    assert read(["7.0", "0", " 8"], id="v").id_type == "int"
+    with pytest.raises(InvalidInputError, match=r"line 70002.*007.*--id-type str"):
+        list(read(["1"] * 70_000 + ["007"], id="v", skip_bad_rows=True))
     with pytest.raises(InvalidInputError, match="line 3, column 'v': the id is missing"):
         list(read(["a", ""], id="v"))
 

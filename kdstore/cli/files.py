@@ -16,12 +16,14 @@ from kdstore.cli import where as filters
 from kdstore.cli.arguments import Point, command
 from kdstore.cli.console import counted, note, progress_bar
 from kdstore.cli.creating import describe, is_vacant, new_store
-from kdstore.errors import InvalidInputError
+from kdstore.errors import DuplicateIdError, InvalidInputError
+from kdstore.formats import cells
 from kdstore.formats.exporter import EXPORT_TYPES
 from kdstore.formats.point_file import refuse_unused
 from kdstore.plot import save
+from kdstore.precompile.work import Work
 from kdstore.results import Batch, OnProgress, Progress
-from kdstore.text import printable
+from kdstore.text import looks_made_inert, printable
 
 
 @command(
@@ -72,34 +74,74 @@ def import_(
         if first.label is None:
             arguments.refuse_without("--label", "label_type")
         with progress_bar() as draw:
-            batches = _batches(first, files[1:], options, upsert, draw)
-            # While the files are being read, only they know how much is left.
-            count = (
-                _upsert(db, batches) if upsert else db.load(batches, progress=lambda step: step.total and draw(step))
-            )
+            batches = _batches(db, first, files[1:], options, upsert, draw)
+            if upsert:
+                count, added = _upsert(db, batches)
+            else:
+                count = _load(db, batches, files, draw)
         kind = f"created {store} as {describe(db)}" if created else f"{store} now holds {len(db):,}"
-        note(f"imported {counted(count, 'point')}; {kind}")
+        shares = f" ({added:,} added, {count - added:,} replaced)" if upsert else ""
+        note(f"imported {counted(count, 'point')}{shares}; {kind}")
 
 
-def _upsert(db: kdstore.Store, batches: Iterator[Batch]) -> int:
+def _load(db: kdstore.Store, batches: Iterator[Batch], files: tuple[str, ...], draw: OnProgress) -> int:
+    try:
+        # While the files are being read, only they know how much is left.
+        return db.load(batches, progress=lambda step: step.total and draw(step))
+    except DuplicateIdError as error:
+        names = ", ".join("standard input" if path == "-" else path for path in files)
+        cause = str(error).removesuffix("; upsert would move it")
+        raise DuplicateIdError(f"{names}: {cause}; with --upsert, the last row of each id is kept") from error
+
+
+def _upsert(db: kdstore.Store, batches: Iterator[Batch]) -> tuple[int, int]:
+    """Return the number of rows, and how many of them were new records."""
     count = 0
-    with db.transaction() as changes:
+    with db._transaction(Work.EDIT) as changes:
+        before = len(changes)
         for batch in batches:
             changes.upsert(batch.points, batch.ids, labels=batch.labels, payloads=batch.payloads, fields=batch.fields)
             count += len(batch)
-    return count
+        return count, len(changes) - before
+
+
+def _refuse_doubles(db: kdstore.Store, reader: formats.PointFile, ids: Any) -> None:
+    """Refuse the ids that CSV made of stored ones. Dropping the apostrophe could replace the wrong record."""
+    bare = [text[1:] for text in cells.plain(ids) if looks_made_inert(text)]
+    if bare and len(stored := db.get(bare, payloads=False, missing="skip").ids):
+        raise InvalidInputError(
+            f"{reader.name}: the store has the id {stored[0]!r}, and the file has it with an apostrophe in front, "
+            "as an export to CSV writes it; remove the apostrophes, or use Parquet, which is exact"
+        )
 
 
 def _batches(
-    first: formats.PointFile, others: tuple[str, ...], options: formats.ReadOptions, upsert: bool, draw: OnProgress
+    db: kdstore.Store,
+    first: formats.PointFile,
+    others: tuple[str, ...],
+    options: formats.ReadOptions,
+    upsert: bool,
+    draw: OnProgress,
 ) -> Iterator[Batch]:
+    has_string_ids = db.id_type == "str" and len(db) > 0
+
+    def tell(reader: formats.PointFile) -> None:
+        while reader.notes:
+            note(f"{reader.name}: {reader.notes.pop(0)}")
+
     def announced(reader: formats.PointFile) -> Iterator[Batch]:
         if reader.id is None and (upsert or options.id_type == "str"):
             raise click.UsageError(f"{'--upsert' if upsert else 'a store of string ids'} needs --id for {reader.name}")
-        for message in reader.notes:
-            note(f"{reader.name}: {message}")
+        tell(reader)
         stage = f"reading {printable(Path(reader.name).name)}"
+        is_warning_due = upsert
         for batch in reader:
+            if has_string_ids and reader.id in reader.with_apostrophes:
+                _refuse_doubles(db, reader, batch.ids)
+            if is_warning_due and batch.payloads is not None:
+                reader.notes.append("replacing the payloads of the records that are there; --payload none keeps them")
+                is_warning_due = False
+            tell(reader)
             draw(Progress(stage, reader.rows, reader.total))
             yield batch
         if reader.skipped:
@@ -112,6 +154,7 @@ def _batches(
     for path in others:
         with formats.PointFile(path, options) as reader:
             reader.label_type, reader.inferred = label_type, first.inferred
+            reader.is_id_type_inferred = first.is_id_type_inferred
             _require_alike(first, reader, options)
             yield from announced(reader)
             label_type = reader.label_type
@@ -166,6 +209,7 @@ def export(
             payloads=not no_payload,
             force=force,
             progress=draw,
+            note=note,
         )
     if file != "-":
         note(f"exported {counted(count, 'point')} to {file}")

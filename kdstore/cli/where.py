@@ -8,14 +8,17 @@ part      = "(" filter ")" | name comparison value | name ["not"] "in" "(" value
 import re
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
+from difflib import get_close_matches
 from functools import reduce
 from typing import Any, NamedTuple, NoReturn
 
 import click
 import numpy as np
 
+from kdstore.errors import InvalidInputError
+from kdstore.inputs.fields import as_declared, place_of
 from kdstore.inputs.values import from_text, is_missing
-from kdstore.storage.fields import CATEGORY, Field
+from kdstore.storage.fields import CATEGORY, Field, field_row
 
 _TOKEN = re.compile(
     r"""\s*(?:
@@ -26,6 +29,7 @@ _TOKEN = re.compile(
     re.VERBOSE,
 )
 _COMPARISONS = {"=": "==", "<>": "!=", **{sign: sign for sign in ("==", "!=", "<", "<=", ">", ">=")}}
+_AXIS = re.compile(r"lat|latitude|lon|lng|long|longitude|[xyz]|x[0-9]+")
 _NULLS = ("null", "none", "missing")
 _MOST_CLAUSES = 1024
 _DEEPEST = 50
@@ -52,13 +56,35 @@ def parse(texts: Sequence[str]) -> Clauses | None:
 
 
 def typed(clauses: Clauses | None, fields: Mapping[str, str]) -> Any:
-    """Make the API's `where`, by reading each value as its field's type. The store refuses names that it lacks."""
+    """Make the API's `where`, by reading each value as its field's type."""
 
     def term(name: str, op: str, tokens: list[_Token]) -> tuple[str, str, Any]:
-        values = [_value(Field(name, fields[name]), op, each) if name in fields else each.text for each in tokens]
+        _require_field(name, fields)
+        values = [_value(Field(name, fields[name]), op, each) for each in tokens]
         return name, op, values if op.endswith("in") else values[0] if values else None
 
     return clauses and [[term(*each) for each in clause] for clause in clauses]
+
+
+def _require_field(name: str, fields: Mapping[str, str]) -> None:
+    try:
+        place_of(field_row(as_declared(fields)), name)
+    except InvalidInputError as error:
+        if hint := _hint(name.casefold(), fields):
+            cause, stop, advice = str(error).rpartition(". To add it")
+            raise InvalidInputError(f"{cause}. {hint}{stop.lstrip('.')}{advice}") from error
+        raise
+
+
+def _hint(name: str, fields: Mapping[str, str]) -> str | None:
+    folded = {field.casefold(): field for field in fields}
+    if name not in folded:
+        if name in ("id", "label"):
+            return f"To choose records by {name}, use {'--among' if name == 'id' else '--label'}."
+        if _AXIS.fullmatch(name):
+            return "To limit a coordinate, use the box command or --box."
+    close = get_close_matches(name, folded, 1)
+    return f"Did you mean {folded[close[0]]!r}?" if close else None
 
 
 def _value(field: Field, op: str, token: _Token) -> Any:
@@ -67,6 +93,8 @@ def _value(field: Field, op: str, token: _Token) -> Any:
         if token.kind == "word" and op[0] in "<>" and re.match(r"[+-]?\.?[0-9]", token.text):
             _refuse(f"{field.name!r} is a category, so {op} compares text; if that is meant, quote '{token.text}'")
         return token.text
+    if op.endswith("in") and field.dtype.kind in "iuf" and re.match(r"[+-]?0[0-9]", token.text):
+        _refuse(f"{token.text!r} has zeros in front; commas part a list's values, so write 1000 and not 1,000")
     try:
         value = from_text(field, token.text)
     except ValueError as reason:

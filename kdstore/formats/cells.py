@@ -27,7 +27,9 @@ Complain = Callable[[int, str], None]
 _ANY_TIME = Field("", "datetime64[ns]")
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _WHOLE_NUMBER = re.compile(r"\s*([0-9]{1,30})([.,]0*)?\s*")
-_NUMERAL = re.compile(r"\s*[+-]?[0-9]*[.,]?[0-9]*([.,][0-9]+[eE][+-][0-9]+)?\s*")
+_PADDED = re.compile(r"\s*0[0-9]{1,29}([.,]0*)?\s*")
+# What a spreadsheet leaves of a long number, or of none.
+_RUINED = re.compile(r"\s*([+-]?[0-9]*[.,][0-9]+[eE][+-][0-9]+)?\s*")
 _GROUPED_THOUSANDS = re.compile(r"\s*[+-]?[1-9][0-9]{0,2},[0-9]{3}\s*")
 
 
@@ -137,8 +139,22 @@ def _breach(rule: limits.Rule, space: Space, dtype: str, axis: int) -> str:
 def id_type(column: Any, skips_bad_rows: bool) -> str:
     """Choose the type of a column's ids. Where bad rows are expected, a few words among numbers are such rows."""
     present = [cell for cell in plain(column) if cell is not None and cell != ""]
-    words = sum(isinstance(cell, str) and not _NUMERAL.fullmatch(cell) for cell in present)
-    return "str" if words > skips_bad_rows * len(present) // 2 else "int"
+    words = sum(map(_needs_string_id, present))
+    return "str" if words > skips_bad_rows * len(present) // 2 or first_padded(present) is not None else "int"
+
+
+def _needs_string_id(cell: object) -> bool:
+    if isinstance(cell, str) and not _RUINED.fullmatch(cell):
+        cell = _whole(cell)
+        return cell is None or cell > MAX_ID
+    return type(cell) is int and not 0 <= cell <= MAX_ID
+
+
+def first_padded(column: FileColumn) -> int | None:
+    """Return the position of the first whole number that is written with zeros in front."""
+    if isinstance(column, np.ndarray) and column.dtype.kind in "iuf":
+        return None
+    return next((at for at, cell in enumerate(column) if isinstance(cell, str) and _PADDED.fullmatch(cell)), None)
 
 
 def to_ids(column: FileColumn, complain: Complain) -> Ints:

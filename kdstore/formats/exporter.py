@@ -1,6 +1,6 @@
 """Writes a store's records to a file, in bounded memory."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
 from typing import IO, Any
@@ -13,7 +13,7 @@ from kdstore.errors import InvalidInputError
 from kdstore.formats.rows import Results
 from kdstore.formats.streams import FilePath, new_file, suffix
 from kdstore.formats.table import chunk_rows
-from kdstore.formats.writers import WRITERS, require_globe
+from kdstore.formats.writers import WRITERS, require_globe, write_csv
 from kdstore.lazy import import_module
 from kdstore.results import OnProgress, Progress
 from kdstore.store.store import Store
@@ -32,6 +32,7 @@ def export(
     payloads: bool = True,
     force: bool = False,
     progress: OnProgress | None = None,
+    note: Callable[[str], None] | None = None,
 ) -> int:
     """Write one snapshot's records, or those in `box=(lo, hi)` that pass `where`, and return how many."""
     kind = file_type or ("csv" if path == "-" else suffix(path))
@@ -50,7 +51,12 @@ def export(
             batches = view.iter_box(*(box or ()), payloads=payloads, where=where)
             chunks = (Results(records=batch) for batch in batches)
         heading = Results(records=view.get([], payloads=payloads))
-        _write(out, kind, chain([heading], _counted(chunks, total, progress)), view, total)
+        stream = chain([heading], _counted(chunks, total, progress))
+        if kind != "csv":
+            _write(out, kind, stream, view, total)
+        elif (marked := write_csv(out, stream)) and note:
+            cells = "1 cell" if marked == 1 else f"{marked:,} cells"
+            note(f"{cells} got an apostrophe in front, so that no spreadsheet runs a formula; Parquet is exact")
     return total
 
 

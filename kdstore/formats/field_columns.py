@@ -17,6 +17,7 @@ class FieldColumn(NamedTuple):
     column: int
     type: str | None  # None if it is to be inferred
     is_optional: bool = False  # it stays in the payload if no type can hold it
+    is_type_stated: bool = False
 
 
 def named_fields(table: Table, options: ReadOptions) -> dict[str, FieldColumn]:
@@ -40,7 +41,7 @@ def named_fields(table: Table, options: ReadOptions) -> dict[str, FieldColumn]:
         kind = None if kind is None else as_declared({name: kind})[0].type
         if options.store_fields is not None:
             _require_in_store(name, kind, options.store_fields)
-        chosen[name] = FieldColumn(column, kind or (known or {}).get(name))
+        chosen[name] = FieldColumn(column, kind or (known or {}).get(name), is_type_stated=kind is not None)
     return chosen
 
 

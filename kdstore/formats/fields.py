@@ -22,16 +22,25 @@ from kdstore.text import to_json
 
 _WHOLE = r"-?(0|[1-9][0-9]*)"
 _ZONE = r":[0-9.]+(Z|[+-].*)$"
+_IS_COUNT = re.compile(r"\s*-?[0-9]{1,19}\s*").fullmatch
 _IS_CODE = re.compile(CODE).fullmatch
 
 
-def to_field(column: Any, field: Field, decimal: str | None, is_inferred: bool, complain: Complain) -> Any:
-    """Convert a column for a field. `decimal` is None unless the file is text, where an empty cell is missing."""
+def to_field(
+    column: Any, field: Field, decimal: str | None, is_inferred: bool, takes_counts: bool, complain: Complain
+) -> Any:
+    """Convert a column for a field. `decimal` is None unless the file is text, where an empty cell is missing.
+
+    With `takes_counts`, a whole number for a time counts its unit since 1970. Days do not: 20240531 means a date.
+    """
+    unit = np.datetime_data(field.dtype)[0] if field.dtype.kind == "M" else "D"
 
     def refuse(position: int, problem: str) -> None:
         if is_inferred:
             other = "float64 or " * (field.dtype.kind in "iu") + "datetime64[ns] or " * (field.dtype.kind == "M")
             way_out = f"the first rows made it {field.type}; choose {other}category with --fields {field.name}:TYPE"
+        elif unit != "D" and _count(values[position]) is not None:
+            way_out = f"if it counts {unit} since 1970, say so with --fields {field.name}:{field.type}"
         else:
             way_out = f"the field is {field.type}; correct the value, or give the field another type"
         complain(position, f"{problem} ({way_out}, or pass --skip-bad-rows)")
@@ -43,7 +52,10 @@ def to_field(column: Any, field: Field, decimal: str | None, is_inferred: bool, 
     known: dict[str, int | None] = {}
     for position in odd.tolist():
         try:
-            if type(value := values[position]) is not str:
+            value = values[position]
+            if takes_counts and unit != "D" and (count := _count(value)) is not None:
+                key = key_of(field, np.int64(count).view(field.dtype))
+            elif type(value) is not str:
                 key = None if is_missing(value) else key_of(field, value)
             elif value in known:
                 key = known[value]
@@ -62,6 +74,12 @@ def to_string_ids(column: Any, is_text: bool, complain: Complain) -> Any:
     for position in _where(ids.is_null()).tolist():
         complain(position, "the id is missing")
     return ids
+
+
+def _count(value: Any) -> int | None:
+    if (isinstance(value, str) and _IS_COUNT(value)) or (isinstance(value, float) and value.is_integer()):
+        value = int(value)
+    return value if type(value) is int and abs(value) < 2**63 else None
 
 
 def _key_of_text(text: str, field: Field, decimal: str, is_inferred: bool) -> int | None:

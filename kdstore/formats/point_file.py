@@ -14,12 +14,13 @@ from kdstore.formats import cells, field_types, fields, names
 from kdstore.formats.columns import ask_for_coords, choose_roles
 from kdstore.formats.own_columns import own_columns
 from kdstore.formats.streams import FilePath, suffix
-from kdstore.formats.table import TEXT_OPTIONS, Chunk, ReadOptions, RowFault, Table
+from kdstore.formats.table import TEXT_OPTIONS, Chunk, FileColumn, ReadOptions, RowFault, Table
 from kdstore.inputs.arguments import as_choice
 from kdstore.inputs.fields import as_declared
 from kdstore.lazy import import_module
 from kdstore.results import Array, Batch
 from kdstore.storage.fields import CATEGORY, Field
+from kdstore.text import looks_made_inert
 
 # A file type's module, which has `open_<type>`.
 READ_TYPES = {
@@ -36,7 +37,6 @@ _OTHER_SUFFIXES = {"pq": "parquet", "json": "geojson", "geojsonl": "geojson", "l
 _TYPE_OF_SUFFIX = {kind: kind for kind in READ_TYPES} | _OTHER_SUFFIXES
 _FAULTS_KEPT = 5
 _TOTAL = re.compile(r"total|\bsum|gesamt", re.IGNORECASE)
-_PADDED = re.compile(r"0[0-9]{1,30}")
 _ROUNDING_OF_TOTALS = 1e-3
 
 
@@ -68,6 +68,8 @@ class PointFile(AbstractContextManager["PointFile"]):
         self.name = "standard input" if path == "-" else path
         self.rows = self.skipped = 0
         self.faults: list[str] = []
+        self.with_apostrophes: set[str] = set()
+        self._has_padded_ids = False
         self._options = options
         self._share: float | None = None
         self._sums: Array | float = 0.0
@@ -155,7 +157,7 @@ class PointFile(AbstractContextManager["PointFile"]):
                 numbers = (first.column(each.column) for each in chosen.values() if each.type != CATEGORY)
                 self._field_decimal = cells.decimal_mark([list(filter(cells.looks_numeric, c)) for c in numbers], False)
         self.fields: dict[str, str] = {}
-        for name, (column, kind, is_optional) in chosen.items():
+        for name, (column, kind, is_optional, _) in chosen.items():
             kind = kind or field_types.infer(name, first.typed(column), self._field_decimal)
             if kind or not is_optional:
                 self.fields[name] = kind or CATEGORY  # which names the first value that does not fit
@@ -172,11 +174,33 @@ class PointFile(AbstractContextManager["PointFile"]):
         self.id = None if column is None else self._table.names[column]
         given = options.id_type or (self.id and self._table.defaults.id_type)
         self.id_type = as_choice(given or "int", "id_type", "int", "str")
+        self.is_id_type_inferred = not given
         if column is not None and not given:
             self.id_type = cells.id_type(first.typed(column), options.skip_bad_rows)
-            texts = (cell for cell in first.column(column) if isinstance(cell, str))
-            if self.id_type == "int" and (padded := next(filter(_PADDED.fullmatch, texts), None)):
-                self.notes.append(f"the id {padded} becomes the number {int(padded)}; --id-type str keeps it as text")
+
+    def _watch_zeros(self, ids: FileColumn, stop: cells.Complain) -> None:
+        """Let no integer id lose its zeros unnoticed, since 007 and 7 would be one record."""
+        if self._has_padded_ids or (at := cells.first_padded(ids)) is None:
+            return
+        loss = f"the id {ids[at].strip()} becomes a number without its zeros"
+        if self.is_id_type_inferred:
+            stop(at, f"{loss}, as the first rows made the ids integers; choose with --id-type str or --id-type int")
+        self.notes.append(f"{loss}; a store made with --id-type str keeps it as text")
+        self._has_padded_ids = True
+
+    def _watch_apostrophes(self, chunk: Chunk) -> None:
+        categories = [self._roles.fields[name].column for name, kind in self.fields.items() if kind == CATEGORY]
+        for at in (self._roles.id, self._roles.label, *categories):
+            if at is None or self._table.names[at] in self.with_apostrophes:
+                continue
+            if "'" not in "".join(texts := chunk.column(at)):
+                continue
+            if text := next(filter(looks_made_inert, texts), None):
+                self.with_apostrophes.add(name := self._table.names[at])
+                self.notes.append(
+                    f"{cells.show(text)} in column {name!r} keeps its apostrophe, which an export to CSV may have "
+                    "added; Parquet is exact"
+                )
 
     def _choices(self) -> str:
         prefix = "" if self._table.named else "columns "
@@ -232,6 +256,9 @@ class PointFile(AbstractContextManager["PointFile"]):
             ids = fields.to_string_ids(chunk.typed(roles.id), text, complain(roles.id))
         elif roles.id is not None:
             ids = cells.to_ids(chunk.column(roles.id), complain(roles.id))
+            self._watch_zeros(chunk.column(roles.id), complain(roles.id, stops=True))
+        if text:
+            self._watch_apostrophes(chunk)
         if roles.label is not None:
             column = chunk.column(roles.label)
             self.label_type = self.label_type or cells.label_type(column, text)
@@ -241,8 +268,9 @@ class PointFile(AbstractContextManager["PointFile"]):
         values = {}
         for name, kind in self.fields.items():
             at, is_inferred = roles.fields[name].column, name in self.inferred
+            field, takes_counts = Field(name, kind), roles.fields[name].is_type_stated
             values[name] = fields.to_field(
-                chunk.typed(at), Field(name, kind), self._field_decimal, is_inferred, complain(at)
+                chunk.typed(at), field, self._field_decimal, is_inferred, takes_counts, complain(at)
             )
         self._report(sorted([*chunk.faults, *bad.values()]))
 

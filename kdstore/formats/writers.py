@@ -21,7 +21,9 @@ _NUMBER = re.compile(r"[+-][0-9]*[.,]?[0-9]+([eE][+-]?[0-9]+)?")
 _NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
 
 
-def write_csv(out: IO[bytes], chunks: Iterable[Results]) -> None:
+def write_csv(out: IO[bytes], chunks: Iterable[Results]) -> int:
+    """Return the number of cells that got an apostrophe."""
+    marked = 0
     pa, csv = import_module("pyarrow"), import_module("pyarrow.csv")
     options, is_terminal = csv.WriteOptions(include_header=False, batch_size=8192), out.isatty()
 
@@ -37,13 +39,26 @@ def write_csv(out: IO[bytes], chunks: Iterable[Results]) -> None:
         names, columns = table.column_names, table.columns
         for at in range(len(names) - results.has_payloads):  # JSON is never a formula
             is_joined = results.queries is not None and names[at] in results.leading
-            columns[at] = _for_csv(columns[at].combine_chunks(), safe_cell if is_joined else safe)
+            column = columns[at].combine_chunks()
+            columns[at] = _for_csv(column, safe_cell if is_joined else safe)
+            marked += _count_apostrophes(columns[at]) - _count_apostrophes(column)
         if number == 0:
             out.write(",".join(_quoted(safe(name)) for name in names).encode() + b"\n")
         # Through a buffer, so that a closed pipe raises Python's own BrokenPipeError.
         buffer = pa.BufferOutputStream()
         csv.write_csv(pa.table(columns, names), buffer, options)
         out.write(buffer.getvalue())
+    return marked
+
+
+def _count_apostrophes(column: Any) -> int:
+    pa, pc = import_module("pyarrow"), import_module("pyarrow.compute")
+    is_coded = pa.types.is_dictionary(column.type)
+    texts = column.dictionary if is_coded else column
+    if texts.type not in (pa.string(), pa.large_string()):
+        return 0
+    found = pc.starts_with(texts, "'")
+    return int((found.take(column.indices) if is_coded else found).true_count)
 
 
 def _for_csv(column: Any, safe: Callable[[str], str]) -> Any:
@@ -159,7 +174,7 @@ def require_globe(kind: str | None, metric: str | float) -> None:
         raise InvalidInputError("GeoJSON holds places on the globe, and this store's metric is not geo")
 
 
-WRITERS = {
+WRITERS: dict[str, Callable[[IO[bytes], Iterable[Results]], object]] = {
     "table": write_table,
     "csv": write_csv,
     "json": write_json,

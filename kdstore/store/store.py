@@ -82,7 +82,11 @@ class Store(Writes):
 
     def transaction(self) -> GuardedBlock[Transaction]:
         """Reads and writes that commit together, or not at all if the block raises. Its changes must fit in RAM."""
-        return TransactionBlock(self._new_turn(Work.ANY))
+        return self._transaction(Work.ANY)
+
+    def _transaction(self, kind: Work) -> GuardedBlock[Transaction]:
+        """Open a transaction that compiles only what this kind of work needs."""
+        return TransactionBlock(self._new_turn(kind))
 
     def load(
         self,
