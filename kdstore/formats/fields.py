@@ -50,6 +50,7 @@ def to_field(
     keys, present, odd = _in_bulk(column, field, decimal)
     values = cells.plain(column) if len(odd) else []
     known: dict[str, int | None] = {}
+    key: int | None
     for position in odd.tolist():
         try:
             value = values[position]
