@@ -296,7 +296,8 @@ def test_no_control_codes_are_printed(format_):
 def test_a_writer_gives_up_after_the_timeout():
     with kdstore.open("c.kd") as db, db.transaction():
         done = subprocess.run([*KDSTORE, "delete", "c.kd", "0", "--timeout", "0.1"], capture_output=True)
-    assert (done.returncode, done.stderr[:6]) == (1, b"Error:")
+    assert done.returncode == 1
+    assert done.stderr.splitlines()[-1].startswith(b"Error:")  # A notice of compiling may come before it.
     assert ids("get c.kd 0") == [0]
 
 
