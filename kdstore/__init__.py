@@ -12,7 +12,7 @@ from kdstore.errors import (
     StoreNotFoundError,
 )
 from kdstore.jit import sources  # noqa: F401  It notes the files before any that kernels bake in is imported.
-from kdstore.results import Batch, Cells, Fault, Groups, Neighbors, Progress
+from kdstore.results import Batch, Cells, Fault, Grid, Groups, Neighbors, Progress
 from kdstore.store.opening import open, restore, salvage
 from kdstore.store.store import Store
 from kdstore.store.views import Snapshot, Transaction
@@ -26,6 +26,7 @@ __all__ = [
     "DuplicateIdError",
     "Error",
     "Fault",
+    "Grid",
     "Groups",
     "InvalidInputError",
     "MissingIdError",

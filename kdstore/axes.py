@@ -1,6 +1,6 @@
 """What the names of columns say about a store's axes. Files and frames follow this one rule.
 
-A geo store's axes are latitude and longitude, so columns are matched to them by name. Other stores do not record
+The axes of a geo or a sky store are known, so columns are matched to them by name. Other stores do not record
 what their axes are. There, columns keep their order, and names that cast doubt on that order are refused.
 """
 
@@ -13,6 +13,7 @@ from kdstore.errors import InvalidInputError
 
 GLOBE = ("latitude", "longitude")
 SKY = ("declination", "right ascension")
+SPHERES = {"geo": GLOBE, "sky": SKY[::-1]}  # the axes of these metrics, in order
 CARTESIAN = ("x", "y", "z")
 
 # Names in more dimensions than this are features, not a position.
@@ -37,8 +38,8 @@ _FOR_FRAMES = "pass a plain array, such as frame.to_numpy(), with its columns in
 @lru_cache(maxsize=64)
 def axis_names(dim: int, metric: str | float) -> tuple[str, ...]:
     """Return what output calls the coordinates. Each set is also recognised on input."""
-    if metric == "geo":
-        return "lat", "lon"
+    if metric in SPHERES:
+        return ("lat", "lon") if metric == "geo" else ("ra", "dec")
     return CARTESIAN[:dim] if dim <= len(CARTESIAN) else tuple(f"x{axis}" for axis in range(1, dim + 1))
 
 
@@ -56,7 +57,7 @@ def field_headings(names: Iterable[str], axes: Iterable[str]) -> dict[str, str]:
     return headings
 
 
-def store_order(names: Sequence[object], dim: int, is_geo: bool, way_out: str = _FOR_FRAMES) -> list[int]:
+def store_order(names: Sequence[object], dim: int, metric: str | float, way_out: str = _FOR_FRAMES) -> list[int]:
     """Return the position in `names` of the column for each of the store's axes.
 
     If the names leave that in doubt, the error ends with `way_out`.
@@ -64,8 +65,8 @@ def store_order(names: Sequence[object], dim: int, is_geo: bool, way_out: str = 
     if len(names) != dim:
         raise InvalidInputError(f"the store has {dim} axes, but there are {len(names)} columns: {listing(names)}")
     axes = named_axes(names)
-    if is_geo:
-        return _latitude_first(names, axes, way_out)
+    if metric in SPHERES:
+        return _on_sphere(names, axes, str(metric), way_out)
     if set(GLOBE) <= set(axes):
         raise InvalidInputError(
             f"the columns are {listing(names)}, but the store's metric is not geo, "
@@ -84,6 +85,11 @@ def named_axes(names: Sequence[object]) -> list[str]:
     if len(names) > _MOST_NAMED_AXES:
         return [""] * len(names)
     return list(_named_axes(tuple(map(_as_text, names))))
+
+
+def sky_columns(names: Sequence[object]) -> list[int]:
+    """Return the positions of the names that could be a right ascension or a declination."""
+    return [at for at, name in enumerate(names) if any(set(named_axes([name, other])) == set(SKY) for other in SKY)]
 
 
 def _as_text(name: object) -> str:
@@ -131,12 +137,17 @@ def _readings(name: str, spellings: dict[str, str]) -> dict[tuple[str, str], str
     }
 
 
-def _latitude_first(names: Sequence[object], axes: list[str], way_out: str) -> list[int]:
+def _on_sphere(names: Sequence[object], axes: list[str], metric: str, way_out: str) -> list[int]:
     first, second = axes
     if first and first == second:
-        raise InvalidInputError(f"a geo store needs a latitude and a longitude, but {listing(names)} are both {first}s")
+        needed = " and a ".join(SPHERES[metric])
+        raise InvalidInputError(f"a {metric} store needs a {needed}, but {listing(names)} are both {first}s")
     if any(axes) and any({"rad", "radian", "radians"}.intersection(_words(str(name))) for name in names):
-        raise InvalidInputError(f"the columns {listing(names)} are named as radians, but a geo store takes degrees")
+        raise InvalidInputError(
+            f"the columns {listing(names)} are named as radians, but a {metric} store takes degrees"
+        )
+    if metric == "sky":
+        return [1, 0] if first in (GLOBE[0], SKY[0], "y") or second in (GLOBE[1], SKY[1], "x") else [0, 1]
     # In most files x is the longitude, but surveyors call the northward axis x.
     if axes == ["x", "y"]:
         raise InvalidInputError(

@@ -15,6 +15,7 @@ PACKAGES = {
     "pandas": "pandas",
     "plot": "matplotlib",
     "ply": "plyfile",
+    "polygons": "shapely",
     "sklearn": "scikit-learn",
 }
 

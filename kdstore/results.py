@@ -23,6 +23,13 @@ class Heading(NamedTuple):
     has_payloads: bool
 
 
+class Origin(NamedTuple):
+    """Names the file that a batch was read from, and the share of a step by which int32 storage may move its points."""
+
+    name: str
+    tolerance: float
+
+
 @dataclass(frozen=True, eq=False)
 class Batch:
     """Holds records as columns. When read, `labels` and `payloads` are lists with None where absent.
@@ -36,6 +43,7 @@ class Batch:
     payloads: Any = None
     fields: Any = None
     heading: Heading | None = field(default=None, repr=False, kw_only=True)
+    origin: Origin | None = field(default=None, repr=False, kw_only=True)
 
     def __len__(self) -> int:
         return len(self.points)
@@ -116,3 +124,10 @@ class Cells(NamedTuple):
     lo: Floats
     hi: Floats
     counts: Ints
+
+
+class Grid(NamedTuple):
+    """Holds how many records each cell of a grid has, and their mean point, which is NaN in an empty cell."""
+
+    counts: Ints
+    centroids: Floats

@@ -4,7 +4,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from kdstore.axes import named_axes, store_order
+from kdstore.axes import SPHERES, named_axes, store_order
 from kdstore.errors import InvalidInputError
 from kdstore.extras import needing
 from kdstore.inputs.arguments import as_choice, as_count, show
@@ -90,7 +90,7 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
         if "store_" in state and is_temporary(self.store_):
             store = state.pop("store_")
             records = [Batch(batch.points, batch.ids, batch.labels) for batch in store.iter_box(payloads=False)]
-            state["_packed"] = {"dim": store.dim, "dtype": store.dtype.name, "metric": store.metric}, records
+            state["_packed"] = store._layout.settings, records
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -121,7 +121,7 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
         metric = self.p if self.metric == "minkowski" else _METRIC_ALIASES.get(str(self.metric), self.metric)
         store = temporary_store(self.directory, dim=X.shape[1], dtype=self.dtype, metric=metric)
         names = self._fitted_columns = _names_in(given)
-        self._swaps_columns = metric == "geo" and bool(names) and store_order(names, 2, True) != [0, 1]
+        self._swaps_columns = metric in SPHERES and bool(names) and store_order(names, 2, metric) != [0, 1]
         store.load(Batch(X[:, ::-1] if self._swaps_columns else X, labels=labels))
         self.store_ = store
 
@@ -131,7 +131,7 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
         # scikit-learn holds later input to the columns that `fit` saw, if they had names.
         if hasattr(self, "feature_names_in_") or names == self._fitted_columns or not any(named_axes(names)):
             return X[:, ::-1] if self._swaps_columns else X
-        return X[:, store_order(names, self.store_.dim, self.store_.metric == "geo")]
+        return X[:, store_order(names, self.store_.dim, self.store_.metric)]
 
     def _eligible_labels(self) -> list[Any] | None:
         return None
@@ -206,7 +206,7 @@ class KNeighborsClassifier(ClassifierMixin, _Neighbors):  # type: ignore[misc]
         if not labels:
             passing = "" if where is None else f" that pass {show(where)}"
             raise InvalidInputError(f"{store.path} has no labelled records{passing}: insert some, or use fit")
-        model = cls(metric=store.metric, dtype=store.dtype.name, **params)
+        model = cls(metric=store.metric, dtype="float64" if store.scale else store.dtype.name, **params)
         model.store_, model._is_borrowed, model._where = store, True, where
         model.classes_, model.n_features_in_ = np.array(sorted(labels)), store.dim
         return model

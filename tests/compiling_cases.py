@@ -17,13 +17,19 @@ from kdstore.storage import lock
 from kdstore.storage.directory import Directory
 from kdstore.store.settings import as_settings, new_layout
 
-SPACES = {"geo": (2, "float64", "geo"), "wide": (12, "float32", "euclidean"), "plane": (2, "float64", "euclidean")}
+SPACES = {
+    "geo": {"metric": "geo"},
+    "wide": {"dim": 12, "dtype": "float32"},
+    "plane": {"dim": 2},
+    "scaled": {"dim": 2, "scale": 1e-6},
+    "cosine": {"dim": 12, "dtype": "float32", "metric": "cosine"},
+}
 RANDOM = np.random.default_rng(0)
 WHERE = [("size", "<", 3)]
 
 
 def layout_of(space, id_type="str"):
-    return new_layout(as_settings(*SPACES[space], {"size": "int32"}, id_type))
+    return new_layout(as_settings(**SPACES[space], fields={"size": "int32"}, id_type=id_type))
 
 
 def forbid_compiling():
@@ -91,6 +97,8 @@ class Uses:
         if view.metric != "geo":
             view.nearest(np.vstack([x, x[:1] * 1e4]), 3)  # too wide for a sweep to compare integers
         view.join(x, k=2), view.cells(2), view.sample(5), view.visited(x[0], 3)
+        triangle = "POLYGON ((0 0, 50 0, 0 50, 0 0))"
+        view.in_polygon(triangle), view.count_polygon(triangle), view.grid([0, 0], [50, 50], (3, 3)), view.thin(10)
 
     def transaction(self):
         with self.db.transaction() as tx:

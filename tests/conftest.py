@@ -1,13 +1,12 @@
 import itertools
+from dataclasses import replace
 
-import numpy as np
 import pytest
 
 import kdstore
-from kdstore.inputs.fields import as_declared
 from kdstore.precompile import preparing
 from kdstore.storage.directory import Directory
-from kdstore.storage.layout import Layout
+from kdstore.store.settings import as_settings, new_layout
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -23,15 +22,13 @@ def new_store(tmp_path):
     """Makes stores whose tiny pages give deep trees (None for real pages), and checks each when the test ends."""
     numbers, stores = itertools.count(), []
 
-    def make(dim=2, dtype="float64", metric="euclidean", page_entries=4, fields=None, id_type="int", **open_options):
+    def make(dim=2, dtype="float64", metric="euclidean", page_entries=4, fields=None, id_type="int", **options):
         path = str(tmp_path / f"store{next(numbers)}.kd")
+        settings = {"dim": dim, "dtype": dtype, "metric": metric, "fields": fields, "id_type": id_type}
+        settings |= {name: options.pop(name, None) for name in ("boxsize", "scale", "offset")}
         if page_entries is not None:
-            Directory(path).create(
-                Layout(dim, np.dtype(dtype), metric, page_entries, as_declared(fields or {}), id_type), None
-            )
-        stores.append(
-            kdstore.open(path, dim=dim, dtype=dtype, metric=metric, fields=fields, id_type=id_type, **open_options)
-        )
+            Directory(path).create(replace(new_layout(as_settings(**settings)), page_entries=page_entries), None)
+        stores.append(kdstore.open(path, **settings, **options))
         return stores[-1]
 
     yield make

@@ -10,6 +10,7 @@ import numpy as np
 from kdstore import Batch
 
 EARTH_RADIUS_METRES = 6_371_008.8
+_LEAST_DISTANCES = {"geo": 1e-6, "sky": 1e-11, "cosine": 1e-14}  # that the formulas here can tell from 0
 
 
 class Record(NamedTuple):
@@ -18,12 +19,18 @@ class Record(NamedTuple):
     payload: Any = None
 
 
-def distances(points, x, metric="euclidean"):
+def distances(points, x, metric="euclidean", boxsize=None):
     """In float64, summed in axis order."""
     points, x = np.asarray(points, np.float64), np.asarray(x, np.float64)
     if metric == "geo":
         return _great_circle(np.radians(_by_one_name(points)), np.radians(_by_one_name(x[None])[0]))
+    if metric == "sky":
+        return np.degrees(distances(points[:, ::-1], x[::-1], "geo") / EARTH_RADIUS_METRES)
+    if metric == "cosine":
+        return 1 - (points * x).sum(axis=1) / np.sqrt((points * points).sum(axis=1)) / np.sqrt((x * x).sum())
     total, deltas, scale = np.zeros(len(points)), np.abs(points - x), np.ones(len(points))
+    if boxsize is not None:
+        deltas = np.where(np.array(boxsize) > 0, np.minimum(deltas, boxsize - deltas), deltas)
     if metric not in ("manhattan", "chebyshev"):
         # Scale by a power of two, which is exact, where powers would underflow or overflow.
         exponents = np.frexp(deltas.max(axis=1))[1]
@@ -44,7 +51,7 @@ def assert_neighbors(found, expected, metric="euclidean"):
     if metric in ("euclidean", "manhattan", "chebyshev"):
         assert found[0].tolist() == expected[0].tolist()
     else:
-        np.testing.assert_allclose(found[0], expected[0], rtol=1e-11, atol=1e-6 if metric == "geo" else 0)
+        np.testing.assert_allclose(found[0], expected[0], rtol=1e-11, atol=_LEAST_DISTANCES.get(metric, 0))
 
 
 def unpadded(neighbors, row):
@@ -80,11 +87,12 @@ def _by_one_name(places):
     return np.column_stack((latitudes, np.where(abs(latitudes) == 90, 0, longitudes)))
 
 
-def _on_arc(longitudes, west, east):
+def _on_arc(longitudes, west, east, seam=-180, turn=360):
     """Whether each is met on the way east from one edge to the other. It is worked out in exact fractions."""
-    west, east = (math.copysign(180, edge) if math.isinf(edge) else float(edge) for edge in (west, east))
-    start, span = Fraction(west), 360 if east - west >= 360 else (Fraction(east) - Fraction(west)) % 360
-    return np.array([(Fraction(longitude) - start) % 360 <= span for longitude in longitudes], bool)
+    west, east = (seam + turn * (edge > 0) if math.isinf(edge) else float(edge) for edge in (west, east))
+    start, turn = Fraction(west), Fraction(turn)
+    span = turn if east - west >= turn else (Fraction(east) - Fraction(west)) % turn
+    return np.array([(Fraction(longitude) - start) % turn <= span for longitude in longitudes], bool)
 
 
 def _great_circle(points, x):
@@ -110,8 +118,9 @@ def records_in(batches):
 class Model:
     """Writes take columns, never bare values. Reads take one query, and give ids in order where the store need not."""
 
-    def __init__(self, dim=2, dtype="float64", metric="euclidean"):
+    def __init__(self, dim=2, dtype="float64", metric="euclidean", boxsize=None, scale=None, offset=None):
         self.dim, self.dtype, self.metric = dim, np.dtype(dtype), metric
+        self.boxsize, self.scale, self.offset = boxsize, scale, offset
         self.records = {}
         self.next_id = 0
         self._columns = None
@@ -119,10 +128,10 @@ class Model:
     @classmethod
     def like(cls, db):
         """Empty, with the store's settings."""
-        return cls(db.dim, db.dtype, db.metric)
+        return cls(db.dim, db.dtype, db.metric, db.boxsize, db.scale, db.offset)
 
     def copy(self):
-        other = Model(self.dim, self.dtype, self.metric)
+        other = Model.like(self)
         other.records, other.next_id = dict(self.records), self.next_id
         return other
 
@@ -136,7 +145,7 @@ class Model:
         return ids
 
     def upsert(self, points, ids, *, labels=None, payloads=None):
-        points = self._wrapped(points).astype(self.dtype).tolist()
+        points = self._stored(points).tolist()
         for row, (record_id, point) in enumerate(zip(map(int, ids), points, strict=True)):
             old = self.records.get(record_id, Record(()))
             label = old.label if labels is None else labels[row]
@@ -158,7 +167,7 @@ class Model:
     def nearest(self, x, k=1, *, max_distance=math.inf, **filters):
         """`(distances, ids)`, by distance and then by id."""
         points, ids = self._matching(**filters)
-        apart = distances(points, x, self.metric)
+        apart = distances(points, self._wrapped(x)[0], self.metric, self.boxsize)
         order = np.lexsort((ids, apart))
         order = order[apart[order] <= max_distance][:k]
         return apart[order], ids[order]
@@ -170,13 +179,18 @@ class Model:
         points, ids = self._matching(**filters)
         above, below = points >= np.asarray(lo, np.float64), points <= np.asarray(hi, np.float64)
         inside = above & below
-        if self.metric == "geo":
-            near = points[inside[:, 0]]
-            inside[inside[:, 0], 1] = (abs(near[:, 0]) == 90) | _on_arc(near[:, 1], lo[1], hi[1])
+        if self.metric in ("geo", "sky"):
+            up, across, seam = (0, 1, -180) if self.metric == "geo" else (1, 0, 0)
+            near = points[inside[:, up]]
+            on_arc = _on_arc(near[:, across], lo[across], hi[across], seam)
+            inside[inside[:, up], across] = (abs(near[:, up]) == 90) | on_arc
+        for axis, period in enumerate(self.boxsize or ()):
+            if period and not (math.isinf(lo[axis]) or math.isinf(hi[axis])):
+                inside[:, axis] = _on_arc(points[:, axis], lo[axis], hi[axis], 0, period)
         return np.sort(ids[inside.all(axis=1)])
 
     def find(self, point, **filters):
-        point = self._wrapped(point)[0].astype(np.float32 if self.dtype == np.float32 else np.float64)
+        point = (self._wrapped if self.dtype == np.uint8 else self._stored)(point)[0]
         return self.box(point, point, **filters)
 
     def classify(self, x, k=5, *, weights="uniform", **filters):
@@ -203,7 +217,7 @@ class Model:
         # Where the last bits are open, stay clear of the edge.
         slack = 0 if metric in ("euclidean", "manhattan", "chebyshev") else 1e-9
         radii = np.array(
-            [apart.max(initial=0) * (1 + slack) + 1000 * slack * (metric == "geo") for apart, _ in expected]
+            [apart.max(initial=0) * (1 + slack) + _LEAST_DISTANCES.get(metric, 0) for apart, _ in expected]
         )
         spans = [
             np.array([x, *(self.records[i].point for i in ids)]) for x, (_, ids) in zip(queries, expected, strict=True)
@@ -252,6 +266,18 @@ class Model:
         points = np.array(points, np.float64).reshape(-1, self.dim)
         if self.metric == "geo":
             points[points[:, 1] > 180, 1] -= 360
+        if self.metric == "sky":
+            points[points[:, 0] < 0, 0] += 360
+        for axis, period in enumerate(self.boxsize or ()):
+            points[:, axis] = points[:, axis] % period % period if period else points[:, axis]
+        return points
+
+    def _stored(self, points):
+        if self.scale:
+            return np.rint((self._wrapped(points) - self.offset) / self.scale) * self.scale + self.offset
+        points = self._wrapped(points).astype(self.dtype)
+        for axis, period in enumerate(self.boxsize or ()):
+            points[(points[:, axis].astype(float) >= period) & (period > 0), axis] = 0
         return points
 
     def _matching(self, labels=None, among=None, exclude=None):

@@ -33,14 +33,14 @@ from kdstore.axes import store_order
     ],
 )
 def test_a_geo_store_takes_columns_by_name(latitude, longitude):
-    assert store_order([latitude, longitude], 2, True) == [0, 1]
-    assert store_order([longitude, latitude], 2, True) == [1, 0]
+    assert store_order([latitude, longitude], 2, "geo") == [0, 1]
+    assert store_order([longitude, latitude], 2, "geo") == [1, 0]
 
 
 @pytest.mark.parametrize("is_geo", [False, True])
 @pytest.mark.parametrize("names", [[1, 0], ["b", "a"], ["along", "plate"], ["nov", "dec"], [("a", 1), None]])
 def test_other_names_keep_their_order(names, is_geo):
-    assert store_order(names, 2, is_geo) == [0, 1]
+    assert store_order(names, 2, "geo" if is_geo else "euclidean") == [0, 1]
 
 
 @pytest.mark.parametrize(
@@ -48,11 +48,11 @@ def test_other_names_keep_their_order(names, is_geo):
     [["y"], ["X", "Y"], ["x", "z"], ["px", "py", "pz"], ["acc_z", "gyro_x"], ["ra", "dec"], ["age", "lon", "lat", "n"]],
 )
 def test_a_flat_store_keeps_the_order(names):
-    assert store_order(names, len(names), False) == list(range(len(names)))
+    assert store_order(names, len(names), "euclidean") == list(range(len(names)))
 
 
 def test_y_then_x_is_latitude_first():
-    assert store_order(["Y", "X"], 2, True) == [0, 1]
+    assert store_order(["Y", "X"], 2, "geo") == [0, 1]
 
 
 @pytest.mark.parametrize(
@@ -72,4 +72,4 @@ def test_y_then_x_is_latitude_first():
 )
 def test_doubt_is_refused(names, dim, is_geo, message):
     with pytest.raises(InvalidInputError, match=message):
-        store_order(names, dim, is_geo)
+        store_order(names, dim, "geo" if is_geo else "euclidean")

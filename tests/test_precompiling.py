@@ -176,7 +176,7 @@ def test_workers_end_with_an_interrupted_call(two_kernels, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "status", "said"),
     [
-        ("", 2, "give STORE, --dim or --metric geo"),
+        ("", 2, "give STORE, --dim, --metric geo or --metric sky"),
         ("a.kd --dim 2", 2, "not both"),
         ("a.kd", 1, "there is no store"),
         ("--dim 0", 1, "dim"),

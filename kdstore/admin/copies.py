@@ -83,7 +83,7 @@ def restore(directory: Directory, backup: str, memory: int, timeout: float | Non
         with take_reader(snapshot.header.layout).attach(environment, snapshot) as source:
             if faults := check.find_faults(source, memory, progress):
                 raise CorruptStoreError(f"the backup at {backup} is damaged, so nothing was restored: {faults[0]}")
-            if os.path.lexists(directory.path):
+            if directory.exists():
                 _replace(source, directory, memory, timeout, progress)
             else:
                 back_up(source, directory.path, memory, progress)
@@ -110,4 +110,6 @@ def _replace(source: Reader, directory: Directory, memory: int, timeout: float |
 
 
 def _settings(layout: Layout) -> str:
-    return f"dim {layout.dim}, {layout.dtype} and metric {layout.metric}" + ", with string ids" * layout.has_string_ids
+    more = [f", {name} {values}" for name in ("boxsize", "scale", "offset") if (values := getattr(layout, name))]
+    more += [", with string ids"] * layout.has_string_ids
+    return f"dim {layout.dim}, {layout.dtype} and metric {layout.metric}{''.join(more)}"

@@ -25,20 +25,17 @@ def describe(directory: Directory) -> dict[str, Any]:
         pin.clear()
     with translated(directory.path):
         readers = environment.handle.pinned()
-    layout, size = header.layout, len(snapshot.data)
-    used = min(size, (2 + snapshot.meta.used_pages) * snapshot.meta.page_size)
+    layout, (size, used) = header.layout, snapshot.sizes()
     gain = size - used + _spare_pages(header) * (layout.page_bytes + LMDB_HEADER)
     bounds = np.frombuffer(header.bounds, layout.tree_dtype).reshape(-1, layout.corner)[:, : layout.dim]
     return {
         "path": directory.path,
         "format": FORMAT,
         "count": header.count,
-        "dim": layout.dim,
-        "dtype": layout.dtype.name,
-        "metric": layout.metric,
+        **{name: list(value) if isinstance(value, tuple) else value for name, value in layout.settings.items()},
         "id_type": layout.id_type,
         "fields": {field.name: field.type for field in layout.fields},
-        "bounds": bounds.tolist() or None,
+        "bounds": layout.space.to_given(bounds).tolist() or None,
         "depth": header.height + 1 if header.count else 0,
         "next_id": header.next_id,
         "labels": header.labels,
@@ -48,7 +45,7 @@ def describe(directory: Directory) -> dict[str, Any]:
         "leaf_pages": header.leaf_pages,
         "branch_pages": header.branch_pages,
         "record_pages": sum(header.blocks),
-        "leaf_fill": round(header.count / max(1, header.leaf_pages * layout.leaf_capacity(header.columns)), 3),
+        "leaf_fill": round(header.count / max(1, header.leaf_pages * header.leaf_capacity), 3),
         "bytes": size,
         "bytes_used": used,
         "bytes_free": size - used,
@@ -65,7 +62,7 @@ def describe(directory: Directory) -> dict[str, Any]:
 def _spare_pages(header: Header) -> float:
     """About how many pages a rewrite would save."""
     layout = header.layout
-    leaves = header.count / layout.leaf_fill(header.columns)
+    leaves = header.count / layout.leaf_fill(header.columns, header.next_id - 1)
     # The size of payloads is unknown, so their blocks count as full.
     row_bytes = layout.point_bytes + layout.field_row.size + 14
     blocks = header.record_pages if header.has_payloads else header.count * row_bytes / layout.page_bytes

@@ -34,7 +34,7 @@ def levels(reader: Reader) -> list[dict[str, Any]]:
             level["least_items"] = min(level["least_items"], int(items[here].min()))
             level["most_items"] = max(level["most_items"], int(items[here].max()))
     for height, level in found.items():
-        capacity = reader.layout.fanout if height else reader.layout.leaf_capacity(reader.header.columns)
+        capacity = reader.layout.fanout if height else reader.header.leaf_capacity
         level["fill"] = round(level["items"] / level["pages"] / capacity, 3)
     return [found[height] for height in sorted(found, reverse=True)]
 
@@ -46,11 +46,12 @@ def decode_page(reader: Reader, page: int) -> dict[str, Any]:
     if key != page or at < 0 or page > keys.LAST_PAGE:
         raise InvalidInputError(f"there is no page {page}; the root is page {reader.header.root}")
     entry, dim = entry_for(reader.snapshot, page, at), reader.layout.dim
+    to_given = reader.layout.space.to_given
     summary = {"page": page, "height": entry["height"].item(), "count": entry["count"].item()}
     if entry["height"] == 0:
         entry["count"] = np.clip(entry["count"], 0, reader.layout.leaf_capacity())
         rows = rows_of(reader, entry)
-        shown = {"id": string_ids.public(reader, rows.ids).tolist(), "point": rows.points[:, :dim].tolist()}
+        shown = {"id": string_ids.public(reader, rows.ids).tolist(), "point": to_given(rows.points[:, :dim]).tolist()}
         shown["label"] = Dictionary(reader).decode(rows.column(LABELS))
         if count := len(reader.layout.fields):
             values = fields.decode(reader, rows.column(reader.layout.field_column), list(range(count)))
@@ -65,7 +66,7 @@ def decode_page(reader: Reader, page: int) -> dict[str, Any]:
         "kind": "branch",
         "children": [
             {**_items(child, "page", "height", "count", "least_id"), "lo": box[0], "hi": box[1]}
-            for child, box in zip(children.entries, children.boxes[:, :, :dim].tolist(), strict=True)
+            for child, box in zip(children.entries, to_given(children.boxes[:, :, :dim]).tolist(), strict=True)
         ],
         "splits": [_items(child, "level", "axis", "value", "tie") for child in children.entries[1:]],
     }

@@ -9,7 +9,7 @@ from typing import Any
 import click
 from click.shell_completion import get_completion_class
 
-from kdstore.cli import admin, arguments, compiling, edits, files, join, queries
+from kdstore.cli import admin, arguments, compiling, edits, files, join, maps, queries
 from kdstore.cli.arguments import command
 from kdstore.cli.console import DAMAGED, NoteHandler
 from kdstore.errors import CorruptStoreError, Error
@@ -64,6 +64,7 @@ def completion(shell: str) -> None:
     commands=[
         *files.COMMANDS,
         *queries.COMMANDS,
+        *maps.COMMANDS,
         join.join,
         *edits.COMMANDS,
         *admin.COMMANDS,

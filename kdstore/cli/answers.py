@@ -30,6 +30,7 @@ filters = arguments.together(
     arguments.id_list("--exclude", help="Not these ids."),
 )
 options = arguments.together(filters, arguments.output)
+count = click.option("--count", is_flag=True, help="Print only how many there are.")
 workers = click.option("--workers", type=click.IntRange(min=1), metavar="N", help="Threads; by default, all cores.")
 from_file = arguments.together(
     arguments.single(

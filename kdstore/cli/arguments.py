@@ -85,6 +85,13 @@ def point(text: str) -> Point:
         raise click.BadParameter(f"{text.strip()!r} is not a point such as 48.86,2.35") from None
 
 
+def per_axis(text: str) -> list[float]:
+    try:
+        return [float(part) for part in text.split(",")]
+    except ValueError:
+        raise click.BadParameter(f"{text.strip()!r} is not a number, or one for each axis, joined by commas") from None
+
+
 def require_dim(dim: int, *points: Point | None) -> None:
     """Refuse a point of another dimension in the user's terms, where the API would speak of shapes."""
     for given in points:
@@ -155,7 +162,10 @@ where = click.option(
 )
 settings = together(
     click.option("--metric", type=_metric, metavar="M", help=f"For a new store: {', '.join(NAMED)}, or a Minkowski p."),
-    click.option("--dtype", type=click.Choice(["float64", "float32", "uint8"]), help="For a new store."),
+    click.option("--dtype", type=click.Choice(["float64", "float32", "uint8", "int32"]), help="For a new store."),
+    click.option("--boxsize", type=per_axis, metavar="L", help="For a new store: makes space periodic."),
+    click.option("--scale", type=per_axis, metavar="S", help="For a new store of int32: the step of its grid."),
+    click.option("--offset", type=per_axis, metavar="O", help="Where that grid starts; by default, at 0."),
 )
 # These are fields of ReadOptions.
 reading = together(

@@ -34,7 +34,7 @@ def compile_(store: str | None, cpu: str | None, **settings: Any) -> None:
         with kdstore.open(store, readonly=True) as db:
             settings = {name: getattr(db, name) for name in settings}
     if "dim" not in (checked := as_settings(**settings)):
-        raise click.UsageError("give STORE, --dim or --metric geo")
+        raise click.UsageError("give STORE, --dim, --metric geo or --metric sky")
     with progress_bar() as draw:
         report = precompile.deploying.fill_cache(new_layout(checked), cpu, draw)
     if report.compiled:

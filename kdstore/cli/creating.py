@@ -35,5 +35,13 @@ def new_store(path: str, **options: Any) -> Iterator[kdstore.Store]:
 def describe(db: kdstore.Store) -> str:
     if db.metric == "geo":
         return f"a geo store (latitude and longitude as {db.dtype}, distances in metres)"
+    if db.metric == "sky":
+        return f"a sky store (right ascension and declination as {db.dtype}, distances in degrees)"
     metric = db.metric if isinstance(db.metric, str) else f"Minkowski p={db.metric:g}"
-    return f"a {db.dim}-D {metric} store of {db.dtype}"
+    settings = {name: getattr(db, name) for name in ("boxsize", "scale", "offset")}
+    more = [f"{name} {_brief(values)}" for name, values in settings.items() if values]
+    return f"a {db.dim}-D {metric} store of {db.dtype}" + f", with {' and '.join(more)}" * bool(more)
+
+
+def _brief(numbers: tuple[float, ...]) -> str:
+    return ",".join(f"{number:.15g}" for number in (numbers if len(set(numbers)) > 1 else numbers[:1]))

@@ -10,7 +10,7 @@ import click
 
 import kdstore
 from kdstore import formats
-from kdstore.axes import GLOBE, named_axes
+from kdstore.axes import GLOBE, SPHERES, named_axes
 from kdstore.cli import arguments
 from kdstore.cli import where as filters
 from kdstore.cli.arguments import Point, command
@@ -20,6 +20,7 @@ from kdstore.errors import DuplicateIdError, InvalidInputError
 from kdstore.formats import cells
 from kdstore.formats.exporter import EXPORT_TYPES
 from kdstore.formats.point_file import refuse_unused
+from kdstore.inputs.columns import require_on_grid
 from kdstore.plot import save
 from kdstore.precompile.work import Work
 from kdstore.results import Batch, OnProgress, Progress
@@ -43,6 +44,7 @@ from kdstore.text import looks_made_inert, printable
 @arguments.single("--payload", metavar="COLS", help="Payload columns, all or none; by default, all the others.")
 @click.option("--skip-bad-rows", is_flag=True, help="Count bad rows and go on, instead of stopping.")
 @arguments.settings
+@click.option("--round", is_flag=True, help="Move points to the grid of a store of int32.")
 @arguments.reading
 @arguments.memory
 @arguments.timeout
@@ -59,14 +61,13 @@ def import_(
     limits: dict[str, Any] = {"memory": memory, "timeout": timeout}
     with ExitStack() as stack:
         if created := is_vacant(store):
+            options = replace(options, round=options.round or options.scale is not None)  # a scale asks for that
             first = stack.enter_context(formats.PointFile(files[0], options))
-            settings = {name: getattr(first, name) for name in ("dim", "dtype", "metric", "fields", "id_type")}
-            db = stack.enter_context(new_store(store, **settings, **limits))
+            db = stack.enter_context(new_store(store, **first.settings, **limits))
             options = replace(options, store_fields=db.fields, id_type=db.id_type)
         else:
-            db = stack.enter_context(
-                kdstore.open(store, dtype=options.dtype, metric=options.metric, id_type=options.id_type, **limits)
-            )
+            given = {name: reading[name] for name in ("dtype", "metric", "id_type", "boxsize", "scale", "offset")}
+            db = stack.enter_context(kdstore.open(store, **given, **limits))
             options = replace(options, store_fields=db.fields, id_type=db.id_type)
             label_type = options.label_type or db.info()["label_type"]
             options = replace(options, dim=db.dim, dtype=db.dtype.name, metric=db.metric, label_type=label_type)
@@ -100,6 +101,7 @@ def _upsert(db: kdstore.Store, batches: Iterator[Batch]) -> tuple[int, int]:
     with db._transaction(Work.EDIT) as changes:
         before = len(changes)
         for batch in batches:
+            require_on_grid(db._layout, batch)
             changes.upsert(batch.points, batch.ids, labels=batch.labels, payloads=batch.payloads, fields=batch.fields)
             count += len(batch)
         return count, len(changes) - before
@@ -169,7 +171,7 @@ def _require_alike(first: formats.PointFile, other: formats.PointFile, options: 
     if other.dim != first.dim:
         raise InvalidInputError(f"{first.name} is {first.dim}-D, but {other.name} is {other.dim}-D; see --coords")
     ours, theirs = named_axes(first.coords), named_axes(other.coords)
-    if first.metric != "geo" and options.coords is None and ours != theirs and set(GLOBE) & {*ours, *theirs}:
+    if first.metric not in SPHERES and options.coords is None and ours != theirs and set(GLOBE) & {*ours, *theirs}:
         raise InvalidInputError(
             f"{first.name} gives {', '.join(first.coords)}, but {other.name} gives {', '.join(other.coords)}; "
             "import them one at a time, and give the order of the axes with --coords"

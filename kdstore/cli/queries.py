@@ -13,8 +13,6 @@ from kdstore.cli.arguments import Point, command
 from kdstore.formats.rows import Results
 from kdstore.results import Array
 
-_count = click.option("--count", is_flag=True, help="Print only how many there are.")
-
 
 @command(
     "kdstore nearest cities.kd -33.87,151.21 -k 5",
@@ -43,14 +41,14 @@ def nearest(store: str, point: Point | None, k: int, max_distance: float, max_ch
 @command("kdstore within cities.kd 48.86,2.35 50000", "kdstore within cities.kd --queries stops.csv 50000 --count")
 @arguments.store
 @click.argument("ball", nargs=-1, required=True, metavar="[POINT] RADIUS")
-@_count
+@answers.count
 @answers.options
 @arguments.no_payload
 @answers.from_file
 def within(store: str, ball: tuple[str, ...], count: bool, **given: Any) -> None:
     """Print the records within a distance of a point, nearest first.
 
-    In a geo store, RADIUS is in metres.
+    RADIUS is in metres in a geo store, and in degrees in a sky store.
     """
     if len(ball) > 2 or "," in ball[-1]:
         raise click.UsageError("give a POINT and then a RADIUS, or --queries FILE and a RADIUS")
@@ -78,7 +76,7 @@ def within(store: str, ball: tuple[str, ...], count: bool, **given: Any) -> None
 @arguments.store
 @click.argument("lo", type=arguments.point)
 @click.argument("hi", type=arguments.point)
-@_count
+@answers.count
 @answers.options
 @arguments.no_payload
 def box(store: str, lo: Point, hi: Point, count: bool, **given: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kdstore.axes import GLOBE
+from kdstore.axes import SPHERES
 from kdstore.errors import InvalidInputError
 from kdstore.formats.rows import plain_values
 from kdstore.formats.table import FileColumn
@@ -128,11 +128,13 @@ def unfit(points: Array, dtype: str, metric: str | float) -> Iterator[tuple[int,
 
 def _breach(rule: limits.Rule, space: Space, dtype: str, axis: int) -> str:
     """Say how a coordinate on this axis breaks the rule."""
+    if rule is limits.Rule.DIRECTION:
+        return "begins a vector that is zero, and so has no cosine"
     if rule is not limits.Rule.IN_RANGE:
         return "is not finite" if rule is limits.Rule.FINITE else "is not a whole number from 0 to 255"
-    lows, highs = space.limits()
+    lows, highs = space.limits(np.dtype(dtype))
     if isinstance(space, Geo):
-        return f"is not a {GLOBE[axis]}, {lows[axis]:g} to {highs[axis]:g}"
+        return f"is not a {SPHERES[space.name][axis]}, {lows[axis]:g} to {highs[axis]:g}"
     return "is too large for float32" if dtype == "float32" else f"is beyond ±{max(highs):g}"
 
 

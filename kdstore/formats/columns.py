@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kdstore.axes import GLOBE, SKY, named_axes, store_order
+from kdstore.axes import GLOBE, SKY, SPHERES, named_axes, sky_columns, store_order
 from kdstore.errors import InvalidInputError
 from kdstore.formats.field_columns import FieldColumn, named_fields, other_fields
 from kdstore.formats.names import find_all, key, listing, optional
@@ -68,7 +68,7 @@ def choose_roles(table: Table, options: ReadOptions) -> Roles:
     if metric is None:
         own = defaults.metric if options.coords is None else None
         metric = own or _metric_by_names([names[column] for column in coords])
-    coords = [coords[position] for position in _axis_order(table, coords, options, metric == "geo")]
+    coords = [coords[position] for position in _axis_order(table, coords, options, metric)]
     rest = [column for column in free if column not in coords + filling + listed]
     fields |= other_fields(table, options, [at for at in rest if names[at] not in table.derived], list(fields))
     is_the_rest = payload in (None, "all")
@@ -81,38 +81,32 @@ def ask_for_coords(names: Sequence[str], reason: str) -> InvalidInputError:
 
 def _metric_by_names(names: list[str]) -> str:
     axes = set(named_axes(names))
-    if axes >= set(SKY):
+    metric = next((name for name, needed in SPHERES.items() if axes >= set(needed)), "euclidean")
+    if metric in SPHERES and len(names) > len(GLOBE):
         raise InvalidInputError(
-            f"{', '.join(names)} are angles on the sky, which has no metric of its own; pass --metric geo for "
-            "great-circle distances (111,195 metres to a degree), or --metric euclidean for a flat map"
-        )
-    if not axes >= set(GLOBE):
-        return "euclidean"
-    if len(names) > len(GLOBE):
-        raise InvalidInputError(
-            f"a geo store holds only latitude and longitude, not {', '.join(names)}; "
+            f"a {metric} store holds only {' and '.join(SPHERES[metric])}, not {', '.join(names)}; "
             "give just those two to --coords, or pass --metric euclidean to treat degrees as lengths"
         )
-    return "geo"
+    return metric
 
 
-def _axis_order(table: Table, coords: list[int], options: ReadOptions, is_geo: bool) -> Sequence[int]:
+def _axis_order(table: Table, coords: list[int], options: ReadOptions, metric: str | float) -> Sequence[int]:
     """Return the position in `coords` of the column for each of the store's axes."""
     names, unchanged = [table.names[column] for column in coords], range(len(coords))
     axes = named_axes(names)
-    if is_geo:
+    if metric in SPHERES:
         # Numbers are how a user insists that x is the latitude.
         if len(names) != len(GLOBE) or (axes == ["x", "y"] and _is_by_number(options.coords)):
             return unchanged
         numbers = ",".join(str(column + 1) for column in coords)
-        return store_order(names, len(names), True, f"give the columns by number: --coords {numbers}")
+        return store_order(names, len(names), metric, f"give the columns by number: --coords {numbers}")
     if options.coords is not None or set(axes) != set(GLOBE):
         return unchanged
     # A store that is yet to be made (no `dim`) takes GeoJSON as x, y.
     if options.dim is None and table.has_positions:
         return unchanged[::-1]
     way_out = f"pass --coords {names[1]},{names[0]} or --coords {','.join(names)}"
-    return store_order([table.names[column] for column in sorted(coords)], len(names), False, way_out)
+    return store_order([table.names[column] for column in sorted(coords)], len(names), metric, way_out)
 
 
 def _is_by_number(wanted: str | Sequence[ColumnName] | None) -> bool:
@@ -133,8 +127,13 @@ def _by_usual_names(names: list[str], free: list[int], metric: str | float | Non
         flat.append([[column] for column in sorted(axes, key=lambda c: int(key(names[c])[1:]))])
     # x and y are never taken for a place on the globe: x may be either of its coordinates.
     found = globe + flat if metric is None else globe if metric == "geo" else flat or globe
+    if metric == "sky" or (metric is None and not found):
+        sky = [free[at] for at in sky_columns([names[column] for column in free])]
+        sky = exact if len(exact := called("ra", "dec")) == len(SKY) else sky
+        is_pair = set(named_axes([names[column] for column in sky])) == set(SKY)
+        found = [[[column] for column in sky]] if is_pair and len(sky) == len(SKY) else globe
     if not found:
-        usual = "latitude and longitude" if metric == "geo" else "x, y, z or latitude, longitude"
+        usual = " and ".join(SPHERES[str(metric)]) if metric in SPHERES else "x, y, z or latitude, longitude"
         raise ask_for_coords(names, f"no columns are named {usual}")
     if len(found) > 1 or any(len(axis) > 1 for axis in found[0]):
         raise ask_for_coords(names, "more than one set of columns could be the coordinates")

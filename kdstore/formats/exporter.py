@@ -88,17 +88,15 @@ def _counted(chunks: Iterable[Results], total: int, progress: OnProgress | None)
 
 def _write(out: IO[bytes], kind: str, chunks: Iterable[Results], view: Snapshot, total: int) -> None:
     if kind == "npy":
-        header = {"descr": view.dtype.str, "fortran_order": False, "shape": (total, view.dim)}
+        dtype = np.dtype(np.float64) if view.scale else view.dtype
+        header = {"descr": dtype.str, "fortran_order": False, "shape": (total, view.dim)}
         np.lib.format.write_array_header_1_0(out, header)
         for chunk in chunks:
             assert chunk.records is not None
-            out.write(chunk.records.points.astype(view.dtype, copy=False).tobytes())
+            out.write(chunk.records.points.astype(dtype, copy=False).tobytes())
     elif kind == "parquet":
-        settings: dict[str, Any] = {
-            "coords": axis_names(view.dim, view.metric),
-            "metric": view.metric,
-            "dtype": view.dtype.name,
-        }
+        settings = {name: value for name, value in view._layout.settings.items() if value and name != "dim"}
+        settings["coords"] = axis_names(view.dim, view.metric)
         settings |= {"id_type": view.id_type, "fields": view.fields}
         import_module("kdstore.formats.parquet").write_parquet(out, chunks, settings)
     else:

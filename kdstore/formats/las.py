@@ -31,6 +31,9 @@ def open_las(path: str, options: ReadOptions, stack: ExitStack) -> Table:
         map(chunk, count(1, _CHUNK_POINTS), file.chunk_iterator(_CHUNK_POINTS)),
         unit="point",
         total=file.header.point_count,
+        grids=dict(
+            zip("xyz", zip(file.header.scales.tolist(), file.header.offsets.tolist(), strict=True), strict=True)
+        ),
         defaults=ReadOptions(payload="none"),
         notes=notes if options.payload is None and options.fields is None else (),
     )

@@ -39,6 +39,7 @@ def open_parquet(path: str, options: ReadOptions, stack: ExitStack) -> Table:
         dim=len(settings["coords"]),
         metric=settings["metric"],
         dtype=settings["dtype"],
+        boxsize=settings.get("boxsize"),
         id="id" if "id" in names else None,
         id_type=settings.get("id_type") if options.id in (None, "id") else None,
         label="label" if "label" in names else None,
@@ -46,7 +47,9 @@ def open_parquet(path: str, options: ReadOptions, stack: ExitStack) -> Table:
         payload=[packed] if is_exact else None,
     )
     chunks, derived = _chunks(file, names.index(packed) if is_exact else None), ["payload", packed] * (packed in names)
-    table = Table(names, chunks, total=file.metadata.num_rows, defaults=defaults, derived=derived)
+    steps = zip(settings.get("scale") or (), settings.get("offset") or (), strict=True)
+    grids = dict(zip(settings["coords"], steps, strict=False))
+    table = Table(names, chunks, total=file.metadata.num_rows, defaults=defaults, derived=derived, grids=grids)
     if is_exact and options.payload != packed:
         roles = choose_roles(table, options)
         used = [*roles.coords, roles.id, roles.label, *(field.column for field in roles.fields.values())]

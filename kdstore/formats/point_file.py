@@ -9,16 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from kdstore.axes import SPHERES
 from kdstore.errors import Error, InvalidInputError, StorageError
 from kdstore.formats import cells, field_types, fields, names
 from kdstore.formats.columns import ask_for_coords, choose_roles
 from kdstore.formats.own_columns import own_columns
+from kdstore.formats.settings import space_for, tolerance_for
 from kdstore.formats.streams import FilePath, suffix
 from kdstore.formats.table import TEXT_OPTIONS, Chunk, FileColumn, ReadOptions, RowFault, Table
 from kdstore.inputs.arguments import as_choice
 from kdstore.inputs.fields import as_declared
 from kdstore.lazy import import_module
-from kdstore.results import Array, Batch
+from kdstore.results import Array, Batch, Origin
 from kdstore.storage.fields import CATEGORY, Field
 from kdstore.text import looks_made_inert
 
@@ -59,8 +61,8 @@ def refuse_unused(options: ReadOptions, paths: Sequence[FilePath]) -> None:
 class PointFile(AbstractContextManager["PointFile"]):
     """Yields the points of an open file. Iterate over it once, or give it to `Store.load`.
 
-    `dim`, `dtype`, `metric`, `fields` and `id_type` are the settings for a store to hold it, and `notes` say what
-    was chosen. `rows` counts the rows read so far and `skipped` the bad ones, the first of which are in `faults`.
+    `settings` are the options of `open` for a store to hold it, and `notes` say what was chosen.
+    `rows` counts the rows read so far and `skipped` the bad ones, the first of which are in `faults`.
     """
 
     def __init__(self, path: FilePath, options: ReadOptions) -> None:
@@ -97,6 +99,10 @@ class PointFile(AbstractContextManager["PointFile"]):
             return round(self.rows / self._share)
         return self._table.total
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"dim": self.dim, **self._space, "fields": self.fields, "id_type": self.id_type}
+
     def __iter__(self) -> Iterator[Batch]:
         return (batch for batch, _ in self._read())
 
@@ -129,7 +135,7 @@ class PointFile(AbstractContextManager["PointFile"]):
         self.coords = [table.names[column] for column in roles.coords]
         self.label = None if roles.label is None else table.names[roles.label]
         self.metric, self.dim = roles.metric, sum(self._widths)
-        wanted = 2 if self.metric == "geo" else options.dim
+        wanted = 2 if self.metric in SPHERES else options.dim
         if wanted not in (None, self.dim):
             raise ask_for_coords(table.names, f"it gives {self.dim} coordinates where {wanted} are needed")
         if table.text and not table.named and options.coords is None:
@@ -140,12 +146,14 @@ class PointFile(AbstractContextManager["PointFile"]):
 
         own = np.result_type(*arrays).name if table.keeps_dtype and arrays else table.defaults.dtype
         self.dtype = options.dtype or (own if own in ("float32", "uint8") else "float64")
+        self._space = space_for(table, options, self.coords, self.metric, self.dtype)
+        self._origin = None if options.round else Origin(self.name, tolerance_for(table))
         self.label_type = options.label_type
         may_be_projected = table.has_positions and options.metric is None
         self._range_hint = " (for projected coordinates, pass --metric euclidean)" * may_be_projected
         self._decimal = None
         if table.text:
-            self._decimal = options.decimal or cells.decimal_mark(columns, self.metric == "geo")
+            self._decimal = options.decimal or cells.decimal_mark(columns, self.metric in SPHERES)
         self.notes = list(table.notes)
 
     def _settle_fields(self, first: Chunk) -> None:
@@ -204,8 +212,8 @@ class PointFile(AbstractContextManager["PointFile"]):
 
     def _choices(self) -> str:
         prefix = "" if self._table.named else "columns "
-        if self.metric == "geo":
-            parts = [f"latitude from {self.coords[0]!r}, longitude from {self.coords[1]!r}"]
+        if axes := SPHERES.get(str(self.metric)):
+            parts = [f"{axes[0]} from {self.coords[0]!r}, {axes[1]} from {self.coords[1]!r}"]
         else:
             parts = [f"coordinates from {prefix}{_brief(self.coords)}"]
         if self._decimal == ",":
@@ -274,7 +282,8 @@ class PointFile(AbstractContextManager["PointFile"]):
             )
         self._report(sorted([*chunk.faults, *bad.values()]))
 
-        batch = Batch(points, ids, labels, None if self._options.for_join else self._payloads(chunk), values or None)
+        payloads = None if self._options.for_join else self._payloads(chunk)
+        batch = Batch(points, ids, labels, payloads, values or None, origin=self._origin)
         return _without(batch, list(bad)) if bad else batch
 
     def _ends_in_total(self, chunk: Chunk, points: Array) -> bool:
@@ -351,7 +360,7 @@ def _without(batch: Batch, positions: list[int]) -> Batch:
         return None if column is None else column[keep] if isinstance(column, np.ndarray) else column.filter(keep)
 
     values = batch.fields and {name: kept(column) for name, column in batch.fields.items()}
-    return Batch(batch.points[keep], kept(batch.ids), labels, payloads, values)
+    return Batch(batch.points[keep], kept(batch.ids), labels, payloads, values, origin=batch.origin)
 
 
 def _brief(names: list[str]) -> str:

@@ -34,6 +34,10 @@ class ReadOptions:
     fields: str | Sequence[ColumnName] | Mapping[Any, Any] | None = None
     id_type: str | None = None
     store_fields: Mapping[str, str] | None = None  # of a store that exists; columns of those names fill them
+    boxsize: Any = None
+    scale: Any = None
+    offset: Any = None
+    round: bool = False  # whether a store of int32 may move points that are not on its grid
     for_join: bool = False  # columns are kept as they are, and a missing coordinate is NaN
 
 
@@ -73,6 +77,7 @@ class Table:
     named: bool = True
     text: bool = False  # every field is a str
     keeps_dtype: bool = False
+    grids: Mapping[str, tuple[float, float]] | None = None  # the scale and offset of columns that are stored as int32
     has_positions: bool = False  # its longitude and latitude are x and y where the store is not geo
     defaults: ReadOptions = ReadOptions()
     notes: Sequence[str] = ()

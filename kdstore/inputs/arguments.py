@@ -18,7 +18,7 @@ from kdstore.inputs.arrays import as_array
 from kdstore.inputs.values import is_missing
 from kdstore.results import Array, Floats, Ints, OnProgress, ignore_progress
 from kdstore.storage.keys import MAX_ID
-from kdstore.storage.layout import Layout
+from kdstore.storage.layout import MAX_DIM, Layout
 
 FLOAT64 = np.dtype(np.float64)
 FEW_IDS = 64  # so many records are fetched in one kernel
@@ -130,7 +130,7 @@ def as_matrix(
     if rows and not types <= arrays.PLAIN_TYPES:
         array = np.take_along_axis(array, _order_in_each(rows, layout), axis=1)
     elif (has_fields or type(values) not in arrays.PLAIN_TYPES) and (names := arrays.column_names(values, is_single)):
-        array = array.take(axes.store_order(names, dim, layout.metric == "geo"), axis=1)
+        array = array.take(axes.store_order(names, dim, layout.metric), axis=1)
     return array, is_single
 
 
@@ -147,15 +147,16 @@ def as_points(values: Any, layout: Layout, first_row: int = 0) -> tuple[Array, b
     array = np.array(array, np.float64 if layout.space.wraps else None, order="C")
     _require_in_range(array, layout, "point", first_row, layout.dtype)
     layout.space.wrap(array)
-    return np.ascontiguousarray(array, layout.dtype), is_single
+    return layout.space.to_stored(array, layout.dtype), is_single
 
 
 def _require_in_range(array: Array, layout: Layout, what: str, first_row: int, dtype: np.dtype[Any]) -> None:
     for rule, is_kept in limits.judge(array, layout.space, dtype):
         words = {
             limits.Rule.FINITE: "coordinates must be finite",
-            limits.Rule.IN_RANGE: layout.space.rule_on_limits.format(greatest=limits.greatest_in(dtype)),
+            limits.Rule.IN_RANGE: layout.space.rule_on_limits(dtype),
             limits.Rule.BYTE: "a uint8 store holds whole numbers from 0 to 255",
+            limits.Rule.DIRECTION: "the vector is zero, or too short to have a direction, so it has no cosine",
         }
         refuse_unless(is_kept, array, what, words[rule], first_row)
 
@@ -185,6 +186,21 @@ def as_radii(radius: Any, count: int) -> Floats:
     radii = np.array(_as_numbers(radii, "radius"), np.float64)
     refuse_unless(np.isfinite(radii) & (radii >= 0), radii, "radius", "it must be finite and not negative")
     return radii
+
+
+def as_per_axis(value: Any, what: str) -> tuple[float, ...]:
+    """Return one finite number, or several."""
+    array = as_array(value, what, "fiu")
+    numbers = tuple(math.nan if type(each) is bool else as_real(each) for each in array.ravel()[: MAX_DIM + 1].tolist())
+    if array.ndim > 1 or not 0 < array.size <= MAX_DIM or not all(map(math.isfinite, numbers)):
+        raise InvalidInputError(f"{what} must be a finite number, or one for each axis, not {show(value)}")
+    return numbers
+
+
+def for_each_axis(numbers: tuple[float, ...], dim: int, what: str) -> tuple[float, ...]:
+    if len(numbers) not in (1, dim):
+        raise InvalidInputError(f"{what} must be one number, or one for each of {dim} axes, not {len(numbers)}")
+    return numbers * (dim // len(numbers))
 
 
 def as_distance(value: Any, what: str, may_be_infinite: bool = False) -> float:
@@ -245,7 +261,7 @@ def _as_floats(values: Any, layout: Layout, what: str) -> tuple[Floats, bool]:
 def _order_in_each(rows: Any, layout: Layout) -> Ints:
     """Return the order of the axes in each of a list's rows, or once for all."""
     names = [each or tuple(range(layout.dim)) for each in arrays.names_in_each(rows)]
-    orders = {each: axes.store_order(each, layout.dim, layout.metric == "geo") for each in set(names)}
+    orders = {each: axes.store_order(each, layout.dim, layout.metric) for each in set(names)}
     return np.array([orders[each] for each in names])
 
 

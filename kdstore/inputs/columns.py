@@ -14,6 +14,7 @@ from kdstore.inputs.labels import check_labels
 from kdstore.inputs.packing import PYTHON_BYTES_A_PAYLOAD, pack_payloads
 from kdstore.inputs.sequences import as_items, copy_column
 from kdstore.pages.rows import Rows
+from kdstore.results import Batch
 from kdstore.storage.layout import LABELS, Column, Layout
 
 _NOTHING = np.empty(0, np.int64)
@@ -56,6 +57,20 @@ def with_points(layout: Layout, points: Any, ids: Any, given: Given, first_row: 
     elif layout.has_string_ids and len(points):
         raise InvalidInputError("this store's ids are strings, so it assigns none: give each record an id")
     return _complete(rows, layout, given)
+
+
+def require_on_grid(layout: Layout, batch: Batch) -> None:
+    """Refuse a file's points that a store of int32 would have to move."""
+    if batch.origin is None or not layout.scale or np.shape(batch.points)[1:] != (layout.dim,):
+        return
+    moves = abs(layout.space.as_if_stored(batch.points, layout.dtype) - batch.points)
+    if (is_moved := moves > batch.origin.tolerance * layout.space.scales).any():
+        row, axis = np.unravel_index(is_moved.argmax(), is_moved.shape)
+        raise InvalidInputError(
+            f"{batch.origin.name} is on another grid than the store: {float(batch.points[row, axis])!r} is not a whole "
+            f"number of steps of {layout.scale[axis]!r} from {layout.offset[axis]!r}. To move its points to the "
+            "store's grid, pass --round (round=True); to keep them exactly, use a store made with --dtype float64"
+        )
 
 
 def without_points(layout: Layout, ids: Any, given: Given) -> CheckedRows:

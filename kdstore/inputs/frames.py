@@ -74,10 +74,9 @@ class TableReader:
 
     def choose_coords(self, layout: Layout, coords: Any, taken: Sequence[Any] = ()) -> list[Any]:
         """Return the columns of the store's axes in order, or one column of vectors or of geometries."""
-        is_geo = layout.metric == "geo"
         if coords is not None:
             names = [self.require(name, "a coordinate") for name in ([coords] if is_bare(coords) else coords)]
-            if len(names) == 1 or (len(names) == layout.dim and not is_geo):
+            if len(names) == 1 or (len(names) == layout.dim and layout.metric not in axes.SPHERES):
                 return names
         elif self.geometry is not None:
             return [self.geometry]
@@ -86,13 +85,16 @@ class TableReader:
             if len(names) != layout.dim:
                 raise InvalidInputError(f"the store has {layout.dim} axes, and the table {self._listing}: {_WAY_OUT}")
         way_out = _WAY_OUT if coords is None else "rename them to lat and lon"
-        return [self.require(names[at], "a coordinate") for at in axes.store_order(names, layout.dim, is_geo, way_out)]
+        order = axes.store_order(names, layout.dim, layout.metric, way_out)
+        return [self.require(names[at], "a coordinate") for at in order]
 
     def _named_like_axes(self, layout: Layout) -> list[Any]:
         usual = axes.axis_names(layout.dim, layout.metric)
         found = [name for name in self.names if str(name).lower() in usual]
         if layout.metric == "geo" and len(found) != layout.dim:
             return [name for name in self.names if axes.named_axes([name])[0] in axes.GLOBE]
+        if layout.metric == "sky" and len(found) != layout.dim:
+            return [self.names[at] for at in axes.sky_columns(self.names)]
         return found
 
     @property

@@ -113,6 +113,9 @@ def _choose(symbol: str, code: Code, item: Any, left: Any, right: Any) -> Any:
 
 for _name in ("add", "sub", "mul", "and_", "or_", "xor"):
     _define(getattr(operator, _name), partial(_calculate, _name))
+_define(
+    operator.truediv, lambda code, item, *pair: (code.builder.fdiv if _is_float(item) else code.builder.sdiv)(*pair)
+)
 _define(operator.lshift, partial(_calculate, "shl"))
 for _function, _name in ((operator.lt, "<"), (operator.le, "<="), (operator.eq, "==")):
     _define(_function, partial(_compare, _name), lambda lanes: LanesType(types.boolean, lanes.item.bitwidth))

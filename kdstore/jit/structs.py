@@ -130,11 +130,16 @@ class Struct(ctypes.Structure, metaclass=_StructClass):
             vars(self)[name] = value
 
 
-def specialised(struct: type[SomeStruct], **constants: Any) -> type[SomeStruct]:
-    """Return the subclass that has these constants, which may take the place of fields. Each has its own kernels."""
-    name = "_".join([struct.__name__, *(getattr(value, "__name__", str(value)) for value in constants.values())])
+def specialised(struct: type[SomeStruct], *traits: type, **constants: Any) -> type[SomeStruct]:
+    """Return the subclass that has these constants, which may take the place of fields. Each has its own kernels.
+
+    Traits are further base classes, which add no fields.
+    """
+    parts = struct, *traits, *constants.values()
+    name = "_".join(getattr(part, "__name__", str(part)) for part in parts)
     found = BY_NAME.get(f"{struct.__module__}.{name}")
-    return cast("type[SomeStruct]", found or type(name, (struct,), {"__module__": struct.__module__, **constants}))
+    members = {"__module__": struct.__module__, **constants}
+    return cast("type[SomeStruct]", found or type(name, (struct, *traits), members))
 
 
 def out_of_line(method: Function) -> Function:

@@ -9,6 +9,7 @@ from kdstore.jit.memory import copy, view
 from kdstore.jit.structs import Bytes, Int32s, Int64s, Pointer
 from kdstore.pages.gather import is_zero, values_of
 from kdstore.pages.overlay import first_not_below
+from kdstore.pages.packing import is_sound_packing, pack, packed_bytes, unpack
 from kdstore.pages.page import (
     RECORD_BLOCK,
     LayoutView,
@@ -19,6 +20,7 @@ from kdstore.pages.page import (
     head_of,
     item_bytes,
     open_frame,
+    size_of_part,
 )
 from kdstore.pages.rows import RowsView
 from kdstore.storage.layout import BIN_HEADER, BODY_AT, ID_BYTES, INLINE_PAYLOAD_BYTES
@@ -42,7 +44,7 @@ def block_of(layout: LayoutView, page: Bytes) -> Block:
     head, run_ids = head_of(page), view(page, BODY_AT, np.int64)
     run_ends = view(run_ids, head.size * ID_BYTES + BIN_HEADER, np.uint16)
     points = view(run_ends, head.size * _RUN_END_BYTES + BIN_HEADER, np.uint8)
-    columns = points + (head.count * layout.point_bytes + BIN_HEADER)
+    columns = points + ((size_of_part(points) if layout.is_packed else head.count * layout.point_bytes) + BIN_HEADER)
     payload_ends = view(column_at(layout, columns, head.columns, head.count, layout.column_count), 0, np.int32)
     payloads = view(payload_ends, head.count * head.has_payloads * _PAYLOAD_END_BYTES + BIN_HEADER, np.uint8)
     return Block(run_ids, run_ends, points, columns, payload_ends, payloads)
@@ -56,7 +58,25 @@ def room_of(layout: LayoutView) -> int:
 
 @inlined
 def bytes_a_row(layout: LayoutView, columns: int, has_payloads: int) -> int:
-    return int(layout.point_bytes + layout.column_bytes[columns] + _PAYLOAD_END_BYTES * has_payloads)
+    """Return what each row takes, beside its payload and beside a point that is packed."""
+    point_bytes = 0 if layout.is_packed else layout.point_bytes
+    return int(point_bytes + layout.column_bytes[columns] + _PAYLOAD_END_BYTES * has_payloads)
+
+
+@inlined
+def packed_between(layout: LayoutView, rows: RowsView, start: int, stop: int) -> int:
+    """Return what the points of some rows take, if they are packed."""
+    points = view(rows.points, start * layout.point_bytes, np.int32)
+    return packed_bytes(points, layout.dim, stop - start) if layout.is_packed else 0
+
+
+@inlined
+def read_points(layout: LayoutView, page: Bytes, start: int, stop: int, target: Bytes) -> None:
+    points = block_of(layout, page).points
+    if layout.is_packed:
+        unpack(points, layout.dim, head_of(page).count, start, stop, view(target, 0, np.int32))
+    else:
+        copy(target, points + start * layout.point_bytes, (stop - start) * layout.point_bytes)
 
 
 @inlined
@@ -96,6 +116,10 @@ def is_sound_block(layout: LayoutView, page: Bytes, last_id: int) -> bool:
     if room < 0:
         return False
     block, row, previous_id = block_of(layout, page), 0, head.first_id - 1
+    if layout.is_packed:
+        room -= size_of_part(block.points)
+        if room < 0 or not is_sound_packing(block.points, layout.dim, head.count, size_of_part(block.points)):
+            return False
     for run in range(head.size):
         first, length = block.run_ids[run], block.run_ends[run] - row
         if length < 1 or not previous_id < first <= last_id - (length - 1):
@@ -134,7 +158,7 @@ def read_block(layout: LayoutView, page: Bytes, start: int, stop: int, target: R
         for i in range(row, end):
             ids[i] = first_id + (i - first_row)
         run, row = run + 1, end
-    copy(target.points + at * layout.point_bytes, block.points + start * layout.point_bytes, count * layout.point_bytes)
+    read_points(layout, page, start, stop, target.points + at * layout.point_bytes)
     for place in range(layout.column_count):
         size = item_bytes(layout, head.columns & target.columns, place)
         if size > 0:
@@ -172,9 +196,8 @@ def write_block(layout: LayoutView, page: Bytes, rows: RowsView, start: int, sto
     head, count, payloads = head_of(page), stop - start, payloads_between(rows, start, stop)
     runs, columns, has_payloads = survey(layout, rows, start, stop)
     at = add_part(page, open_frame(layout, page, runs * ID_BYTES), runs * _RUN_END_BYTES)
-    at = add_column_parts(
-        layout, page, add_part(page, at, count * layout.point_bytes), columns, layout.column_count, count
-    )
+    point_bytes = packed_between(layout, rows, start, stop) if layout.is_packed else count * layout.point_bytes
+    at = add_column_parts(layout, page, add_part(page, at, point_bytes), columns, layout.column_count, count)
     at = add_part(page, at, count * has_payloads * _PAYLOAD_END_BYTES)
     close_frame(layout, page, add_part(page, at, payloads))
     head.height, head.count, head.size, head.first_id = RECORD_BLOCK, count, runs, first_id
@@ -185,7 +208,10 @@ def write_block(layout: LayoutView, page: Bytes, rows: RowsView, start: int, sto
             run += 1
             block.run_ids[run] = ids[row]
         block.run_ends[run] = row + 1 if runs > 1 else count
-    copy(block.points, rows.points + start * layout.point_bytes, count * layout.point_bytes)
+    if layout.is_packed:
+        pack(view(rows.points, start * layout.point_bytes, np.int32), layout.dim, count, block.points)
+    else:
+        copy(block.points, rows.points + start * layout.point_bytes, point_bytes)
     for place in range(layout.column_count):
         size = item_bytes(layout, columns, place)
         if size > 0:

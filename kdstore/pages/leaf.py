@@ -27,7 +27,7 @@ from kdstore.pages.rows import RowsView
 from kdstore.pages.tail import move_row, read_rows, summarise_tail, write_rows
 from kdstore.space.base import Space
 from kdstore.storage.keys import MAX_ID
-from kdstore.storage.layout import BIN_HEADER, BODY_AT, ID_BYTES
+from kdstore.storage.layout import BIN_HEADER, BODY_AT, ID_BYTES, MAX_NARROW_ID, NARROW_ID_BYTES, NARROW_IDS
 
 
 class Transposed(RowsView):
@@ -35,18 +35,58 @@ class Transposed(RowsView):
 
     stride: int  # from one axis to the next
     origins: Int32s  # each row's place in the columns
+    id_bit: int  # `NARROW_IDS` if the leaves are to have those
 
 
 @inlined
 def ids_of(layout: LayoutView, leaf: Bytes) -> Int64s:
-    """Return the ids. They may end the page, so unlike the coordinates they cannot be read by whole vectors."""
+    """Return the ids, for `id_at`. They may end the page, so they cannot be read by whole vectors."""
     return view(leaf, BODY_AT + head_of(leaf).size * layout.tree_point_bytes + BIN_HEADER, np.int64)
+
+
+@inlined
+def has_narrow_ids(leaf: Bytes) -> bool:
+    return bool(head_of(leaf).columns & NARROW_IDS)
+
+
+@inlined
+def is_narrow_in(space: Space, leaf: Bytes) -> bool:
+    """Like `has_narrow_ids`, at no cost in the spaces that never have any."""
+    return bool(space.is_scaled) and has_narrow_ids(leaf)
+
+
+@inlined
+def id_at(ids: Int64s, is_narrow: bool, row: int) -> int:
+    return int(view(ids, 0, np.uint32)[row] if is_narrow else ids[row])
+
+
+@inlined
+def _set_id(ids: Int64s, is_narrow: bool, row: int, record_id: int) -> None:
+    if is_narrow:
+        view(ids, 0, np.uint32)[row] = record_id
+    else:
+        ids[row] = record_id
+
+
+@compiled
+def copy_ids(layout: LayoutView, leaf: Bytes, target: Int64s) -> None:
+    ids, count = ids_of(layout, leaf), head_of(leaf).count
+    if not has_narrow_ids(leaf):
+        copy(target, ids, count)
+        return
+    for row in range(count):
+        target[row] = id_at(ids, True, row)
+
+
+@inlined
+def _id_bytes(columns: int) -> int:
+    return NARROW_ID_BYTES if columns & NARROW_IDS else ID_BYTES
 
 
 @inlined
 def column_of(layout: LayoutView, leaf: Bytes, place: int) -> Bytes:
     head = head_of(leaf)
-    first = view(ids_of(layout, leaf), head.size * ID_BYTES + BIN_HEADER, np.uint8)
+    first = view(ids_of(layout, leaf), head.size * _id_bytes(head.columns) + BIN_HEADER, np.uint8)
     return column_at(layout, first, head.columns, head.size, place)
 
 
@@ -65,7 +105,7 @@ def codes_of(layout: LayoutView, leaf: Bytes) -> Int32s:
 def is_sound_leaf(layout: LayoutView, leaf: Bytes) -> bool:
     """Return whether kernels can read it without leaving it."""
     head = head_of(leaf)
-    if head.columns >> layout.core_columns != 0:
+    if (head.columns & ~NARROW_IDS) >> layout.core_columns != 0:
         return False
     return bool(0 < head.count <= head.size == layout.capacities[head.columns])
 
@@ -89,9 +129,9 @@ def extent(lows: Pointer, highs: Pointer, count: int) -> tuple[float, float]:
 def summarise_leaf(space: Space, layout: LayoutView, leaf: Bytes, entry: Entry, box: Pointer) -> None:
     """Set all that a parent knows about the leaf but its number."""
     head, ids, codes = head_of(leaf), ids_of(layout, leaf), codes_of(layout, leaf)
-    count, least_id, bits = head.count, MAX_ID, 0
+    count, least_id, bits, is_narrow = head.count, MAX_ID, 0, is_narrow_in(space, leaf)
     for row in range(count):
-        least_id = min(least_id, ids[row])
+        least_id = min(least_id, id_at(ids, is_narrow, row))
     if has_codes(layout, leaf):
         for row in range(count):
             bits |= code_bit(codes[row])
@@ -107,14 +147,16 @@ def summarise_leaf(space: Space, layout: LayoutView, leaf: Bytes, entry: Entry, 
 
 @inlined
 def write_leaf(space: Space, layout: LayoutView, leaf: Bytes, rows: Transposed, start: int, count: int) -> None:
-    head, capacity = head_of(leaf), layout.capacities[rows.columns]
-    at = add_part(leaf, open_frame(layout, leaf, capacity * layout.tree_point_bytes), capacity * ID_BYTES)
+    head, capacity = head_of(leaf), layout.capacities[rows.columns | rows.id_bit]
+    at = add_part(leaf, open_frame(layout, leaf, capacity * layout.tree_point_bytes), capacity * _id_bytes(rows.id_bit))
     close_core(layout, leaf, add_column_parts(layout, leaf, at, rows.columns, layout.core_columns, capacity))
-    head.size, head.columns = capacity, rows.columns & (1 << layout.core_columns) - 1
+    head.size, head.columns = capacity, rows.columns & (1 << layout.core_columns) - 1 | rows.id_bit
     coordinates = view(rows.points, 0, space.scalar) + start
     for axis in range(layout.tree_dim):
         copy(coordinates_of(space, leaf) + axis * capacity, coordinates + axis * rows.stride, count)
-    copy(ids_of(layout, leaf), rows.ids + start, count)
+    ids, new_ids, is_narrow = ids_of(layout, leaf), rows.ids + start, is_narrow_in(space, leaf)
+    for row in range(count):
+        _set_id(ids, is_narrow, row, new_ids[row])
     _append_columns(layout, leaf, rows, rows.origins + start, count)
 
 
@@ -127,7 +169,7 @@ def read_leaf(space: Space, layout: LayoutView, leaf: Bytes, target: RowsView) -
         points = view(target.points, 0, values) + (at * dim + axis)
         for row in range(head.count):
             points[row * dim] = values[row]
-    copy(target.ids + at, ids_of(layout, leaf), head.count)
+    copy_ids(layout, leaf, target.ids + at)
     for place in range(layout.core_columns):
         size = item_bytes(layout, head.columns & target.columns, place)
         if size > 0:
@@ -139,10 +181,14 @@ def read_leaf(space: Space, layout: LayoutView, leaf: Bytes, target: RowsView) -
 
 @compiled
 def append_to_leaf(space: Space, layout: LayoutView, leaf: Bytes, rows: RowsView, chosen: Int64s, count: int) -> bool:
-    """Add all the chosen rows, or none if the leaf lacks the room or a column for them. Returns whether it did."""
+    """Add all the chosen rows, or none if the leaf cannot hold them or their values. Returns whether it did."""
     head, coordinates, points = head_of(leaf), coordinates_of(space, leaf), view(rows.points, 0, space.scalar)
     if head.count + count > head.size:
         return False
+    is_narrow = is_narrow_in(space, leaf)
+    for i in range(count if is_narrow else 0):
+        if rows.ids[chosen[i]] > MAX_NARROW_ID:
+            return False
     for place in range(layout.core_columns):
         size = item_bytes(layout, rows.columns & ~head.columns, place)
         for i in range(count if size > 0 else 0):
@@ -151,7 +197,7 @@ def append_to_leaf(space: Space, layout: LayoutView, leaf: Bytes, rows: RowsView
     for i in range(count):
         for axis in range(layout.tree_dim):
             coordinates[axis * head.size + head.count + i] = points[chosen[i] * layout.tree_dim + axis]
-        ids_of(layout, leaf)[head.count + i] = rows.ids[chosen[i]]
+        _set_id(ids_of(layout, leaf), is_narrow, head.count + i, rows.ids[chosen[i]])
     _append_columns(layout, leaf, rows, chosen, count)
     return True
 
@@ -173,15 +219,16 @@ def _append_columns(layout: LayoutView, leaf: Bytes, rows: RowsView, chosen: Poi
 def remove_from_leaf(space: Space, layout: LayoutView, leaf: Bytes, record_id: int) -> bool:
     """Move the last row to the record's place, and zero that row. Returns whether the record was there."""
     head, ids = head_of(leaf), ids_of(layout, leaf)
-    row, last = 0, head.count - 1
-    while row <= last and ids[row] != record_id:
+    row, last, is_narrow = 0, head.count - 1, is_narrow_in(space, leaf)
+    while row <= last and id_at(ids, is_narrow, row) != record_id:
         row += 1
     if row > last:
         return False
     for axis in range(layout.tree_dim):
         values = coordinates_of(space, leaf) + axis * head.size
         values[row], values[last] = values[last], 0
-    ids[row], ids[last] = ids[last], 0
+    _set_id(ids, is_narrow, row, id_at(ids, is_narrow, last))
+    _set_id(ids, is_narrow, last, 0)
     for place in range(layout.core_columns):
         size = item_bytes(layout, head.columns, place)
         if size > 0:

@@ -9,7 +9,8 @@ from kdstore.jit.memory import clear, struct_view, view
 from kdstore.jit.simd import swap_bytes
 from kdstore.jit.structs import Bytes, Int8, Int16, Int32, Int64s, Pointer, Struct
 from kdstore.space.base import Space
-from kdstore.storage.layout import BIN_HEADER, BODY_AT, ENTRY_BYTES, HEAD_AT, Layout, bytes_of
+from kdstore.storage.keys import MAX_ID
+from kdstore.storage.layout import BIN_HEADER, BODY_AT, ENTRY_BYTES, HEAD_AT, NARROW_IDS, Layout, bytes_of
 
 RECORD_BLOCK = -1  # in place of a height
 
@@ -25,7 +26,7 @@ class Head(Struct):
     first_id: int  # of a record block's range; a tree page repeats its tail's checksum here
     size: Int32  # a leaf's capacity, a branch's children, or a record block's runs of ids
     height: Int16  # 0 for a leaf
-    columns: Int8  # a bit for each column of the schema that the page has
+    columns: Int8  # a bit for each column of the schema that the page has, and `NARROW_IDS`
     has_payloads: Int8
 
 
@@ -69,16 +70,17 @@ class LayoutView(Struct):
     corner: int
     tree_point_bytes: int
     point_bytes: int
+    is_packed: bool
     fanout: int
     capacity: int  # of a leaf without columns
-    least_capacity: int  # of one with them all
+    least_capacity: int  # of one with them all, and wide ids
     block_rows: int
     column_count: int
     core_columns: int  # how many of them a leaf has in its core; the field rows follow those
     summarised: int  # the place of the column that branches summarise
     # By a set of columns, as bits: what a row takes in them, and the capacity of a leaf that has them.
     column_bytes: Int64s
-    capacities: Int64s
+    capacities: Int64s  # it also takes `NARROW_IDS`
     field_views: Annotated[Any, FieldView]
     field_count: int
     field_row_bytes: int
@@ -95,16 +97,21 @@ def view_of(layout: Layout) -> LayoutView:
         (field.dtype.itemsize, row_at, start, start + layout.tail_bits_bytes)
         for field, row_at, start in zip(layout.fields, row.offsets, starts, strict=False)
     ]
+    capacities = np.zeros(2 * NARROW_IDS, np.int64)
+    capacities[: len(sets)] = [layout.leaf_capacity(columns, MAX_ID) for columns in sets]
+    if layout.is_packed:
+        capacities[NARROW_IDS:][: len(sets)] = list(map(layout.leaf_capacity, sets))
     return LayoutView(
         **{name: getattr(layout, name) for name in shared},
         capacity=layout.leaf_capacity(),
-        least_capacity=layout.leaf_capacity(schema),
-        block_rows=layout.page_entries,
+        is_packed=layout.is_packed,
+        least_capacity=layout.leaf_capacity(schema, MAX_ID),
+        block_rows=min(layout.page_entries, layout.page_bytes),
         column_count=len(schema),
         core_columns=layout.field_column.place,
         summarised=next(column.place for column in schema if column.is_summarised),
         column_bytes=np.array([bytes_of(columns) for columns in sets]),
-        capacities=np.array([layout.leaf_capacity(columns) for columns in sets]),
+        capacities=capacities,
         field_views=np.array(fields, FieldView.dtype),
         field_count=len(fields),
         field_row_bytes=row.size,
@@ -152,6 +159,12 @@ def add_part(page: Bytes, at: int, size: int) -> int:
     page[at] = _MSGPACK_BIN32
     view(page, at + 1, np.int32)[0] = swap_bytes(size) >> 32
     return at + BIN_HEADER + size
+
+
+@inlined
+def size_of_part(part: Bytes) -> int:
+    """Read a part's size from the msgpack header before it."""
+    return int(swap_bytes(view(part, -4, np.uint32)[0]) >> 32 & 0xFFFFFFFF)
 
 
 @compiled

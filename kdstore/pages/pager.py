@@ -65,6 +65,10 @@ class Pager(Struct):
     btree_root: int
     last_page: int  # of LMDB's, in this state; 0 if it is not known which are free
     free: Int64s  # a bit for each of them
+    # In place of LMDB's index, a store in memory has a `Listing`.
+    listed_count: int
+    listed_keys: Int64s
+    listed_places: Int64s
     coldness: int  # above 0 while recent pages have had to come from the disk
     suspect: int  # the key that was being read when DamagedPageError was raised
 
@@ -83,6 +87,9 @@ def has_bit(bits: Int64s, number: int) -> bool:
 
 @inlined
 def seek(pager: Pager, key: int) -> tuple[int, int, int]:
+    if pager.listed_count:
+        index = first_not_below(pager.listed_keys, pager.listed_count, key)
+        return pager.listed_keys[index], pager.listed_places[2 * index], pager.listed_places[2 * index + 1]
     # One slow page may only mean that the thread was interrupted.
     if pager.coldness > _SLOW_PAGE:
         let_go(pager.gil)

@@ -1,20 +1,21 @@
 """One thread's access to one state of a store. Readers are pooled, since each keeps a cache of verified pages."""
 
 import mmap
+from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
 
 from kdstore.errors import CorruptStoreError, StorageError
 from kdstore.jit.gil import new_gil
+from kdstore.jit.structs import address_of
 from kdstore.pages import audit
-from kdstore.pages.page import Entry, view_of
+from kdstore.pages.page import Entry, LayoutView, view_of
 from kdstore.pages.pager import CACHE_SLOTS, CacheSlot, Pager, TableView, seek_all
 from kdstore.pages.pager import DamagedPageError as DamagedPageError
 from kdstore.pages.pool import Pool
 from kdstore.pages.writer import NO_OVERLAY, PageWriter
 from kdstore.results import Array
-from kdstore.space.base import Space
 from kdstore.storage import keys
 from kdstore.storage.commit import Commit
 from kdstore.storage.environment import Environment
@@ -32,7 +33,7 @@ class Reader:
     writer: PageWriter | None
 
     def __init__(self, layout: Layout, pool: Pool) -> None:
-        self.plain_space = Space.of(layout.dim, layout.tree_dtype)  # for kernels that measure nothing
+        self.plain_space = layout.plain_space
         self.pool = pool
         self.pin = Pin()
         self.held: object = None  # whatever else must last as long as the call, such as a snapshot's pin
@@ -62,11 +63,8 @@ class Reader:
         self.search: Any = None
         self.single: Any = None
         self.ready: dict[str, Any] = {}  # those kernels, by kind of call, while they know the pager's state
-        self.layout_view = view_of(layout)
-        views = [self.layout_view]
-        if layout.has_string_ids:
-            views += view_of(layout), view_of(layout)
-            views[keys.STRING_TABLE.number].point_bytes, views[keys.HASH_TABLE.number].point_bytes = 0, ID_BYTES
+        views = _views_of_tables(layout)
+        self.layout_view = views[0]
         tables = np.zeros(len(keys.TABLES), TableView.dtype)
         self._tables = [TableView.from_buffer(tables.data, i * tables.itemsize) for i in range(len(views))]
         for table, view, rows in zip(keys.TABLES, self._tables, views, strict=False):
@@ -146,7 +144,10 @@ class Reader:
             table.is_stored = blocks > 0
         pager.mapping = snapshot.mapping.serial if self.writer is None else 0
         pager.overlay = NO_OVERLAY if self.writer is None else self.writer.overlay
-        if self._file_serial != snapshot.serial:
+        if (listing := snapshot.listing) is not None:
+            pager.file, pager.listed_count = snapshot.mapping.address, len(listing.keys)
+            pager.listed_keys, pager.listed_places = address_of(listing.keys), address_of(listing.places)
+        elif self._file_serial != snapshot.serial:
             free_list, meta = audit.free_list(snapshot), snapshot.meta
             self._file_serial = 0
             pager.file, pager.file_bytes = snapshot.mapping.address, len(snapshot.data)
@@ -154,6 +155,16 @@ class Reader:
             pager.last_page, pager.free = meta.last_page * free_list.is_trusted, free_list.bits
             self._file_serial = snapshot.serial
         self.serial = serial
+
+
+@lru_cache(maxsize=256)
+def _views_of_tables(layout: Layout) -> list[LayoutView]:
+    views = [view_of(layout)]
+    if layout.has_string_ids:
+        views += view_of(layout), view_of(layout)
+        views[keys.STRING_TABLE.number].set(point_bytes=0, is_packed=False)
+        views[keys.HASH_TABLE.number].set(point_bytes=ID_BYTES, is_packed=False)
+    return views
 
 
 def private_zeros(count: int, dtype: np.dtype[Any]) -> Array:

@@ -99,6 +99,8 @@ class Puts:
 
     def commit(self, environment: Environment, base: Commit, dropped: list[Ints]) -> Commit:
         """Store the values and delete the dropped keys, once LMDB's own pages have been found sound."""
+        if base.listing is not None:
+            return environment.commit(self, dropped, base)
         put: list[Any] = [part[0] for part in self._pages] + ([self._document_keys] if self._document_keys else [])
         audit.require_safe_to_change(base, self._layout.core_bytes, put, dropped)
         return environment.commit(self, dropped, base, audit.make_seal)

@@ -14,7 +14,6 @@ from kdstore.jit.compiling import KERNELS, Kinds, kernel
 from kdstore.jit.structs import PointerTo
 from kdstore.lazy import import_module
 from kdstore.precompile.work import Work
-from kdstore.space.base import Space
 from kdstore.storage.layout import Layout
 
 _STORING_PACKAGES = "pages", "records", "tree"
@@ -67,9 +66,9 @@ def variants(work: Work, layout: Layout | None) -> list[Variant]:
 
 def _choices(layout: Layout) -> dict[str, list[Kinds]]:
     """Return, for each generic kernel that stores, what its open parameters are in each of its variants."""
-    plain, coordinates = type(Space.of(layout.dim, layout.tree_dtype)), PointerTo(layout.tree_dtype)
+    plain, coordinates = type(layout.plain_space), PointerTo(layout.tree_dtype)
     return {
-        "tree.build._embed": [(type(layout.space),)] if layout.space.embedded else [],
+        "tree.embedding._embed": [(type(layout.space),)] if layout.space.embedded else [],
         "tree.build._transpose": [(coordinates, coordinates)],
         "tree.build._write_leaves": [(plain, coordinates)],
         "tree.editing.edit_pages": [(plain, coordinates)],

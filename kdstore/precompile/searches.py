@@ -7,27 +7,29 @@ from kdstore.jit.structs import PointerTo
 from kdstore.precompile.work import Work
 from kdstore.query import sweep
 from kdstore.query.box_union import BoxUnion
+from kdstore.query.grid import Bins
+from kdstore.query.polygon import Polygon
 from kdstore.query.regions import Balls, Boxes, Everywhere
 from kdstore.query.rough import Grid, IntegerGrid
 from kdstore.query.shortlist import Shortlist
 from kdstore.query.sinks import Hits, LeafRows
-from kdstore.space.base import Space
-from kdstore.space.norms import Euclidean
+from kdstore.query.thin import Cubes
 from kdstore.storage.layout import Layout
 
 
 def choices(work: Work, layout: Layout) -> dict[str, list[Kinds]]:
     """Return, for each kernel, what its open parameters are in each of its variants."""
-    space, plain = type(layout.space), type(Space.of(layout.dim, layout.tree_dtype))
+    space, plain = type(layout.space), type(layout.plain_space)
     points, ids, distances = PointerTo(layout.dtype), PointerTo(np.int64), PointerTo(np.float64)
     traversals: list[Kinds] = [(plain, Shortlist, region, Hits) for region in (Boxes, BoxUnion, Everywhere)]
     if work is Work.ANY:
-        traversals += [(space, Shortlist, Balls, Hits), (plain, Shortlist, BoxUnion, LeafRows)]
-    grids = (Grid, IntegerGrid) if issubclass(space, Euclidean) else (Grid,)
+        traversals += [(space, Shortlist, Balls, Hits), (plain, Shortlist, Polygon, Hits)]
+        traversals += [(plain, Shortlist, BoxUnion, sink) for sink in (LeafRows, Bins, Cubes)]
+    grids = (Grid, IntegerGrid) if space.sums_squares else (Grid,)
     sweeps: list[Kinds] = [(space, grid) for grid in grids] if sweep.suits(layout.space) else []
     return {
         "query.among.find_nearest_among": [(space, points)],
-        "query.box_union._mark_points": [(points,)],
+        "query.box_union._mark_points": [(plain, points)],
         "query.calls.require_plain_box": [(space,)] if space.wraps else [],
         "query.in_region._regroup": [(ids, ids), (distances, distances)],
         "query.nearest.find_nearest": [(space,)],

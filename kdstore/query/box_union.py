@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kdstore.jit.compiling import kernel
+from kdstore.jit.compiling import inlined, kernel
 from kdstore.jit.structs import Bytes, Float64s, Pointer, out_of_line
 from kdstore.pages.page import head_of
 from kdstore.query.regions import Region
@@ -15,74 +15,87 @@ _FAR = 1e300  # infinite edges count as this far out when spreads are compared
 
 
 class BoxUnion(Region):
-    """A complete binary tree of bounding boxes. Node i bounds nodes 2i and 2i + 1, and the boxes start at `size`."""
-
-    nodes: Float64s  # a lower and an upper corner each
-    size: int
-    dim: int
+    nodes: Float64s  # of a `bounding_tree`: a lower and an upper corner each
+    size: int  # where the boxes start among them
 
     may_pause = True
 
     def __init__(self, lower: Floats, upper: Floats) -> None:
         """There must be at least one box."""
-        dim, size = lower.shape[1], 1 << (len(lower) - 1).bit_length()
-        self.set(nodes=(nodes := np.empty((2 * size, 2 * dim))), size=size, dim=dim)
-        nodes[size:] = _in_tree_order(np.concatenate((lower, upper), axis=1), size)
-        while size > 1:
-            left, right, parents = nodes[size : 2 * size : 2], nodes[size + 1 : 2 * size : 2], nodes[size // 2 : size]
-            np.minimum(left[:, :dim], right[:, :dim], out=parents[:, :dim])
-            np.maximum(left[:, dim:], right[:, dim:], out=parents[:, dim:])
-            size //= 2
+        size = 1 << (len(lower) - 1).bit_length()
+        self.set(nodes=bounding_tree(_in_tree_order(np.concatenate((lower, upper), axis=1), size)), size=size)
 
-    def holds_points(self, points: Array) -> Array:
-        """Tell for each point, from Python, whether it is in some box."""
-        _mark_points(self, points, len(points), marks := np.empty(len(points), np.uint8))
+    def holds_points(self, space: Space, points: Array) -> Array:
+        """Tell for each stored point, from Python, whether it is in some box."""
+        _mark_points(space, self, points, len(points), marks := np.empty(len(points), np.uint8))
         return marks.view(bool)
 
     @out_of_line
-    def overlaps(self, boxes: Box, index: int) -> bool:
+    def overlaps(self, space: Space, boxes: Box, index: int) -> bool:
         """Tell whether a box meets one of these; with its corners swapped, whether it lies wholly in one."""
-        lows, highs, stride, dim, node = boxes[0] + index, boxes[1] + index, boxes[2], self.dim, 1
+        lows, highs, stride, dim, node = boxes[0] + index, boxes[1] + index, boxes[2], space.dim, 1
         while node > 0:
             lower, upper, axis = self.nodes + 2 * dim * node, self.nodes + 2 * dim * node + dim, 0
-            while axis < dim and lower[axis] <= highs[axis * stride] and lows[axis * stride] <= upper[axis]:
+            while (
+                axis < dim
+                and lower[axis] <= space.value_of(highs[axis * stride], axis)
+                and space.value_of(lows[axis * stride], axis) <= upper[axis]
+            ):
                 axis += 1
             if axis < dim:
-                # Climb out of the subtrees that are done, and go on to the next sibling. Above the root is 0.
-                while node & 1:
-                    node >>= 1
-                node += node > 0
+                node = node_after(node)
             elif node < self.size:
                 node *= 2
             else:
                 break
         return node > 0
 
-    def children(self, boxes: Box, size: int) -> int:
+    def children(self, space: Space, boxes: Box, size: int) -> int:
         found = 0
         for child in range(size):
-            found |= self.overlaps(boxes, child) << child
+            found |= self.overlaps(space, boxes, child) << child
         return found
 
     def meets(self, space: Space, search: Search, branch: Bytes) -> int:
-        return self.children(box_of(space, search, branch, 0), head_of(branch).size)
+        return self.children(space, box_of(space, search, branch, 0), head_of(branch).size)
 
     def holds(self, space: Space, search: Search, branch: Bytes) -> int:
         lows, highs, stride = box_of(space, search, branch, 0)
-        return self.children((highs, lows, stride), head_of(branch).size)
+        return self.children(space, (highs, lows, stride), head_of(branch).size)
 
     def select(self, space: Space, search: Search, leaf: Bytes, first: int, axes: int) -> int:
         found, search.checks = 0, search.checks + head_of(leaf).count
         for row in range(head_of(leaf).count):
             search.rows[found] = row
-            found += self.overlaps(points_of(space, leaf), row)
+            found += self.overlaps(space, points_of(space, leaf), row)
         return found
 
 
+def bounding_tree(boxes: Floats) -> Floats:
+    """Return the nodes over a power of two of boxes. Node i bounds nodes 2i and 2i + 1, and the boxes come last."""
+    size, dim = len(boxes), boxes.shape[1] // 2
+    nodes = np.empty((2 * size, 2 * dim))
+    nodes[size:] = boxes
+    while size > 1:
+        left, right, parents = nodes[size : 2 * size : 2], nodes[size + 1 : 2 * size : 2], nodes[size // 2 : size]
+        np.minimum(left[:, :dim], right[:, :dim], out=parents[:, :dim])
+        np.maximum(left[:, dim:], right[:, dim:], out=parents[:, dim:])
+        size //= 2
+    return nodes
+
+
+@inlined
+def node_after(node: int) -> int:
+    """Climb out of the subtrees that are done, and go on to the next sibling. After the last comes 0."""
+    while node & 1:
+        node >>= 1
+    return node + (node > 0)
+
+
 @kernel
-def _mark_points(union: BoxUnion, points: Pointer, count: int, marks: Bytes) -> None:
+def _mark_points(space: Space, union: BoxUnion, points: Pointer, count: int, marks: Bytes) -> None:
     for row in range(count):
-        marks[row] = union.overlaps((points, points, 1), row * union.dim)
+        marks[row] = union.overlaps(space, (points, points, 1), row * space.dim)
 
 
 def _in_tree_order(boxes: Floats, size: int) -> Floats:

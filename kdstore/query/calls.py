@@ -276,9 +276,9 @@ def in_region(arguments: tuple[RegionCall, Object, float]) -> Any:
 
 @kernel_on_objects
 def require_plain_box(arguments: tuple[Space, Float64s, Float64s]) -> None:
-    """Refuse a box that a space of two wrapping axes must split."""
+    """Refuse a box that a space which wraps must split."""
     space, lower, upper = arguments
-    if not space.is_plain_box((lower[0], lower[1]), (upper[0], upper[1])):
+    if not space.is_plain_box(lower, upper):
         raise InvalidInputError("a box must be split")
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from kdstore.jit.compiling import call_kernel
 from kdstore.jit.structs import Bytes, Int32s, Int64s, Struct, out_of_line
-from kdstore.pages.leaf import codes_of, has_codes, ids_of
+from kdstore.pages.leaf import codes_of, has_codes, has_narrow_ids, id_at, ids_of
 from kdstore.pages.overlay import contains
 from kdstore.pages.page import Entry, LayoutView, code_bit
 from kdstore.pages.pager import Pager, has_bit
@@ -39,7 +39,7 @@ class Filter(Struct):
         """Keep those of the listed rows that pass, and return how many. `passing` is from `test_fields`."""
         ids, codes, is_coded, kept = ids_of(layout, leaf), codes_of(layout, leaf), has_codes(layout, leaf), 0
         # A few excluded ids leave most bits clear, and a row whose bit is clear needs no search.
-        id_bits = 0 if self.excluded_count <= _FEW_EXCLUDED else -1
+        id_bits, is_narrow = 0 if self.excluded_count <= _FEW_EXCLUDED else -1, has_narrow_ids(leaf)
         for i in range(self.excluded_count if id_bits == 0 else 0):
             id_bits |= 1 << (self.excluded[i] & 63)
         for i in range(count):
@@ -48,8 +48,11 @@ class Filter(Struct):
             if self.wanted_count > 0:
                 code = codes[row] if is_coded else 0
                 passes &= 0 <= code < self.wanted_count and self.wanted[code] != 0
-            if id_bits != 0 and passes and id_bits >> (ids[row] & 63) & 1:
-                passes = not contains(self.excluded, self.excluded_count, ids[row])
+            if id_bits != 0 and passes:
+                record_id = id_at(ids, is_narrow, row)
+                passes = not (
+                    id_bits >> (record_id & 63) & 1 and contains(self.excluded, self.excluded_count, record_id)
+                )
             rows[kept] = row
             kept += passes
         return kept

@@ -7,7 +7,7 @@ from kdstore.jit.structs import Float64s
 from kdstore.pages.branch import entries_of
 from kdstore.pages.page import Entries, Entry
 from kdstore.pages.pager import BYTES_AHEAD, fetch, fetch_ahead
-from kdstore.query.search import Search, loosened
+from kdstore.query.search import Search, loosened, position_of
 from kdstore.space.base import Space
 
 
@@ -32,7 +32,8 @@ def _parts_equal_points(entries: Entries, split: Entry, cell: Float64s) -> bool:
 @inlined
 def holds_ball(space: Space, search: Search, step: int) -> bool:
     """Tell whether every point within the limit lies in that step's cell."""
-    return space.clearance(margin_in(space, search, step, search.point), search.point) > loosened(search.limit)
+    margin = margin_in(space, search, step, position_of(space, search))
+    return space.clearance(margin, search.point) > loosened(search.limit)
 
 
 @inlined

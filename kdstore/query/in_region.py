@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kdstore import budget, machine
+from kdstore.inputs.polygons import Shape
 from kdstore.jit.compiling import kernel
 from kdstore.jit.memory import copy
 from kdstore.jit.simd import LANES
@@ -14,12 +15,14 @@ from kdstore.jit.structs import Float64s, Int64s, Pointer, quick_to_fill
 from kdstore.pages.page import Entry
 from kdstore.pages.rows import Rows, offsets_of, sorted_once
 from kdstore.query.box_union import BoxUnion
+from kdstore.query.polygon import Polygon
 from kdstore.query.regions import Balls, Boxes, Everywhere, Region
 from kdstore.query.scope import FIRST, Scope, Task, require_room, search_for
 from kdstore.query.sinks import Hits, LeafRows, Sink
 from kdstore.query.sorting import Ranking, new_ranking, sort
 from kdstore.query.traversal import find_in_regions
 from kdstore.results import Floats, Groups, Ints
+from kdstore.storage.layout import Layout
 from kdstore.threads import Stop, in_parallel
 from kdstore.tree.walk import rows_of
 
@@ -44,6 +47,10 @@ def balls(centres: Floats, radii: Floats) -> Regions:
 
 def boxes(lower: Floats, upper: Floats) -> Regions:
     return Regions(lambda: Boxes(lowers=lower, uppers=upper), lower)
+
+
+def polygon(shape: Shape, layout: Layout) -> Regions:
+    return Regions(lambda: Polygon(shape, layout), np.empty((1, 0)))
 
 
 def everywhere() -> Regions:
@@ -154,6 +161,12 @@ def _collect(scope: Scope, task: Task, regions: Regions, room: int, counts: Ints
     hits = Hits(room=room or -1, ids=ids, distances=distances, counts=counts)
     task.run(_find(scope, task, regions.new(), hits))
     return hits
+
+
+def tally_in(scope: Scope, region: Region, sink: Sink) -> None:
+    """Give the records in one region to a sink that never fills."""
+    task = Task(scope.tree, FIRST, None)
+    task.run(_find(scope, task, region, sink))
 
 
 def _find(scope: Scope, task: Task, region: Region, sink: Sink) -> Callable[[int], int]:

@@ -36,6 +36,7 @@ from kdstore.query.search import (
     fetch_leaf_ahead,
     is_time_to_return,
     measure_children,
+    position_of,
     tightened,
 )
 from kdstore.query.shortlist import EXACT, Request, Shortlist, begin, finish, loses_to_worst, may_tie
@@ -147,8 +148,7 @@ def _search_below(space: Space, search: Shortlist, top: Step, done: int) -> None
 @inlined
 def _backtrack(space: Space, search: Shortlist) -> None:
     """Scan the home leaf, then climb until the ball around the query lies inside the cell that is done."""
-    path, point = search.path, search.point
-    step = go_home(space, search, point)
+    path, step = search.path, go_home(space, search, position_of(space, search))
     _scan(space, search, path[step].entry, path[step].page)
     while step > 0 and not holds_ball(space, search, step):
         _search_below(space, search, path[step - 1], path[step].child)

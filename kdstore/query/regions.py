@@ -5,7 +5,7 @@ import numpy as np
 from kdstore.errors import InvalidInputError
 from kdstore.jit.compress import append_places
 from kdstore.jit.memory import prefetch, view
-from kdstore.jit.simd import LANES, bits, convert, first_bits, load, lowest_bit, maximum, splat
+from kdstore.jit.simd import LANES, bits, first_bits, lowest_bit, maximum, splat
 from kdstore.jit.structs import Bytes, Float64s, Struct, out_of_line
 from kdstore.pages.page import head_of
 from kdstore.query.home import go_home, holds_ball, margin_in
@@ -17,6 +17,7 @@ from kdstore.query.search import (
     measure_children,
     measure_leaf,
     points_of,
+    position_of,
     refine,
     rows_within,
     set_point,
@@ -104,7 +105,7 @@ class Balls(Region):
         search.limit = self.reach
 
     def find_step(self, space: Space, search: Search) -> int:
-        step = go_home(space, search, search.point)
+        step = go_home(space, search, position_of(space, search))
         while step > 0 and not holds_ball(space, search, step):
             step -= 1
         return step
@@ -125,7 +126,7 @@ class Balls(Region):
         return inside
 
     def axes_to_read(self, space: Space, search: Search, frame: Frame, child: int) -> tuple[int, int]:
-        return space.measured_axes()
+        return space.first_scanned_axis(), space.measured_axes()[1]
 
     def select(self, space: Space, search: Search, leaf: Bytes, first: int, axes: int) -> int:
         count = rows_within(search, leaf, measure_leaf(space, search, leaf))
@@ -172,34 +173,34 @@ class Boxes(Region):
                 raise InvalidInputError("a box is out of order")  # only a single call brings one
 
     def find_step(self, space: Space, search: Search) -> int:
-        step = go_home(space, search, self.lower)
+        step = 0 if space.splits_embedded else go_home(space, search, self.lower)
         while step > 0 and not (
             margin_in(space, search, step, self.lower) > 0 and margin_in(space, search, step, self.upper) > 0
         ):
             step -= 1
         return step
 
-    def overlaps(self, boxes: Box, at: int, first: int, axes: int) -> int:
+    def overlaps(self, space: Space, boxes: Box, at: int, first: int, axes: int) -> int:
         """Return a bit for each of 16 boxes that meets this one; with their corners swapped, that lies inside it."""
         (lows, highs, stride), lower, upper, outside = boxes, self.lower, self.upper, splat(0, self.lower)
         for axis in range(first, first + axes):
-            above = convert(load(lows + at + axis * stride), lower) - upper[axis]
-            below = lower[axis] - convert(load(highs + at + axis * stride), lower)
+            above = space.values_at(lows + at + axis * stride, axis, lower) - upper[axis]
+            below = lower[axis] - space.values_at(highs + at + axis * stride, axis, lower)
             outside = maximum(outside, maximum(above, below))
         return int(bits(outside <= 0))
 
-    def children(self, boxes: Box, size: int, dim: int) -> int:
+    def children(self, space: Space, boxes: Box, size: int) -> int:
         found = 0
         for at in range(0, size, LANES):
-            found |= (self.overlaps(boxes, at, 0, dim) & first_bits(size - at)) << at
+            found |= (self.overlaps(space, boxes, at, 0, space.dim) & first_bits(size - at)) << at
         return found
 
     def meets(self, space: Space, search: Search, branch: Bytes) -> int:
-        return self.children(box_of(space, search, branch, 0), head_of(branch).size, space.dim)
+        return self.children(space, box_of(space, search, branch, 0), head_of(branch).size)
 
     def holds(self, space: Space, search: Search, branch: Bytes) -> int:
         lows, highs, stride = box_of(space, search, branch, 0)
-        return self.children((highs, lows, stride), head_of(branch).size, space.dim)
+        return self.children(space, (highs, lows, stride), head_of(branch).size)
 
     def axes_to_read(self, space: Space, search: Search, frame: Frame, child: int) -> tuple[int, int]:
         """Leave out the axes on which the child lies inside. A box that holds some children crosses others on few."""
@@ -207,14 +208,16 @@ class Boxes(Region):
             return 0, space.dim
         (lows, highs, stride), first, last = box_of(space, search, frame.branch, child), space.dim, -1
         for axis in range(space.dim):
-            if (lows[axis * stride] < self.lower[axis]) | (highs[axis * stride] > self.upper[axis]):
+            low, high = space.value_of(lows[axis * stride], axis), space.value_of(highs[axis * stride], axis)
+            if (low < self.lower[axis]) | (high > self.upper[axis]):
                 first, last = min(first, axis), axis
         return first, max(0, last + 1 - first)
 
     def rows_inside(self, space: Space, search: Search, leaf: Bytes, first: int, axes: int) -> int:
         points, count, rows, found = points_of(space, leaf), head_of(leaf).count, search.rows, 0
         for at in range(0, count, LANES):
-            found += append_places(rows + found, at, self.overlaps(points, at, first, axes) & first_bits(count - at))
+            inside = self.overlaps(space, points, at, first, axes) & first_bits(count - at)
+            found += append_places(rows + found, at, inside)
         return found
 
     def select(self, space: Space, search: Search, leaf: Bytes, first: int, axes: int) -> int:

@@ -23,7 +23,7 @@ def get(reader: Reader, asked: Ints | Rows, with_payloads: bool, missing: str, p
     rows, found = table.look_up(reader, string_ids.resolve(reader, asked), payloads=with_payloads)
     if missing == "raise":
         string_ids.require_found(asked, found)
-    ids = string_ids.as_given(asked)
+    ids, rows.points = string_ids.as_given(asked), reader.layout.space.to_given(rows.points)
     if found is not None and missing == "fill":
         rows = _filled(rows, found)
     elif found is not None:
@@ -55,9 +55,8 @@ def as_batch(reader: Reader, rows: Rows, ids: Array, with_payloads: bool, places
     )
     places = list(range(len(layout.fields))) if places is None else places
     values = fields.decode(reader, rows.column(layout.field_column), places) if places else {}
-    return Batch(
-        rows.points, ids, labels, payloads.decode(reader, rows), values, heading=heading_of(reader, with_payloads)
-    )
+    points = layout.space.to_given(rows.points) if rows.points.dtype.kind == "i" else rows.points
+    return Batch(points, ids, labels, payloads.decode(reader, rows), values, heading=heading_of(reader, with_payloads))
 
 
 def heading_of(reader: Reader, with_payloads: bool) -> Heading:

@@ -16,7 +16,6 @@ from kdstore.jit.structs import Bytes, Float32s, Float64s, Lanes, Pointer, Struc
 from kdstore.jit.tiles import TILE, multiply_pairs, new_tile
 from kdstore.results import Floats
 from kdstore.space.base import Space
-from kdstore.space.norms import Euclidean
 
 # The box around all points is scaled to this diagonal. With rounding, its square fits int32, and its half int16.
 _DIAGONAL = 46_000
@@ -61,7 +60,7 @@ class Grid(Struct):
 
     def limit_for(self, space: Space, limit: float) -> float:
         """Return a rough reduced distance that no row within an exact limit is beyond."""
-        reach = space.to_reduced(space.to_distance(limit) * self.scale + self.slack)
+        reach = space.from_length(space.to_length(limit) * self.scale + self.slack)
         return reach * (1 + (space.dim + 8) * _ROUNDING) + _UNDERFLOW
 
 
@@ -96,12 +95,15 @@ class IntegerGrid(Grid):
         return scores + load(last_words)
 
 
-def grid_for(space: Space, lower: Floats, upper: Floats, usual_distance: float) -> Grid:
+def grid_for(space: Space, lower: Floats, upper: Floats, usual_length: float) -> Grid:
     """Return the quickest grid that is fine enough for points in a box, whose neighbours are about so far away."""
     centre = lower / 2 + upper / 2
     halves = np.maximum(upper - centre, centre - lower)
-    scale, slack = _DIAGONAL / 2 / math.hypot(*halves.tolist()), _INTEGER_ROUNDING * math.sqrt(space.dim)
-    if isinstance(space, Euclidean) and slack < _MOST_SLACK * usual_distance * scale:
+    radius = math.hypot(*halves.tolist())
+    if space.needs_direction and radius > 1:
+        centre, radius, halves = np.zeros(space.dim), 1.0, np.maximum(upper, -lower)  # they are unit vectors
+    scale, slack = _DIAGONAL / 2 / radius, _INTEGER_ROUNDING * math.sqrt(space.dim)
+    if space.sums_squares and slack < _MOST_SLACK * usual_length * scale:
         return IntegerGrid(centre, scale, slack, (space.dim + 1) // 2)
     return Grid(centre, scale, _ROUNDING * float(halves.sum()) * scale, space.dim)
 

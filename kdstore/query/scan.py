@@ -26,7 +26,7 @@ from kdstore.jit.simd import (
     where,
 )
 from kdstore.jit.structs import Bytes, Int64s, Lanes
-from kdstore.pages.leaf import ids_of
+from kdstore.pages.leaf import copy_ids, id_at, ids_of, is_narrow_in
 from kdstore.pages.page import head_of
 from kdstore.query.search import least_of, measure_leaf, refine, rows_within
 from kdstore.query.shortlist import Shortlist, cut, is_crowded, minima_of, pile_of, set_worst, take_roots
@@ -60,7 +60,11 @@ def scan(space: Space, search: Shortlist, leaf: Bytes) -> None:
     if count == head_of(leaf).count:
         search.has_met_heap |= smallest(least) == largest(least)
     if count > 2 * k + LANES // 2 and k <= LANES and not space.needs_refining(search.has_lost_sums):
-        count = _thin_out_ties(space, search, ids_of(search.pager.layout, leaf), head_of(leaf).count, count)
+        ids = ids_of(search.pager.layout, leaf)
+        if is_narrow_in(space, leaf):
+            ids = view(search.refined, 0, np.int64)
+            copy_ids(search.pager.layout, leaf, ids)
+        count = _thin_out_ties(space, search, ids, head_of(leaf).count, count)
     _pile_up(space, search, leaf, count)
     if (search.size >= search.size_to_cut and search.checks >= search.next_cut) or is_crowded(search):
         cut(space, search)
@@ -79,7 +83,8 @@ def _strike_out(space: Space, search: Shortlist, leaf: Bytes, count: int) -> Non
         passes = not request.is_resumed
         if request.is_resumed:
             distance = kept[i] if is_refined else space.to_distance(reduced[rows[i]])
-            passes = precedes(request.after_distance, request.after_id, distance, ids_of(layout, leaf)[rows[i]])
+            record_id = id_at(ids_of(layout, leaf), is_narrow_in(space, leaf), rows[i])
+            passes = precedes(request.after_distance, request.after_id, distance, record_id)
         kept[i] = reduced[rows[i]] if passes else math.inf
     for at in range(0, head_of(leaf).count, LANES):
         store(reduced + at, splat(math.inf, reduced))
@@ -159,10 +164,10 @@ def _thin_out_ties(space: Space, search: Shortlist, ids: Int64s, leaf_count: int
 @inlined
 def _pile_up(space: Space, search: Shortlist, leaf: Bytes, count: int) -> None:
     """Add the first `count` of `search.rows`."""
-    rows, reduced = search.rows, search.reduced
+    rows, reduced, is_narrow = search.rows, search.reduced, is_narrow_in(space, leaf)
     added, added_ids, ids = pile_of(search) + search.size, search.ids + search.size, ids_of(search.pager.layout, leaf)
     for i in range(count):
-        added[i], added_ids[i] = reduced[rows[i]], ids[rows[i]]
+        added[i], added_ids[i] = reduced[rows[i]], id_at(ids, is_narrow, rows[i])
     if space.needs_refining(search.has_lost_sums):
         take_roots(space, search)
         refine(space, search, leaf, count, added)

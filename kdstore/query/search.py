@@ -124,7 +124,7 @@ def fetch_home_ahead(space: Space, search: Search, position: int) -> None:
 @inlined
 def fetch_leaf_ahead(space: Space, search: Search, number: int) -> None:
     """Ask for a leaf's head and for the coordinates that are measured."""
-    first, axes = space.measured_axes()
+    first, axes = space.first_scanned_axis(), space.measured_axes()[1]
     axis_bytes = search.pager.layout.capacity * space.itemsize
     start = BODY_AT + first * axis_bytes
     fetch_ahead(search.pager, number, 0, 1)
@@ -158,6 +158,12 @@ def set_point(space: Space, search: Search, point: Float64s) -> None:
 
 
 @inlined
+def position_of(space: Space, search: Search) -> Float64s:
+    """Return the query's coordinates that splits are compared with."""
+    return search.point + space.first_split_axis()
+
+
+@inlined
 def box_of(space: Space, search: Search, branch: Bytes, child: int) -> Box:
     """Return a child's box. Those of the next children follow it."""
     layout, lows = search.pager.layout, coordinates_of(space, branch) + child
@@ -183,6 +189,7 @@ def measure_children(space: Space, search: Search, branch: Bytes, gaps: Float64s
         else:
             start = first * stride + at
             lanes = space.to_boxes(lows + start, highs + start, stride, axes, search.point + first)
+            lanes = space.allow_for_rounding(lanes, far)
         store(gaps + at, lanes)
         within |= bits(lanes <= limit) << at
     if search.may_lose_sums and space.mend_boxes((lows, highs, stride), search.point, gaps, size, limit):
@@ -204,7 +211,7 @@ def _measure_rows(space: Space, search: Search, coordinates: Pointer, stride: in
 def measure_leaf(space: Space, search: Search, leaf: Bytes) -> Lanes:
     """Fill `search.reduced`. Returns the least in each lane."""
     first, count, stride = space.measured_axes()[0], head_of(leaf).count, head_of(leaf).size
-    coordinates, reduced = coordinates_of(space, leaf) + first * stride, search.reduced
+    coordinates, reduced = coordinates_of(space, leaf) + space.first_scanned_axis() * stride, search.reduced
     point, least = search.point + first, splat(math.inf, reduced)
     at, is_last = 0, False
     while not is_last:

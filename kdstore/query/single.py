@@ -121,8 +121,8 @@ def _prepare_nearest(reader: Reader, kind: str) -> Prepared:
     shared = reader.gil, layout.space, search_for(reader), call.filter, request
     if kind == "nearest":
         return calls.nearest, call, find_nearest.bound(*shared, call.query, 0, 1)
-    leaf, like = np.zeros(layout.page_bytes, np.uint8), np.empty(1, layout.dtype)
-    return calls.nearest, call, find_nearest_among.bound(*shared, call.among, leaf, like)
+    scratch = np.zeros(layout.page_bytes, np.uint8), np.empty(layout.dim, layout.dtype), np.empty(layout.tree_dim)
+    return calls.nearest, call, find_nearest_among.bound(*shared, call.among, *scratch)
 
 
 def _prepare_region(reader: Reader, kind: str) -> Prepared:

@@ -1,8 +1,7 @@
 """Sinks: what becomes of the records that a traversal finds in a region."""
 
-from kdstore.jit.memory import copy
 from kdstore.jit.structs import Bytes, Float64s, Int64s, Struct
-from kdstore.pages.leaf import ids_of
+from kdstore.pages.leaf import copy_ids, id_at, ids_of, is_narrow_in
 from kdstore.pages.page import Entries, Entry, head_of
 from kdstore.query.regions import Region
 from kdstore.query.search import Search
@@ -21,7 +20,7 @@ class Sink(Struct):
     def is_full(self) -> bool:
         return False
 
-    def take_leaf(self, search: Search, entry: Entry, leaf: Bytes) -> None:
+    def take_leaf(self, space: Space, search: Search, entry: Entry, leaf: Bytes) -> None:
         """Take all of a leaf's rows."""
 
     def take_rows(self, space: Space, search: Search, region: Region, entry: Entry, leaf: Bytes, count: int) -> None:
@@ -29,6 +28,23 @@ class Sink(Struct):
 
     def finish(self, query: int) -> None:
         """Note that a query is done."""
+
+
+class Tally(Sink):
+    """Keeps something about the rows, and not the rows themselves."""
+
+    def add(self, space: Space, search: Search, leaf: Bytes, count: int) -> None:
+        """Take the first `count` of `search.rows`."""
+        raise NotImplementedError
+
+    def take_leaf(self, space: Space, search: Search, entry: Entry, leaf: Bytes) -> None:
+        rows, count = search.rows, entry.count
+        for row in range(count):
+            rows[row] = row
+        self.add(space, search, leaf, count)
+
+    def take_rows(self, space: Space, search: Search, region: Region, entry: Entry, leaf: Bytes, count: int) -> None:
+        self.add(space, search, leaf, count)
 
 
 class Hits(Sink):
@@ -42,17 +58,18 @@ class Hits(Sink):
     def only_counts(self) -> bool:
         return self.size > self.room
 
-    def take_leaf(self, search: Search, entry: Entry, leaf: Bytes) -> None:
+    def take_leaf(self, space: Space, search: Search, entry: Entry, leaf: Bytes) -> None:
         count = head_of(leaf).count
         if self.size + count <= self.room:
-            copy(self.ids + self.size, ids_of(search.pager.layout, leaf), count)
+            copy_ids(search.pager.layout, leaf, self.ids + self.size)
         self.size += count
 
     def take_rows(self, space: Space, search: Search, region: Region, entry: Entry, leaf: Bytes, count: int) -> None:
         if self.size + count <= self.room:
             ids, leaf_ids, rows = self.ids + self.size, ids_of(search.pager.layout, leaf), search.rows
+            is_narrow = is_narrow_in(space, leaf)
             for i in range(count):
-                ids[i] = leaf_ids[rows[i]]
+                ids[i] = id_at(leaf_ids, is_narrow, rows[i])
             region.measure(space, search, leaf, count, self.distances + self.size)
         self.size += count
 
@@ -72,7 +89,7 @@ class LeafRows(Sink):
     def is_full(self) -> bool:
         return self.leaf_count == self.room
 
-    def take_leaf(self, search: Search, entry: Entry, leaf: Bytes) -> None:
+    def take_leaf(self, space: Space, search: Search, entry: Entry, leaf: Bytes) -> None:
         for row in range(entry.count):
             self.places[self.size + row] = self.row_count + row
         self.note(entry, entry.count)

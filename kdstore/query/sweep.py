@@ -24,7 +24,6 @@ from kdstore.query.scope import Task
 from kdstore.query.shortlist import Request, Shortlist, begin, finish, room_for
 from kdstore.results import Array, Floats, Ints
 from kdstore.space.base import Space
-from kdstore.space.norms import Euclidean
 from kdstore.tree.outline import Outline
 from kdstore.tree.walk import pages_under
 
@@ -61,7 +60,7 @@ class Sweep(Struct):
 
 
 def suits(space: Space) -> bool:
-    return space.dim >= _LEAST_DIM and not (space.is_costly or space.embedded)
+    return space.dim >= _LEAST_DIM and not (space.is_costly or space.wraps or space.is_scaled)
 
 
 def is_worth_a_pilot(reader: Reader, queries: int) -> bool:
@@ -72,8 +71,8 @@ def is_quicker(task: Task, checks: int) -> bool:
     """Judge by the points that the pilot queries compared. Costs are in units of one such comparison."""
     header, layout, k = task.reader.header, task.reader.layout, task.reader.search.k
     # The tree waits for memory unless the leaves fit in cache, and a sweep shares each wait among its queries.
-    share = _ROUGH_COST[layout.dtype.itemsize] * (1 if header.count * layout.point_bytes > _CACHE_BYTES else 3)
-    share *= _COST_OF_INTEGERS if isinstance(layout.space, Euclidean) else 1
+    share = _ROUGH_COST[layout.tree_dtype.itemsize] * (1 if header.count * layout.point_bytes > _CACHE_BYTES else 3)
+    share *= _COST_OF_INTEGERS if layout.space.sums_squares else 1
     rough = header.count * (share + 1 / min(len(task.order), _MOST_QUERIES))
     # About k leaves are scanned in the first round, and k / n in the n-th.
     scans = k * (1 + math.log1p(header.leaf_pages / _LEAVES_A_ROUND))
@@ -88,10 +87,13 @@ def answer(task: Task, request: Request, pilots: Ints) -> None:
     room = room_for(k, layout.leaf_capacity())
     size = max(1, min(_MOST_QUERIES, len(order), _MOST_NEIGHBORS // room, _MOST_COORDINATES // layout.dim))
     usual_distance = min(float(np.median(request.distances[pilots, k - 1])), request.max_distance)
+    usual_length = math.sqrt(2 * usual_distance) if space.needs_direction else usual_distance
     for part in np.array_split(order, -(-len(order) // size)):
         sweep, points = _new_sweep(reader, len(part), room), request.points[part]
+        if space.needs_direction:
+            points /= np.linalg.norm(points, axis=1, keepdims=True)
         bounds = np.vstack((_corners(reader), points))
-        grid = grid_for(space, bounds.min(axis=0), bounds.max(axis=0), usual_distance)
+        grid = grid_for(space, bounds.min(axis=0), bounds.max(axis=0), usual_length)
         _begin_sweep(space, grid, sweep, reader.search, request, part, _by_vectors(points, sweep.width))
         for groups in _rounds(reader):
             for call in _calls_for(space, grid, sweep, groups):
@@ -102,7 +104,8 @@ def answer(task: Task, request: Request, pilots: Ints) -> None:
 
 
 def _corners(reader: Reader) -> Floats:
-    return Outline.of_root(reader).boxes[0, :, : reader.layout.dim].astype(np.float64)
+    first, axes = reader.layout.space.measured_axes()
+    return Outline.of_root(reader).boxes[0, :, first : first + axes].astype(np.float64)
 
 
 def _new_sweep(reader: Reader, count: int, room: int) -> Sweep:
@@ -115,7 +118,7 @@ def _new_sweep(reader: Reader, count: int, room: int) -> Sweep:
         room=room,
         distances=np.empty(count * room),
         ids=np.empty(count * room, np.int64),
-        exact=np.empty((count, dim)),
+        exact=np.empty((count, reader.layout.tree_dim)),
         whole=np.empty((count, dim), np.int32),
         queries=aligned(width * (dim + 1) // 2).view(np.int32),
         rows=aligned(width_for(rows) * (dim + 1) // 2).view(np.int32),
@@ -159,7 +162,7 @@ def _begin_sweep(
         sweep.searches[i] = model
         search = sweep.searches[i]
         search.distances, search.ids = sweep.distances + i * sweep.room, sweep.ids + i * sweep.room
-        search.point, search.whole = sweep.exact + i * space.dim, sweep.whole + i * space.dim
+        search.point, search.whole = sweep.exact + i * (space.dim + space.embedded), sweep.whole + i * space.dim
         begin(space, search, request, order[i])
         sweep.limits[i] = grid.limit_for(space, search.limit)
     for at in range(0, sweep.count, LANES):
@@ -172,8 +175,9 @@ def _compare_leaves(space: Space, grid: Grid, sweep: Sweep, leaves: Entries, cou
     width = sweep.width
     for i in range(count):
         leaf = fetch(sweep.searches[0].pager, leaves[i])
-        rows = head_of(leaf).count
-        encode(grid, space.dim, coordinates_of(space, leaf), head_of(leaf).size, rows, sweep.rows, width_for(rows))
+        rows, stride = head_of(leaf).count, head_of(leaf).size
+        measured = coordinates_of(space, leaf) + space.measured_axes()[0] * stride
+        encode(grid, space.dim, measured, stride, rows, sweep.rows, width_for(rows))
         for at in range(0, width, LANES):
             compare(space, grid, sweep.queries + at * (grid.words + 1), sweep.rows, rows, rough + (i * width + at))
             lanes, least = load(rough + (i * width + at)), sweep.least + at

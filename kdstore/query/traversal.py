@@ -62,7 +62,7 @@ def _traverse(space: Space, search: Search, region: Region, sink: Sink, depth: i
             depth += 1
         elif is_inside:
             search.checks += entry.count
-            sink.take_leaf(search, entry, fetch(pager, entry))
+            sink.take_leaf(space, search, entry, fetch(pager, entry))
         elif not search.filter.test_fields(pager, entry, search.passing, 0):
             search.checks += entry.count
         else:

@@ -11,6 +11,7 @@ from kdstore.pages.block import (
     RUN_BYTES,
     bytes_a_row,
     find_row,
+    packed_between,
     payload_bytes,
     payloads_between,
     read_block,
@@ -24,6 +25,7 @@ from kdstore.pages.page import LayoutView, head_of, item_bytes, scramble
 from kdstore.pages.pager import Pager, TableView, fetch_block
 from kdstore.pages.rows import RowsView
 from kdstore.storage.keys import MAX_ID
+from kdstore.storage.layout import GROUP_ROWS
 
 _SPARSE_DIVISOR = 4  # a block that is under a quarter full joins the next
 
@@ -175,16 +177,19 @@ def cut_into_blocks(layout: LayoutView, records: RowsView, old: BlockSlices, cou
         runs, columns, has_payloads = survey(layout, records, start, stop)
         row_bytes = bytes_a_row(layout, columns, has_payloads)
         left = runs * RUN_BYTES + (stop - start) * row_bytes + payloads_between(records, start, stop)
+        left += packed_between(layout, records, start, stop)  # only a guess after a cut, which moves the groups
         while True:
             # New ids mostly go at the end, so blocks there are filled. Elsewhere they share the spare room.
             parts = max((left + room - 1) // room, (stop - start + layout.block_rows - 1) // layout.block_rows, 1)
             share = room if last_id == MAX_ID else left // parts
             row, used = start, 0
-            if parts == 1 and left + RUN_BYTES <= room:
+            if parts == 1 and left + RUN_BYTES <= room and not layout.is_packed:
                 row = stop
             while row < min(stop, start + layout.block_rows) and (used < share or parts == 1):
                 cost = row_bytes + payloads_between(records, row, row + 1)
                 cost += RUN_BYTES * (row == start or ids[row] - 1 != ids[row - 1])
+                if layout.is_packed and (row - start) % GROUP_ROWS == 0:
+                    cost += packed_between(layout, records, row, min(row + GROUP_ROWS, stop))
                 if used + cost > room:
                     break
                 row, used = row + 1, used + cost

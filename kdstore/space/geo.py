@@ -7,14 +7,13 @@ edge that are given as the same number stay equal.
 
 import math
 from collections.abc import Iterator
-from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from kdstore.jit.structs import Float64s, Lanes, out_of_line
-from kdstore.results import Floats, Ints
-from kdstore.space.base import GREATEST_COORDINATE, UNBOUNDED, Space, Verdict, simd
+from kdstore.results import Floats
+from kdstore.space.base import UNBOUNDED, Circle, Space, Verdict, simd
 
 EARTH_RADIUS_METRES = 6_371_008.8
 
@@ -29,57 +28,98 @@ _DEGREES_OF_ROUNDING, _SHARE_OF_ROUNDING = 1e-12, 2.0**-20
 
 class Geo(Space):
     fixed_dim, embedded, wraps = 2, 3, True
-    rule_on_limits = "latitude, which comes first, must be within ±90, and longitude from -180 to 360"
+    latitude_axis, longitude_axis = 0, 1
+    seam = -180.0  # the least stored longitude
+    diameter = 2 * EARTH_RADIUS_METRES
+    # Words for messages.
+    name, latitude, longitude, axis_order = "geo", "latitude", "longitude", "latitude comes first"
+
+    @classmethod
+    def tree_dtype(cls, dtype: np.dtype[Any]) -> np.dtype[Any]:
+        return np.dtype(np.float64)
 
     @classmethod
     def objection_to(cls, dim: int, dtype: Any) -> str | None:
         if dim != cls.fixed_dim:
-            return f"a geo store's points are (latitude, longitude), so dim is 2, not {dim}"
-        return "a geo store holds float64 or float32, not uint8" if dtype is not None and dtype == np.uint8 else None
+            axes = ", ".join(cls.in_order(cls.latitude, cls.longitude))
+            return f"a {cls.name} store's points are ({axes}), so dim is 2, not {dim}"
+        is_whole = dtype is not None and dtype.kind != "f"
+        return f"a {cls.name} store holds float64 or float32, not {dtype}" if is_whole else None
 
-    def limits(self, greatest: float = GREATEST_COORDINATE) -> tuple[list[float], list[float]]:
-        return [-90.0, -180.0], [90.0, 360.0]  # data comes with longitudes in either convention
+    @classmethod
+    def in_order(cls, latitude: Any, longitude: Any) -> list[Any]:
+        """Put two things in the order of the axes. That also takes them out of it again."""
+        return [longitude, latitude] if cls.latitude_axis else [latitude, longitude]
+
+    def limits(self, dtype: np.dtype[Any]) -> tuple[list[float], list[float]]:
+        return self.in_order(-90.0, -180.0), self.in_order(90.0, 360.0)  # data has longitudes in either convention
+
+    def rule_on_limits(self, dtype: np.dtype[Any]) -> str:
+        return "latitude, which comes first, must be within ±90, and longitude from -180 to 360"
+
+    def circles(self) -> dict[int, Circle]:
+        return {self.longitude_axis: (self.seam, 360.0)}
 
     def wrap(self, points: Floats) -> None:
         if len(points) != 1 or points.item(1) > 180:
             longitudes = points[:, 1]
             np.subtract(longitudes, 360, out=longitudes, where=longitudes > 180)
 
+    def wrap_edge(self, longitude: float) -> float:
+        """Return the stored longitude for any finite one."""
+        return math.remainder(longitude, 360)  # unlike `%`, this remainder is exact
+
     def judge_boxes(self, lower: Floats, upper: Floats) -> Iterator[Verdict]:
-        (south, west), (north, east) = lower.T, upper.T
-        yield (lower <= upper) | [False, True], lower, "lo", "it is above hi"
-        rule = "latitude comes first, and the box lies wholly outside ±90"
-        yield _is_on_globe(south, north), south, "the latitude of lo", rule
-        rule = "an infinite longitude stands for the date line, and the box's other one lies beyond that"
-        yield _is_arc(west, east), west, "the longitude of lo", rule
+        (south, west), (north, east) = self.in_order(*lower.T), self.in_order(*upper.T)
+        yield (lower <= upper) | self.in_order(False, True), lower, "lo", "it is above hi"
+        rule = f"{self.axis_order}, and the box lies wholly outside ±90"
+        yield _is_on_globe(south, north), south, f"the {self.latitude} of lo", rule
+        seam = "the date line" if self.seam else "0 or 360"
+        rule = f"an infinite {self.longitude} stands for {seam}, and the box's other one lies beyond that"
+        yield self._is_arc(west, east), west, f"the {self.longitude} of lo", rule
 
     def is_plain_box(self, lower: Any, upper: Any) -> Any:
-        (south, west), (north, east) = lower, upper
-        return (south > -90) & (south <= north) & (north < 90) & (west > -180) & (west <= east) & (east < 180)
+        south, north = lower[self.latitude_axis], upper[self.latitude_axis]
+        west, east = lower[self.longitude_axis], upper[self.longitude_axis]
+        is_between_poles = (south > -90) & (south <= north) & (north < 90)
+        return is_between_poles & (west > self.seam) & (west <= east) & (east < self.seam + 360)
 
-    def split_boxes(self, lower: Floats, upper: Floats) -> tuple[Floats, Floats, Ints | None] | None:
-        if len(lower) == 1:
-            # For one box, NumPy's overhead would be most of the query.
-            pieces = np.array(_pieces(*lower[0].tolist(), *upper[0].tolist()))
-            return (pieces[:, :2].copy(), pieces[:, 2:].copy(), np.array([0, len(pieces)])) if len(pieces) else None
-        is_cut = ~self.is_plain_box(lower.T, upper.T)
-        cuts = [_pieces(*edges) for edges in np.hstack((lower[is_cut], upper[is_cut])).tolist()]
-        if not (cuts and all(cuts)):
-            return None if cuts else (lower, upper, None)
-        sizes = np.ones(len(lower), np.int64)
-        sizes[is_cut] = list(map(len, cuts))
-        lower, upper, is_piece = lower.repeat(sizes, axis=0), upper.repeat(sizes, axis=0), is_cut.repeat(sizes)
-        pieces = np.array(list(chain.from_iterable(cuts)))
-        lower[is_piece], upper[is_piece] = pieces[:, :2], pieces[:, 2:]
-        return lower, upper, np.append(0, sizes.cumsum())
+    def pieces_of(self, lower: list[float], upper: list[float]) -> list[list[float]]:
+        """Return a piece for each side of the seam and each pole that the box reaches."""
+        (south, west), (north, east) = self.in_order(*lower), self.in_order(*upper)
+        if not (south <= north and _is_on_globe(south, north) and self._is_arc(west, east)):
+            return []
+        pieces = [(pole, self.seam, pole, self.seam + 360) for pole in (-90.0, 90.0) if south <= pole <= north]
+        south, north = max(south, -_NEXT_TO_POLE), min(north, _NEXT_TO_POLE)
+        if south <= north:
+            pieces += [(south, start, north, stop) for start, stop in self._spans(west, east)]
+        return [self.in_order(*piece[:2]) + self.in_order(*piece[2:]) for piece in pieces]
+
+    def _is_arc(self, west: Any, east: Any) -> Any:
+        """Tell whether the edges are clear. An infinite one is the seam, so the other may not pass that."""
+        start, end = self.seam, self.seam + 360
+        is_west_clear = (west <= end) | ((west > end) & (east < math.inf))
+        return is_west_clear & ((east >= start) | ((east < start) & (west > -math.inf)))
+
+    def _spans(self, west: float, east: float) -> list[tuple[float, float]]:
+        """Return the ranges of stored longitudes that lie on the way east from one edge to the other."""
+        start, end = self.seam, self.seam + 360
+        west, east = ((end if edge > 0 else start) if math.isinf(edge) else edge for edge in (west, east))
+        if east - west >= 360:
+            return [(start, end)]
+        west, east = self.wrap_edge(west), self.wrap_edge(east)
+        # An edge on the seam gets the name that makes the box cross it, so that the box holds both names.
+        west, east = end if west == start else west, start if east == end else east
+        return [(west, east)] if west <= east else [(west, end), (start, east)]
 
     def is_stored_coordinate(self, axis: int, value: float) -> bool:
-        return abs(value) <= (180.0 if axis else 90.0)
+        return abs(value) <= 90 if axis == self.latitude_axis else self.seam <= value <= self.seam + 360
 
     @out_of_line
     def embed(self, point: Float64s) -> None:
-        latitude, longitude = point[0], point[1]
-        # Exact at the poles and on the date line, so that one place under two names is 0 m from itself.
+        latitude, longitude = point[self.latitude_axis], point[self.longitude_axis]
+        longitude = longitude - 360 if longitude > 180 else longitude
+        # Exact at the poles and on the seam, so that one place under two names is no distance from itself.
         across = 0.0 if abs(latitude) == 90 else math.cos(math.radians(latitude))
         point[2] = across * math.cos(math.radians(longitude))
         point[3] = 0.0 if abs(longitude) == 180 else across * math.sin(math.radians(longitude))
@@ -97,58 +137,29 @@ class Geo(Space):
         return x + x * (y * tail)
 
     def to_distance(self, reduced: float) -> float:
-        return 2 * EARTH_RADIUS_METRES * self.arcsine(math.sqrt(reduced) / 2)
+        return self.diameter * self.arcsine(math.sqrt(reduced) / 2)
 
     @out_of_line
     def to_distances(self, values: Float64s, count: int) -> None:
         for at in range(0, count, simd.LANES):
             x = simd.root(simd.load(values + at)) * 0.5
             if count - at > _FEW_DISTANCES and not ~simd.bits(x < _SERIES_END) & simd.first_bits(count - at):
-                simd.store(values + at, 2 * EARTH_RADIUS_METRES * simd.minimum(self.series(x), _ARCSINE_AT_END))
+                simd.store(values + at, self.diameter * simd.minimum(self.series(x), _ARCSINE_AT_END))
                 continue
             for i in range(at, min(at + simd.LANES, count)):
                 values[i] = self.to_distance(values[i])
 
     def to_reduced(self, distance: float) -> float:
-        half_angle = distance / (2 * EARTH_RADIUS_METRES)
+        half_angle = distance / self.diameter
         return (2 * math.sin(half_angle)) ** 2 if half_angle < math.pi / 2 else UNBOUNDED
 
     def clearance(self, margin: float, point: Float64s) -> float:
-        # The other side of the date line is in no neighbouring cell.
-        degrees = min(min(margin, 180 - abs(point[1])), 90.0)
+        # The other side of the seam is in no neighbouring cell.
+        degrees = min(min(margin, 180 - abs(point[self.longitude_axis] - (self.seam + 180))), 90.0)
         # A meridian is sin(degrees) cos(latitude) away or more, and these lines lie under the sine and the cosine.
-        chord: float = max(degrees - _DEGREES_OF_ROUNDING, 0.0) / 90 * (1 - abs(point[0]) / 90)
+        chord: float = max(degrees - _DEGREES_OF_ROUNDING, 0.0) / 90 * (1 - abs(point[self.latitude_axis]) / 90)
         return chord * chord * (1 - _SHARE_OF_ROUNDING)
 
 
 def _is_on_globe(south: Any, north: Any) -> Any:
     return (south <= 90) & (north >= -90)
-
-
-def _is_arc(west: Any, east: Any) -> Any:
-    """Tell whether the edges are clear. An infinite one is the date line, so the other may not pass that."""
-    is_west_clear = (west <= 180) | ((west > 180) & (east < math.inf))
-    return is_west_clear & ((east >= -180) | ((east < -180) & (west > -math.inf)))
-
-
-def _pieces(south: float, west: float, north: float, east: float) -> list[tuple[float, float, float, float]]:
-    """Return a piece for each side of the date line and each pole that the box reaches; none if it is not sound."""
-    if not (south <= north and _is_on_globe(south, north) and _is_arc(west, east)):
-        return []
-    pieces = [(pole, -180.0, pole, 180.0) for pole in (-90.0, 90.0) if south <= pole <= north]
-    south, north = max(south, -_NEXT_TO_POLE), min(north, _NEXT_TO_POLE)
-    if south <= north:
-        pieces += [(south, start, north, stop) for start, stop in _spans(west, east)]
-    return pieces
-
-
-def _spans(west: float, east: float) -> list[tuple[float, float]]:
-    """Return the ranges of stored longitudes that lie on the way east from one edge to the other."""
-    west, east = (math.copysign(180, edge) if math.isinf(edge) else edge for edge in (west, east))
-    if east - west >= 360:
-        return [(-180, 180)]
-    # Unlike `%`, this remainder is exact.
-    west, east = math.remainder(west, 360), math.remainder(east, 360)
-    # An edge on the date line gets the name that makes the box cross it, so that the box holds both names.
-    west, east = 180 if west == -180 else west, -180 if east == 180 else east
-    return [(west, east)] if west <= east else [(west, 180), (-180, east)]

@@ -29,6 +29,8 @@ class Chebyshev(Space):
 
 
 class Euclidean(PowerSum):
+    sums_squares = True
+
     def accumulate_roughly(self, total: Lanes, difference: Lanes) -> Lanes:
         return simd.multiply_add(difference, difference, total)
 
@@ -60,7 +62,7 @@ class Euclidean(PowerSum):
     def scaled_distance(self, box: Box, point: Float64s) -> float:
         total = 0.0
         for axis in range(self.dim):
-            difference = self.difference(box, point, axis) * _MAGNIFICATION
+            difference = self.gap(box, point, axis) * _MAGNIFICATION
             total += difference * difference
         return math.sqrt(total) / _MAGNIFICATION
 
@@ -117,7 +119,7 @@ class Minkowski(PowerSum):
     def scaled_distance(self, box: Box, point: Float64s) -> float:
         largest, total = self.largest_difference(box, point), 0.0
         for axis in range(self.dim if largest > 0 else 0):
-            total += math.pow(self.difference(box, point, axis) / largest, self.p)
+            total += math.pow(self.gap(box, point, axis) / largest, self.p)
         return largest * math.pow(total, 1 / self.p)
 
     def rounded(self, distance: float) -> float:

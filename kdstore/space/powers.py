@@ -12,14 +12,14 @@ from kdstore.space.base import SMALLEST_FLOAT, Box, Space, simd
 
 # A sum of powers between these has lost nothing to underflow or overflow.
 LEAST_SUM, GREATEST_SUM = 2.0**-900, 2.0**900
-# The relative error of a distance is less than half of this, even in 1,024 dimensions.
+# The relative error of a distance is about half of this at worst, even in 4,096 dimensions.
 ERROR = 2.0**-40
 # Far more than the rounding of a subnormal distance, which adding this makes relatively small.
 _SUBNORMAL_MARGIN = 2.0**-1030
 
 
 class PowerSum(Space):
-    """A space whose reduced distance is a sum of powers. A point is given to it as both corners of a box."""
+    """A space whose reduced distance is a sum of powers."""
 
     def range_of_sums(self) -> tuple[float, float]:
         return LEAST_SUM, math.inf
@@ -45,20 +45,10 @@ class PowerSum(Space):
         reduced = edge * math.sqrt(math.sqrt(math.sqrt(math.sqrt(ratio))))
         return min(reduced, least) if distance <= 1 else max(reduced, greatest)
 
-    def greater(self, left: float, right: float) -> float:
-        """Return the greater in one instruction, where `max` spends several on NaN."""
-        return left if left > right else right
-
-    def difference(self, box: Box, point: Float64s, axis: int) -> float:
-        lows, highs, stride = box
-        if lows == highs:
-            return float(abs(lows[axis * stride] - point[axis]))
-        return self.greater(self.greater(lows[axis * stride] - point[axis], point[axis] - highs[axis * stride]), 0.0)
-
     def largest_difference(self, box: Box, point: Float64s) -> float:
         largest = 0.0
         for axis in range(self.dim):
-            largest = self.greater(largest, self.difference(box, point, axis))
+            largest = self.greater(largest, self.gap(box, point, axis))
         return largest
 
     def is_point(self, box: Box) -> bool:
@@ -106,7 +96,7 @@ class PowerSum(Space):
             largest = simd.splat(0, point)
             for axis in range(self.dim if lost else 0):
                 start = at + axis * stride
-                largest = simd.maximum(largest, self.gaps(lows + start, highs + start, point + axis))
+                largest = simd.maximum(largest, self.gaps(lows + start, highs + start, point, axis))
             lost &= ~simd.bits(largest == 0)
             while lost:
                 box = at + simd.lowest_bit(lost)

@@ -3,10 +3,11 @@
 import itertools
 import zlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from kdstore.errors import CorruptStoreError
 from kdstore.lazy import computed_once
+from kdstore.results import Ints
 from kdstore.storage import btree, documents, keys, survey
 from kdstore.storage.header import Header
 from kdstore.storage.mapping import Mapping
@@ -20,7 +21,16 @@ def new_serial() -> int:
     return next(_serials)
 
 
+class Listing(NamedTuple):
+    """What a store in memory has in place of LMDB's index. Its last key is the greatest there is, and has no value."""
+
+    keys: Ints
+    places: Ints  # the offset and the length of each key's value
+
+
 class Commit:
+    listing: Listing | None = None
+
     def __init__(self, mapping: Mapping, file_bytes: int, meta: survey.Meta, seal: Seal | None = None) -> None:
         self.mapping = mapping
         self.data = mapping.view[:file_bytes]
@@ -47,6 +57,10 @@ class Commit:
         if is_replaced:
             raise CorruptStoreError("LMDB's meta pages or index are damaged: they lead to a header that was replaced")
         return Header.unpack(content)
+
+    def sizes(self) -> tuple[int, int]:
+        """Return the bytes that the store takes, and how many of them are in use."""
+        return len(self.data), min(len(self.data), (2 + self.meta.used_pages) * self.meta.page_size)
 
     def seek(self, key: int) -> tuple[int, int, int]:
         return btree.seek(self.data, len(self.data), self.meta.page_size, self.meta.root, key)

@@ -46,6 +46,11 @@ class Directory:
         self.trusted_until = 0.0
         self._is_synced = False
         self.waits = waits_at(path)
+        self.identity: object = path  # handles with the same share their commits
+        self.is_locked_here: Callable[[], bool] = partial(is_held_by_this_thread, path)
+
+    def exists(self) -> bool:
+        return os.path.lexists(self.path)
 
     def has_store(self) -> bool:
         return os.path.exists(os.path.join(self.path, POINTER_FILE))
@@ -53,7 +58,7 @@ class Directory:
     def is_vacant(self) -> bool:
         """Tell whether a store may be created here: there is nothing, or only what a creation leaves behind."""
         # In this order, since another process may make the directory between the two questions.
-        if not os.path.lexists(self.path):
+        if not self.exists():
             return True
         if not os.path.isdir(self.path):
             return False
@@ -64,12 +69,11 @@ class Directory:
 
     def create(self, layout: Layout, timeout: float | None) -> None:
         """Create an empty store, unless another process does so first."""
-        header = keys.encode(keys.HEADER), documents.seal(keys.HEADER, Header(layout).pack_for_commit())
         with translated(self.path):
             os.makedirs(self.path, exist_ok=True)
             sync_parents(self.path)
         self.lock(timeout).run(
-            lambda: self.is_vacant() and self.new_generation(layout, lambda new: new.commit([header]))
+            lambda: self.is_vacant() and self.new_generation(layout, lambda new: new.commit([first_header(layout)]))
         )
 
     def remove_if_unused(self) -> bool:
@@ -248,7 +252,7 @@ class Directory:
                     logging.getLogger("kdstore").warning("cannot remove %s from %s: %s", name, self.path, error)
 
     def _require_lock(self) -> None:
-        if not is_held_by_this_thread(self.path):
+        if not self.is_locked_here():
             raise replaced(self.path)
 
     def _pointer_content(self) -> str | None:
@@ -288,6 +292,11 @@ class Directory:
 
     def _generations_with_data(self) -> list[str]:
         return list(filter(generation.has_data, self._generations()))
+
+
+def first_header(layout: Layout) -> tuple[bytes, bytes]:
+    """Return the one key and value of an empty store."""
+    return keys.encode(keys.HEADER), documents.seal(keys.HEADER, Header(layout).pack_for_commit())
 
 
 def _creation_time(path: str) -> float:

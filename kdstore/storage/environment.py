@@ -35,6 +35,7 @@ class Environment:
 
     def __init__(self, path: str) -> None:
         self.path, self.name = path, os.path.basename(path)
+        self.spill_folder = os.path.dirname(path)
         self.handle = handle = Handle(path)
         handle.close_with(self)
         self.retired = handle.retired

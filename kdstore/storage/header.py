@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import Any
 
 import msgpack
 import numpy as np
@@ -13,10 +14,11 @@ from kdstore.storage.fields import Field
 from kdstore.storage.layout import MAX_HEIGHT, Column, Layout
 
 FORMAT = 1
-KNOWN_FEATURES = frozenset({"fields", "string_ids"})
+KNOWN_FEATURES = frozenset({"fields", "string_ids", "sky", "cosine", "periodic", "fixed_point", "many_dimensions"})
 MAX_CODE = 2**20  # in a dictionary
 LABEL_DICTIONARY = 0  # that of the field at place i is 1 + i
 
+_FIRST_MAX_DIM = 1024  # that of release 0.1
 _COUNTERS = (
     *("root", "height", "count", "bounds", "next_id", "next_page", "next_payload"),
     *("has_payloads", "leaf_pages", "branch_pages"),
@@ -57,6 +59,11 @@ class Header:
         """Return the columns that new pages have room for. Labels, the first, take none until one is stored."""
         return self.layout.schema if self.labels else self.layout.schema[1:]
 
+    @property
+    def leaf_capacity(self) -> int:
+        """Return that of a leaf which can hold any of the store's records."""
+        return self.layout.leaf_capacity(self.columns, self.next_id - 1)
+
     def copy(self) -> "Header":
         return Header(**{**vars(self), "blocks": self.blocks.copy(), "dictionaries": self.dictionaries.copy()})
 
@@ -77,6 +84,16 @@ class Header:
         if layout.has_string_ids:
             features.append("string_ids")
             stored["string_pages"] = self.blocks[1:]
+        if layout.metric in ("sky", "cosine"):
+            features.append(str(layout.metric))
+        if layout.dim > _FIRST_MAX_DIM:
+            features.append("many_dimensions")
+        if layout.boxsize:
+            features.append("periodic")
+            stored["boxsize"] = layout.boxsize
+        if layout.scale:
+            features.append("fixed_point")
+            stored["scale"], stored["offset"] = layout.scale, layout.offset
         packed: bytes = msgpack.packb(stored)
         return packed
 
@@ -86,8 +103,9 @@ class Header:
             stored = msgpack.unpackb(content, use_list=False)
             _require_readable(stored["format"], stored["features"])
             id_type = "str" if "string_ids" in stored["features"] else "int"
+            per_axis = stored.get("boxsize", ()), stored.get("scale", ()), stored.get("offset", ())
             header = Header(
-                _layout(*stored["layout"], stored.get("fields", ()), id_type),
+                _layout(*stored["layout"], stored.get("fields", ()), id_type, *per_axis),
                 **{name: stored[name] for name in _COUNTERS},
                 commit=int(stored.get("commit", 0)),
                 committed_at=stored.get("committed_at"),
@@ -117,9 +135,9 @@ class Header:
 
 @lru_cache(maxsize=256)
 def _layout(
-    dim: int, dtype: str, metric: str | float, page_entries: int, fields: tuple[tuple[str, str], ...], id_type: str
+    dim: int, dtype: str, metric: str | float, page_entries: int, fields: tuple[tuple[str, str], ...], *rest: Any
 ) -> Layout:
-    return Layout(dim, np.dtype(dtype), metric, page_entries, tuple(Field(*each) for each in fields), id_type)
+    return Layout(dim, np.dtype(dtype), metric, page_entries, tuple(Field(*each) for each in fields), *rest)
 
 
 def _require_readable(version: int, features: list[str]) -> None:

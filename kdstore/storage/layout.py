@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kdstore.lazy import derived
-from kdstore.space import Space, space_of
+from kdstore.space import PerAxis, Space, space_of
 from kdstore.storage.fields import Field, FieldRow, field_row
 
 OS_PAGE = 4096
@@ -22,11 +22,16 @@ BIN_HEADER = 5
 HEAD_AT = 8
 # With LMDB's header before it, a page's first array starts on a cache line.
 BODY_AT = 48
-ID_BYTES = 8
+ID_BYTES, NARROW_ID_BYTES = 8, 4
+MAX_NARROW_ID = 2**32 - 1
 ENTRY_BYTES = 56
+MAX_DIM = 4096
 MAX_FANOUT = 64
 MAX_HEIGHT = 126
-MAX_COLUMNS = 7  # a page's head has a bit for each
+MAX_COLUMNS = 6  # a page's head has a bit for each
+NARROW_IDS = 1 << MAX_COLUMNS  # and then this one
+# Packed points lie in groups of so many. Each axis of a group begins with its least value and its width.
+GROUP_ROWS, GROUP_HEAD_BYTES = 32, 5
 TAIL_BODY_AT = 16  # after the tail's msgpack header and its checksum
 # A longer payload overflows from its record block to a key of its own.
 INLINE_PAYLOAD_BYTES = 512
@@ -69,9 +74,14 @@ class Layout:
     page_entries: int = 2**15
     fields: tuple[Field, ...] = ()
     id_type: str = "int"
+    boxsize: PerAxis = ()
+    scale: PerAxis = ()
+    offset: PerAxis = ()
 
     # The rest follow from those.
     space: Space = derived()  # noqa: RUF009
+    plain_space: Space = derived()  # noqa: RUF009  It is for kernels that measure nothing.
+    is_packed: bool = derived()  # whether blocks pack their points, and leaves may have narrow ids
     has_string_ids: bool = derived()
     field_row: FieldRow = derived()  # noqa: RUF009
     field_column: Column = derived()  # noqa: RUF009
@@ -88,7 +98,9 @@ class Layout:
 
     def __post_init__(self) -> None:
         derive = partial(object.__setattr__, self)
-        derive("space", space_of(self.metric, self.dim, self.dtype))
+        derive("space", space_of(self.metric, self.dim, self.dtype, self.boxsize, self.scale, self.offset))
+        derive("plain_space", self.space.plain())
+        derive("is_packed", self.space.is_scaled)
         derive("has_string_ids", self.id_type == "str")
         derive("field_row", field_row(self.fields))
         derive("field_column", Column(len(CORE_COLUMNS), "field", "fields", self.field_row.dtype, is_in_tail=True))
@@ -100,6 +112,7 @@ class Layout:
         derive("corner", self.tree_dim + -(-self.field_row.size // self.tree_dtype.itemsize))
         child_bytes = 2 * self.tree_point_bytes + ENTRY_BYTES
         needed = self._overhead + max(_LEAST_ROWS * self.row_bytes(CORE_COLUMNS), _LEAST_CHILDREN * child_bytes)
+        needed += GROUP_HEAD_BYTES * self.dim * self.is_packed
 
         def size_for(core: int) -> int:
             """Take up that size of core, and return the page's."""
@@ -112,7 +125,13 @@ class Layout:
         derive("page_bytes", size_for(min(range(whole, least - 1, -_CORE_STEP), key=size_for)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Layout, (self.dim, self.dtype, self.metric, self.page_entries, self.fields, self.id_type)
+        return Layout, tuple(getattr(self, name) for name in self.__match_args__)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Return the options of `open` that describe the points. Those that the store lacks are None."""
+        per_axis = {name: getattr(self, name) or None for name in ("boxsize", "scale", "offset")}
+        return {"dim": self.dim, "dtype": self.dtype.name, "metric": self.metric, **per_axis}
 
     def differs_only_in_fields(self, other: "Layout") -> bool:
         return self == replace(other, fields=self.fields)
@@ -121,13 +140,19 @@ class Layout:
         """Return what a record takes in a leaf that has these columns."""
         return self.tree_point_bytes + ID_BYTES + bytes_of(columns)
 
-    def leaf_capacity(self, columns: Iterable[Column] = ()) -> int:
-        fits = (self.core_bytes - self._overhead) // self.row_bytes(each for each in columns if not each.is_in_tail)
+    def leaf_capacity(self, columns: Iterable[Column] = (), greatest_id: int = 0) -> int:
+        row_bytes = self.row_bytes(each for each in columns if not each.is_in_tail)
+        row_bytes -= (ID_BYTES - NARROW_ID_BYTES) * self.has_narrow_ids(greatest_id)
+        fits = (self.core_bytes - self._overhead) // row_bytes
         return min(fits - fits % _CAPACITY_STEP, self.page_entries)
 
-    def leaf_fill(self, columns: Iterable[Column]) -> int:
+    def has_narrow_ids(self, greatest_id: int) -> bool:
+        """Tell whether a new leaf with ids up to this one stores them as uint32."""
+        return self.is_packed and greatest_id <= MAX_NARROW_ID
+
+    def leaf_fill(self, columns: Iterable[Column], greatest_id: int = 0) -> int:
         """Return the number of rows in a newly built leaf."""
-        capacity = self.leaf_capacity(columns)
+        capacity = self.leaf_capacity(columns, greatest_id)
         return capacity - max(1, capacity // _ROWS_A_SPARE_ROW)
 
     @property

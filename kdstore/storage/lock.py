@@ -25,6 +25,10 @@ class Waits:
 
     total = longest = 0.0
 
+    def add(self, seconds: float) -> None:
+        self.total += seconds
+        self.longest = max(self.longest, seconds)
+
 
 _waits: "weakref.WeakValueDictionary[str, Waits]" = weakref.WeakValueDictionary()
 
@@ -56,9 +60,7 @@ class WriteLock:
                     self._directory, self._queue = Descriptor(), Descriptor()
         finally:
             if self._queue.has_waited or self._directory.has_waited:
-                waits, seconds = self._waits, time.monotonic() - began
-                waits.total += seconds
-                waits.longest = max(waits.longest, seconds)
+                self._waits.add(time.monotonic() - began)
 
     def release(self) -> None:
         if self._thread is not None and self._directory.fd >= 0:
@@ -77,10 +79,7 @@ class WriteLock:
         except (FileNotFoundError, NotADirectoryError):
             raise StoreNotFoundError(f"there is no store at {self._path}") from None
         if _is_held_here(identity):
-            raise BusyError(
-                f"this thread is already writing to {self._path}: "
-                "inside transaction(), write through the transaction and not through the store"
-            )
+            raise already_writing(self._path)
         # The next in line locks a file, so that a busy writer cannot take turn after turn ahead of it.
         try:
             is_next = self._queue.open(f"{self._path}/{WRITE_LOCK_FILE}").lock(deadline)
@@ -106,6 +105,13 @@ def is_held_by_this_thread(directory: str) -> bool:
         return _is_held_here(identity_of(os.stat(directory)))
     except (FileNotFoundError, NotADirectoryError):
         return False
+
+
+def already_writing(path: str) -> BusyError:
+    return BusyError(
+        f"this thread is already writing to {path}: "
+        "inside transaction(), write through the transaction and not through the store"
+    )
 
 
 def too_long(path: str, timeout: float | None) -> BusyError:

@@ -21,8 +21,9 @@ from typing import Any
 from kdstore import forking
 from kdstore.errors import BusyError, InvalidInputError
 from kdstore.interrupts import with_cleanup
+from kdstore.storage.directory import Directory
 from kdstore.storage.layout import Layout
-from kdstore.storage.lock import is_held_by_this_thread, too_long
+from kdstore.storage.lock import too_long
 from kdstore.store import outcomes
 from kdstore.store.changes import Change
 from kdstore.store.futures import Callbacks, Gate, Write, finish
@@ -92,8 +93,9 @@ class Group:
 class CommitQueue:
     """Get one from `queue_for`."""
 
-    def __init__(self, path: str, options: Options) -> None:
-        self._path, self._options = path, options
+    def __init__(self, directory: Directory, options: Options) -> None:
+        # Not the directory itself, which would keep a closed store's files open.
+        self._path, self._is_locked_here, self._options = directory.path, directory.is_locked_here, options
         self._reset()
 
     def _reset(self) -> None:
@@ -176,7 +178,7 @@ class CommitQueue:
 
     def may_wait(self) -> bool:
         """Tell whether the queue can move while this thread waits."""
-        return not is_held_by_this_thread(self._path)
+        return not self._is_locked_here()
 
     def prepare_to_wait(self, group: Group, is_endless: bool) -> None:
         if is_endless and not self.may_wait():
@@ -262,10 +264,11 @@ class CommitQueue:
         gate.open()
 
 
-def queue_for(path: str, options: Options, layout: Layout) -> CommitQueue:
+def queue_for(directory: Directory, options: Options, layout: Layout) -> CommitQueue:
     """Return the queue of all handles that have this path and these options, and take it for the same store."""
+    key = directory.identity, options, replace(layout, fields=()) if layout.fields else layout
     with forking.postponed(), _registry:
-        return _queues.setdefault((path, options, replace(layout, fields=())), CommitQueue(path, options))
+        return _queues.setdefault(key, CommitQueue(directory, options))
 
 
 def finish_for_exit() -> None:

@@ -8,7 +8,16 @@ from kdstore.errors import InvalidInputError, StoreNotFoundError
 from kdstore.inputs.arguments import as_progress
 from kdstore.results import OnProgress
 from kdstore.storage.directory import Directory
-from kdstore.store.settings import DEFAULT_MEMORY, as_options, as_path, as_settings, new_layout
+from kdstore.storage.memory_directory import MemoryDirectory
+from kdstore.store.settings import (
+    DEFAULT_MEMORY,
+    as_options,
+    as_path,
+    as_settings,
+    is_in_memory,
+    new_layout,
+    require_settings,
+)
 from kdstore.store.store import Store
 
 Path = str | os.PathLike[str]
@@ -22,30 +31,37 @@ def open(
     metric: str | float | None = None,
     fields: Any = None,
     id_type: str | None = None,
+    boxsize: Any = None,
+    scale: Any = None,
+    offset: Any = None,
     readonly: bool = False,
     memory: int | str = DEFAULT_MEMORY,
     timeout: float | None = None,
 ) -> Store:
-    """Open the store in a directory, or create it there if `dim` or `metric="geo"` is given.
+    """Open the store in a directory, or create it there if `dim`, `metric="geo"` or `metric="sky"` is given.
 
+    The path `":memory:"` gives a private store with no directory, which is gone when it is closed.
     `fields` maps names to types, and `id_type` is "int" or "str".
+    `boxsize` makes space periodic. With `dtype="int32"`, a coordinate is stored as n in `n * scale + offset`.
     `memory` is the working budget of loads, rebuilds, checks and compaction.
     `timeout` is how many seconds a write waits for another writer.
     """
-    directory, settings = Directory(as_path(path)), as_settings(dim, dtype, metric, fields, id_type)
+    directory = MemoryDirectory() if is_in_memory(path) else Directory(as_path(path))
+    settings = as_settings(
+        dim=dim, dtype=dtype, metric=metric, fields=fields, id_type=id_type, boxsize=boxsize, scale=scale, offset=offset
+    )
     options = as_options(readonly, memory, timeout)
     if not directory.has_store() and directory.is_vacant():
         if "dim" not in settings or options.readonly:
             advice = "" if options.readonly else "; give dim, or metric='geo', to create one"
             raise StoreNotFoundError(f"there is no store at {directory.path}{advice}")
         directory.create(new_layout(settings), options.timeout)
-    store = Store(directory.path, options)
-    for name, value in settings.items():
-        value = {field.name: field.type for field in value} if name == "fields" else value
-        if (found := getattr(store, name)) != value:
-            store.close()
-            advice = ": open it without them, and call alter" * (name == "fields")
-            raise InvalidInputError(f"{store.path} has {name} {found}, not {value}{advice}")
+    store = Store(directory, options)
+    try:
+        require_settings(store._layout, settings, store.path)
+    except InvalidInputError:
+        store.close()
+        raise
     return store
 
 

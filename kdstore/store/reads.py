@@ -1,5 +1,6 @@
 """The reads that a store, a snapshot and a transaction all offer."""
 
+from dataclasses import replace
 from typing import Any, Final, Literal
 
 import numpy as np
@@ -11,13 +12,14 @@ from kdstore.inputs.arguments import as_choice, as_count, as_flag, as_radii, as_
 from kdstore.inputs.fields import as_places
 from kdstore.inputs.ids import as_given_ids
 from kdstore.results import Batch, Cells
+from kdstore.store.map_reads import MapReads
 from kdstore.store.neighbor_reads import NeighborReads
 from kdstore.store.region_reads import RegionReads
 
 _RAISE: Final = "raise"
 
 
-class Reads(NeighborReads, RegionReads):
+class Reads(NeighborReads, RegionReads, MapReads):
     @property
     def id_type(self) -> str:
         return self._layout.id_type
@@ -46,12 +48,12 @@ class Reads(NeighborReads, RegionReads):
             as_choice(missing, "missing", "raise", "skip", "fill")
         payloads = payloads is True or as_flag(payloads, "payloads")
         # To fill, whole-numbered points must be masked.
-        if fields is None and (missing != "fill" or self.dtype.kind == "f"):
+        if fields is None and (missing != "fill" or self.dtype.kind != "u"):
             batch: Batch | None = self._single("get", (ids, payloads))
             if batch is not None:
                 if any(batch.payloads):
                     batch.payloads[:] = records.payloads.unpack(batch.payloads)
-                return batch
+                return replace(batch, points=self._layout.space.to_given(batch.points)) if self._layout.scale else batch
         asked = as_given_ids(ids, self._layout, may_be_padded=True)[0]
         with self._read() as reader:
             return query.retrieval.get(reader, asked, payloads, missing, as_places(reader.layout.field_row, fields))

@@ -111,12 +111,11 @@ class RegionReads(Searchable):
         workers: int = -1,
     ) -> Any:
         """Return the ids of the records exactly at a point; `Groups` for many points."""
-        if among is None and (ids := self._single("find", (point, workers, labels, exclude, where, None))) is not None:
+        is_plain = among is None and not self._layout.scale
+        if is_plain and (ids := self._single("find", (point, workers, labels, exclude, where, None))) is not None:
             return ids
         points, is_single = as_queries(point, self._layout, "point")
-        if self.dtype == np.float32:
-            with np.errstate(over="ignore"):
-                points = points.astype(np.float32)
+        points = self._layout.space.as_if_stored(points, self.dtype)
         corners = points[0] if is_single else points
         return self.box(corners, corners, labels=labels, among=among, exclude=exclude, where=where, workers=workers)
 

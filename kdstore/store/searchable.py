@@ -53,6 +53,18 @@ class Searchable(ABC):
     def metric(self) -> str | float:
         return self._layout.metric
 
+    @property
+    def boxsize(self) -> tuple[float, ...] | None:
+        return self._layout.boxsize or None
+
+    @property
+    def scale(self) -> tuple[float, ...] | None:
+        return self._layout.scale or None
+
+    @property
+    def offset(self) -> tuple[float, ...] | None:
+        return self._layout.offset or None
+
     def _single(self, kind: str, arguments: tuple[Any, ...]) -> Any:
         """Answer one query with plain arguments, in one kernel. None means that the general path must answer."""
         first, most = arguments[0], FEW_IDS if kind == "get" else self._layout.dim

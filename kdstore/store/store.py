@@ -19,6 +19,7 @@ from kdstore.results import Fault, OnProgress
 from kdstore.storage.directory import Directory
 from kdstore.storage.header import Header
 from kdstore.storage.layout import Layout
+from kdstore.storage.memory import IN_MEMORY
 from kdstore.storage.readers import Pin
 from kdstore.store.changes import Change
 from kdstore.store.commits import NewTurn, queue_for
@@ -39,16 +40,19 @@ class Store(Writes):
     Threads may share a store, it survives `fork`, and it pickles as its path and options.
     """
 
-    def __init__(self, path: str, options: Options) -> None:
-        self.path = path
+    def __init__(self, place: str | Directory, options: Options) -> None:
+        directory = Directory(place) if isinstance(place, str) else place
+        self.path = directory.path
         self._options = options
-        self._directory: Directory | None = Directory(path)
+        self._directory: Directory | None = directory
         self._pool = Pool()
         self._layout = self._header().layout
-        self._queue = queue_for(path, options, self._layout)
+        self._queue = queue_for(directory, options, self._layout)
         self._writers: list[weakref.ref[Writer]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self.path == IN_MEMORY:
+            raise InvalidInputError(f"a store in {IN_MEMORY} is private, so it cannot be pickled: back it up to a path")
         return Store, (self.path, self._options)
 
     def __repr__(self) -> str:

@@ -57,7 +57,7 @@ class Writes(Reads):
 
         def make_test(reader: "Reader") -> Callable[[Rows], Array]:
             holds, passes = query.box_union.BoxUnion(lower, upper).holds_points, query.where.test_for(reader, where)
-            return lambda rows: holds(rows.points) & passes(rows)
+            return lambda rows: holds(reader.plain_space, rows.points) & passes(rows)
 
         return self._delete_found(
             lambda reader, most: query.in_region.ids_in_boxes(_scope_of(reader, where), lower, upper, most), make_test

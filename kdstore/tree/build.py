@@ -1,6 +1,5 @@
 """The one builder: turns records into subtrees, in memory or, past the budget, by way of spill files."""
 
-import os
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from itertools import pairwise
@@ -11,7 +10,7 @@ from kdstore import budget, machine
 from kdstore.errors import CorruptStoreError
 from kdstore.jit.compiling import kernel
 from kdstore.jit.simd import LANES
-from kdstore.jit.structs import Bytes, Float64s, Pointer
+from kdstore.jit.structs import Bytes, Pointer
 from kdstore.pages.leaf import Transposed, summarise_leaf, write_leaf
 from kdstore.pages.page import Entries, Entry, LayoutView
 from kdstore.pages.reader import Reader
@@ -20,8 +19,10 @@ from kdstore.pages.spill import Spill
 from kdstore.pages.writer import PageWriter
 from kdstore.results import Array, Ints
 from kdstore.space.base import Space
-from kdstore.storage.layout import Layout
+from kdstore.storage.keys import MAX_ID
+from kdstore.storage.layout import NARROW_IDS
 from kdstore.threads import in_parallel
+from kdstore.tree.embedding import positions_of
 from kdstore.tree.ordering import STACK_SIZE, new_sorter
 from kdstore.tree.outline import Outline, pack
 from kdstore.tree.routing import new_route, route_to_subtrees
@@ -42,22 +43,6 @@ _ORIGIN, _MOST_ROWS = np.dtype(np.int32), 2**31 - 1 - LANES
 _STRIP_ROWS = 256  # stay in the cache while each axis is written
 
 
-def for_tree(layout: Layout, rows: Rows) -> Rows:
-    """Return the records with the tree's coordinates, and without payloads."""
-    points = rows.points
-    if layout.space.embedded:
-        points = np.empty((len(rows), layout.tree_dim))
-        points[:, : layout.dim] = rows.points
-        _embed(layout.space, points, len(points))
-    return Rows(points, rows.ids, rows.columns)
-
-
-@kernel
-def _embed(space: Space, points: Float64s, count: int) -> None:
-    for row in range(count):
-        space.embed(points + row * (space.dim + space.embedded))
-
-
 class Builder:
     def __init__(
         self, reader: Reader, writer: PageWriter, on_built: Callable[[int], object] = lambda _: None, workers: int = -1
@@ -65,10 +50,9 @@ class Builder:
         self._reader, self._writer, self._on_built, self._workers = reader, writer, on_built, workers
         self._layout = layout = reader.layout
         self._columns = columns = writer.header.columns
-        self._fill = layout.leaf_fill(columns)
         self.step_bytes = budget.STEP.of(writer.memory)
         row_bytes = layout.row_bytes(columns) + _ORIGIN.itemsize * bool(columns) + _SPARE_BYTES
-        rows = max(budget.SUBTREE.of(writer.memory) // row_bytes, _LEAST_LEAVES_IN_MEMORY * self._fill)
+        rows = max(budget.SUBTREE.of(writer.memory) // row_bytes, _LEAST_LEAVES_IN_MEMORY * layout.leaf_fill(columns))
         self.rows_in_memory = min(rows, _MOST_ROWS)
 
     def build(self, source: Source, count: int) -> Outline:
@@ -77,7 +61,7 @@ class Builder:
             return self.build_many(source(), np.array([count]))[0]
         with ExitStack() as spills:
             top = self._choose_buckets(source, count)
-            directory = os.path.dirname(self._writer.environment.path)
+            directory = self._writer.environment.spill_folder
             buckets = [spills.enter_context(Spill(directory)) for _ in range(top.size)]
             self._distribute(source, top, buckets)
             subtrees = []
@@ -92,7 +76,7 @@ class Builder:
         """Build a subtree in memory for each of `counts`, from consecutive records. Also returns each one's size."""
         total = int(counts.sum())
         rows = self._gather(chunks, total)
-        part_rows = self._fill * max(_LEAST_LEAVES_A_PART, self.step_bytes // self._layout.page_bytes)
+        part_rows = self._fill_for(rows) * max(_LEAST_LEAVES_A_PART, self.step_bytes // self._layout.page_bytes)
         if total <= part_rows:
             return self._store(*self._make_leaves(rows, 0, counts))
         # Parts fit the processor's cache, can be finished side by side, and bound the pages in hand.
@@ -128,7 +112,12 @@ class Builder:
             raise CorruptStoreError(f"a subtree should have {count} records, but its pages hold another number")
         transposed: Transposed = whole.view(count, Transposed)
         transposed.set(stride=stride, origins=np.arange(stride if self._columns else 0, dtype=_ORIGIN))
+        if layout.is_packed and layout.has_narrow_ids(int(whole.ids[:count].max(initial=0))):
+            transposed.id_bit = NARROW_IDS
         return transposed
+
+    def _fill_for(self, rows: Transposed) -> int:
+        return self._layout.leaf_fill(self._columns, 0 if rows.id_bit else MAX_ID)
 
     def _split(
         self, rows: Transposed, start: int, counts: Ints, fill: int, may_move: bool = True
@@ -148,7 +137,7 @@ class Builder:
         return parts.part(0, split_into_parts(*arguments, parts.entries, sizes)), sizes
 
     def _make_leaves(self, rows: Transposed, start: int, counts: Ints) -> tuple[Outline, Ints, Array]:
-        leaves, sizes = self._split(rows, start, counts, self._fill)
+        leaves, sizes = self._split(rows, start, counts, self._fill_for(rows))
         pages, reader = self._writer.blank_pages(leaves.size), self._reader
         _write_leaves(
             reader.plain_space, reader.layout_view, rows, start, leaves.entries, leaves.size, leaves.boxes, pages
@@ -176,7 +165,7 @@ class Builder:
 
     def _distribute(self, source: Source, top: Outline, buckets: list[Spill]) -> None:
         for rows in in_chunks(source(), 2 * self.step_bytes):
-            route = new_route(rows.points, rows.ids, top.size)
+            route = new_route(positions_of(self._layout, rows.points), rows.ids, top.size)
             visits = route.visits[: route_to_subtrees(route, len(rows), top.entries, top.size)]
             ordered = rows.take(route.order)
             for child, start, stop in visits[["child", "start", "stop"]].tolist():

@@ -12,8 +12,9 @@ from kdstore.pages.branch import entries_of, link
 from kdstore.pages.page import Entries, Entry
 from kdstore.pages.pager import DamagedPageError, Pager, fetch
 from kdstore.pages.reader import Reader
-from kdstore.results import Array, Ints
+from kdstore.results import Array, Floats, Ints
 from kdstore.storage.layout import MAX_FANOUT
+from kdstore.tree.embedding import positions_of
 
 
 class Visit(Struct):
@@ -116,9 +117,9 @@ def route_to_subtrees(route: Route, count: int, subtrees: Entries, size: int) ->
     return route.visited
 
 
-def new_route(points: Array, ids: Ints | None, room: int) -> Route:
+def new_route(points: Floats, ids: Ints | None, room: int) -> Route:
     (count, width), stack = points.shape, np.empty(2 * MAX_FANOUT, np.int64)
-    batch = points.astype(np.float64, copy=False), width, 0 if ids is None else ids, ids is not None
+    batch = points, width, 0 if ids is None else ids, ids is not None
     spare = np.empty(count + 1, np.int64)
     return Route(*batch, np.arange(count), spare, spare, stack, np.empty(room, Visit.dtype), 0, room)
 
@@ -127,5 +128,5 @@ def route(reader: Reader, points: Array, ids: Ints | None = None) -> tuple[Route
     """Return the route, and the entry of each page that it visits. The tree must not be empty."""
     header = reader.header
     room = max(1, min(1 + len(points) * header.height, header.leaf_pages + header.branch_pages))
-    found, reached = new_route(points, ids, room), np.empty(room, Entry.dtype)
+    found, reached = new_route(positions_of(reader.layout, points), ids, room), np.empty(room, Entry.dtype)
     return found, reached[: route_to_leaves(reader.gil, reader.pager, found, len(points), reached)]

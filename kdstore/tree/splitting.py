@@ -50,14 +50,14 @@ def _scattered(index: int, count: int) -> int:
 
 
 @compiled
-def _widest_axis(coordinates: Pointer, stride: int, count: int, dim: int) -> int:
+def _widest_axis(space: Space, coordinates: Pointer, stride: int, count: int, dim: int) -> int:
     """Return the axis of greatest variance, in a sample."""
     samples = min(count, _LEAST_AXIS_SAMPLES + count // _ROWS_AN_AXIS_SAMPLE + dim, _MOST_AXIS_SAMPLES)
     widest, greatest = 0, -1.0
     for axis in range(dim):
         along, total, squares = coordinates + axis * stride, 0.0, 0.0
         for i in range(samples):
-            offset = float(along[_scattered(i, count)]) - along[0]
+            offset = space.value_of(along[_scattered(i, count)], axis) - space.value_of(along[0], axis)
             total += offset
             squares += offset * offset
         variance = squares - total * (total / samples)
@@ -97,8 +97,9 @@ def _split(
     """Split at the rank that gives each side its share of `parts`, and describe the right side."""
     sorter, values, ids = splitter.sorter, splitter.values, splitter.ids
     coordinates, row_ids = view(rows.points, 0, space.scalar) + start, rows.ids + start
-    axis = _widest_axis(coordinates, rows.stride, count, layout.dim)
-    along = coordinates + axis * rows.stride
+    positions = coordinates + space.first_split_axis() * rows.stride
+    axis = _widest_axis(space, positions, rows.stride, count, layout.dim)
+    along = positions + axis * rows.stride
     samples = count if count <= EXACT_ROWS else _SAMPLE_ROWS
     rank = samples * (parts // 2) // parts
     for attempt in range(_ATTEMPTS):
@@ -121,7 +122,7 @@ def _split(
             move_to_sides(sorter, rows.origins + start, count)
         left = move_to_sides(sorter, row_ids, count)
         if LEAST_SIDE_DIVISOR * min(left, count - left) >= count:
-            right.count, right.axis, right.value, right.tie = count - left, axis, value, tie
+            right.count, right.axis, right.value, right.tie = count - left, axis, space.value_of(value, axis), tie
             return
     raise CorruptStoreError("stored records repeat an id or have no position")
 

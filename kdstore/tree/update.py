@@ -11,8 +11,9 @@ from kdstore.pages.reader import Reader
 from kdstore.pages.rows import Rows, offsets_of
 from kdstore.results import Array, Ints
 from kdstore.tree.balance import find_rebuilds
-from kdstore.tree.build import Builder, for_tree
+from kdstore.tree.build import Builder
 from kdstore.tree.editing import edit_pages
+from kdstore.tree.embedding import for_tree
 from kdstore.tree.outline import Outline, make_root
 from kdstore.tree.routing import route
 from kdstore.tree.walk import pages_under, rows_of

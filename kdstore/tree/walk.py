@@ -85,7 +85,7 @@ def deepest_cut(reader: Reader, limit: int) -> Outline:
 
 
 def as_cells(reader: Reader, outline: Outline) -> Cells:
-    corners = outline.boxes[:, :, : reader.layout.dim].astype(np.float64)
+    corners = reader.layout.space.to_given(outline.boxes[:, :, : reader.layout.dim]).astype(np.float64)
     return Cells(corners[:, 0].copy(), corners[:, 1].copy(), outline.entries["count"].copy())
 
 
@@ -107,4 +107,4 @@ def sample(reader: Reader, count: int) -> Array:
                 break
             entries = Outline(entries, Outline.blank(layout, len(entries)).boxes).expand(reader, branches).entries
         points.append(rows_of(reader, entries, fields=False).points[wanted, : layout.dim].astype(layout.dtype))
-    return np.concatenate(points)
+    return layout.space.to_given(np.concatenate(points))

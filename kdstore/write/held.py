@@ -85,7 +85,8 @@ class Held:
         count, layout = len(rows), self._reader.layout
         stored = rows.columns.get(layout.field_column)
         field_rows = [0] * count if stored is None else [int.from_bytes(row, "little") for row in stored.tolist()]
-        columns = rows.points.tolist(), rows.column(LABELS).tolist(), packed or [b""] * count, field_rows, [0] * count
+        points = layout.space.to_given(rows.points).tolist()
+        columns = points, rows.column(LABELS).tolist(), packed or [b""] * count, field_rows, [0] * count
         self.changes.update(zip(rows.ids.tolist(), zip(*columns, strict=True), strict=True))
 
     def as_patch(self, ids: Ints) -> Patch:
@@ -98,7 +99,7 @@ class Held:
             points = tuple((0,) * layout.dim if point is None else point for point in points)
         coordinates = np.fromiter(chain.from_iterable(points), np.float64, count * layout.dim).reshape(count, -1)
         layout.space.wrap(coordinates)
-        patch.rows.points = coordinates.astype(layout.dtype, copy=False)
+        patch.rows.points = layout.space.to_stored(coordinates, layout.dtype)
         if any(labels):
             codes = patch.rows.columns[LABELS] = np.array([code or 0 for code in labels], LABELS.dtype)
             patch.kept[LABELS] = np.where(codes[:, None] > 0, np.uint8(0), np.uint8(255))

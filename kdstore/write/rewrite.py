@@ -21,7 +21,8 @@ from kdstore.storage.directory import Directory
 from kdstore.storage.environment import Environment
 from kdstore.storage.header import Header
 from kdstore.storage.layout import Layout
-from kdstore.tree.build import Builder, for_tree
+from kdstore.tree.build import Builder
+from kdstore.tree.embedding import for_tree
 from kdstore.tree.outline import Outline, make_root
 
 _SCANS_A_COMMIT = 4  # blocks grow as they become rows, so a scan reads less than a commit writes
@@ -53,14 +54,15 @@ def rewrite(
     header = Header(layout or old.layout, next_id=old.next_id, next_payload=old.next_payload, commit=old.commit)
 
     def write(stream: Stream) -> int:
+        spill_in = stream.environment.spill_folder
         with (
             take_reader(header.layout).attach(stream.environment, stream.snapshot, stream) as reader,
-            Spill(directory.path) if header.layout.has_string_ids else nullcontext() as strings,
+            Spill(spill_in) if header.layout.has_string_ids else nullcontext() as strings,
         ):
             made = records(Target(reader, stream, strings))
-            count, only_chunk = _write_table(reader, stream, made, directory.path, total, progress)
+            count, only_chunk = _write_table(reader, stream, made, spill_in, total, progress)
             if strings is not None:
-                _write_strings(reader, stream, strings, directory.path)
+                _write_strings(reader, stream, strings, spill_in)
             _write_tree(reader, stream, count, only_chunk, progress)
             dictionary.save_all(reader)
         stream.put_document(keys.HEADER, header.pack_for_commit())

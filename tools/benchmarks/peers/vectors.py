@@ -17,6 +17,8 @@ Approximate = Callable[[int], Contender]
 SCAN_SLACK = 1e-4
 # Points a product, so that its result stays in the CPU's cache.
 TILE = 1024
+# By default faiss keeps BLAS, which is much faster here, for larger batches than this.
+_BLAS_QUERIES = 20
 
 
 def flann_forest(points: Array, trees: int, queries: Array, k: int) -> Approximate:
@@ -39,8 +41,15 @@ def faiss_hnsw(points: Array, queries: Array, k: int) -> Approximate:
 def faiss_flat(points: Array, queries: Array, k: int) -> Contender:
     flat = faiss.IndexFlatL2(points.shape[1])
     flat.add(points)
-    # By default it keeps BLAS, which is much faster here, for larger batches.
-    faiss.cvar.distance_compute_blas_threshold = 20
+    faiss.cvar.distance_compute_blas_threshold = _BLAS_QUERIES
+    return Contender(lambda x: flat.search(x, k), (queries,), SECOND, whole=True, slack=SCAN_SLACK)
+
+
+def faiss_cosine(points: Array, queries: Array, k: int) -> Contender:
+    """It ranks unit vectors by their products, for which a query's own length does not matter."""
+    flat = faiss.IndexFlatIP(points.shape[1])
+    flat.add(points / np.linalg.norm(points, axis=1, keepdims=True))
+    faiss.cvar.distance_compute_blas_threshold = _BLAS_QUERIES
     return Contender(lambda x: flat.search(x, k), (queries,), SECOND, whole=True, slack=SCAN_SLACK)
 
 

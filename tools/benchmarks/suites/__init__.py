@@ -12,6 +12,7 @@ USUAL = (
     "service",
     "family",
     "records",
+    "spaces",
     "wide",
     "calls",
     "commands",
