@@ -7,7 +7,7 @@ what their axes are. There, columns keep their order, and names that cast doubt 
 import re
 from collections.abc import Container, Iterable, Sequence
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, product
 
 from kdstore.errors import InvalidInputError
 
@@ -18,6 +18,7 @@ CARTESIAN = ("x", "y", "z")
 
 # Names in more dimensions than this are features, not a position.
 _MOST_NAMED_AXES = 3
+_MOST_CANDIDATES = 100  # for each axis of the sky, since every pair is tried
 # Words end at anything but a letter, and inside camelCase.
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _SPELLINGS = {
@@ -89,7 +90,14 @@ def named_axes(names: Sequence[object]) -> list[str]:
 
 def sky_columns(names: Sequence[object]) -> list[int]:
     """Return the positions of the names that could be a right ascension or a declination."""
-    return [at for at, name in enumerate(names) if any(set(named_axes([name, other])) == set(SKY) for other in SKY)]
+    ascensions, declinations = (
+        [at for at, name in enumerate(names) if re.search(letters, _as_text(name), re.IGNORECASE)][:_MOST_CANDIDATES]
+        for letters in ("ra|ascension", "de")
+    )
+    pairs = [
+        pair for pair in product(ascensions, declinations) if set(named_axes([names[at] for at in pair])) == {*SKY}
+    ]
+    return sorted(set(chain(*pairs)))
 
 
 def _as_text(name: object) -> str:

@@ -100,7 +100,7 @@ def test_stars_make_a_sky_store(header):
     assert "as a sky store" in run("import s.kd stars.csv").stderr
     [nearest] = rows("nearest s.kd 0.1,10")
     assert (nearest["point"], nearest["distance"]) == ([359.9, 10], pytest.approx(0.197, abs=1e-3))
-    assert run("export s.kd - --no-payload").stdout.split() == ["id,ra,dec", "0,359.9,10.0", "1,5.0,10.0"]
+    assert run("export s.kd - --no-payload").stdout.split() == ["id,ra,dec", "0,359.9,10", "1,5,10"]
     assert [row["id"] for row in rows("nearest s.kd --queries stars.csv")] == [0, 1]
 
 
@@ -129,7 +129,7 @@ def test_polygon_grid_and_thin():
     Path("bow.wkt").write_text("POLYGON ((0 0, 2 2, 2 0, 0 2, 0 0))")
     assert "bow.wkt: the polygon is not valid: Self-intersection" in run("polygon c.kd bow.wkt", 1).stderr
     cells = run("grid c.kd 0,0 10,40 1,2 --format csv").stdout.split()
-    assert cells == ["lat_cell,lon_cell,count,lat,lon", "0,0,2,1.5,11.5", "0,1,1,1.0,31.0"]
+    assert cells == ["lat_cell,lon_cell,count,lat,lon", "0,0,2,1.5,11.5", "0,1,1,1,31"]
     assert ([row["id"] for row in rows("thin c.kd 10")], run("thin c.kd 1,100 --count").stdout) == ([0, 2], "2\n")
 
 
