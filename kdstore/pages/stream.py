@@ -64,9 +64,11 @@ class Stream(PageWriter):
     def _hand_over(self, least_bytes: int = 0) -> None:
         if self._puts.nbytes >= least_bytes and (self._puts.nbytes or self._dropped):
             self._wait_for_commits(leaving=_MOST_WAITING_COMMITS - 1)
-            job = Job(partial(self._commit_after, self._jobs[-1] if self._jobs else None, self._puts, self._dropped))
-            self._jobs.append(job)
+            commit = partial(self._commit_after, self._jobs[-1] if self._jobs else None, self._puts, self._dropped)
             self._puts, self._dropped = Puts(self.header.layout), []
+            if self.snapshot.listing is not None:  # in memory, there is no disk to wait for
+                return commit()
+            self._jobs.append(job := Job(commit))
             job.start()
 
     def _wait_for_commits(self, leaving: int) -> None:

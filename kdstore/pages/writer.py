@@ -17,6 +17,7 @@ from kdstore.storage.commit import Commit, new_serial
 from kdstore.storage.environment import Environment
 from kdstore.storage.header import Header
 from kdstore.storage.layout import Layout
+from kdstore.storage.memory import MemoryEnvironment
 
 NO_OVERLAY = Overlay(keys=np.empty(0, np.int64))
 _PYTHON_BYTES_A_DOCUMENT = 150
@@ -74,14 +75,12 @@ class Puts:
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._documents: list[tuple[bytes, bytes]] = []
-        self._document_keys: list[int] = []
+        self._documents: dict[int, bytes] = {}
         self._pages: list[tuple[Ints, Sequence[int], int, object]] = []  # keys, addresses, their size, and their owner
         self.nbytes = 0
 
     def add_document(self, key: int, content: bytes) -> None:
-        self._documents.append((keys.encode(key), documents.seal(key, content)))
-        self._document_keys.append(key)
+        self._documents[key] = documents.seal(key, content)
         self.nbytes += len(content) + _PYTHON_BYTES_A_DOCUMENT
 
     def add_pages(self, page_keys: Ints, pages: Array) -> None:
@@ -99,15 +98,24 @@ class Puts:
 
     def commit(self, environment: Environment, base: Commit, dropped: list[Ints]) -> Commit:
         """Store the values and delete the dropped keys, once LMDB's own pages have been found sound."""
-        if base.listing is not None:
-            return environment.commit(self, dropped, base)
-        put: list[Any] = [part[0] for part in self._pages] + ([self._document_keys] if self._document_keys else [])
+        put: list[Any] = [part[0] for part in self._pages] + ([list(self._documents)] if self._documents else [])
+        if isinstance(environment, MemoryEnvironment):
+            return environment.store(np.concatenate([np.empty(0, np.int64), *put]), self._copies(), dropped)
         audit.require_safe_to_change(base, self._layout.core_bytes, put, dropped)
         return environment.commit(self, dropped, base, audit.make_seal)
+
+    def _copies(self) -> list[bytes]:
+        values: list[bytes] = []
+        for _, addresses, size, owner in self._pages:
+            if isinstance(owner, np.ndarray):
+                values += owner.view(f"V{size}").ravel().tolist()
+            else:
+                values += map(bytes, map(bytes_at, addresses, repeat(size)))
+        return values + list(self._documents.values())
 
     def __iter__(self) -> Iterator[tuple[bytes, Any]]:
         pages = [
             zip(keys.encode_all(page_keys), map(bytes_at, addresses, repeat(size)), strict=True)
             for page_keys, addresses, size, _ in self._pages
         ]
-        return chain(*pages, self._documents)
+        return chain(*pages, zip(map(keys.encode, self._documents), self._documents.values(), strict=True))

@@ -35,6 +35,7 @@ from kdstore.query.search import (
     fetch_home_ahead,
     fetch_leaf_ahead,
     is_time_to_return,
+    loosened,
     measure_children,
     position_of,
     tightened,
@@ -150,6 +151,8 @@ def _backtrack(space: Space, search: Shortlist) -> None:
     """Scan the home leaf, then climb until the ball around the query lies inside the cell that is done."""
     path, step = search.path, go_home(space, search, position_of(space, search))
     _scan(space, search, path[step].entry, path[step].page)
+    if space.wraps:
+        space.focus(search.point, space.to_distance(loosened(search.limit)))
     while step > 0 and not holds_ball(space, search, step):
         _search_below(space, search, path[step - 1], path[step].child)
         step -= 1

@@ -57,11 +57,12 @@ def nearest(
             places = np.linspace(0, len(task.order) - 1, sweep.PILOT_QUERIES).astype(np.int64)
             search = search_for(task.reader, k)
             checks_before = search.checks
-            pilots = task.order[places]
-            _through_tree(scope, task._replace(order=pilots), request)
+            for done in range(1, len(places) + 1):
+                _through_tree(scope, task._replace(order=task.order[places[done - 1 : done]]), request)
+                if sweep.is_quicker(task, search.checks - checks_before):  # further pilots could only add to them
+                    rest = task._replace(order=np.delete(task.order, places[:done]))
+                    return sweep.answer(rest, request, task.order[places[:done]])
             task = task._replace(order=np.delete(task.order, places))
-            if sweep.is_quicker(task, search.checks - checks_before):
-                return sweep.answer(task, request, pilots)
         _through_tree(scope, task, request)
 
     scope.share_out(points, 1 + k * _EFFORT_A_NEIGHBOR + _EFFORT_OF_A_FILTER * scope.filter.is_active, answer)

@@ -94,8 +94,8 @@ class Balls(Region):
     def choose(self, space: Space, search: Search, query: int, upcoming: int) -> None:
         prefetch(self.centres + upcoming * space.dim)
         prefetch(self.radii + upcoming)
-        set_point(space, search, self.centres + query * space.dim)
         radius = self.radii[query]
+        set_point(space, search, self.centres + query * space.dim, radius)
         if radius != self.radius:
             self.radius = radius
             if space.is_approximate_at(radius):

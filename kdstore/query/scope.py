@@ -168,7 +168,7 @@ def search_for(reader: Reader, k: int = 1) -> Shortlist:
         rows, levels = layout.leaf_capacity() + 2 * LANES, MAX_HEIGHT + 2
         reader.search = search = Shortlist(
             pager=pager,
-            point=np.empty(layout.tree_dim),
+            point=np.empty(layout.tree_dim + 1),
             whole=np.empty(layout.tree_dim, np.int32),
             reduced=aligned(rows),
             refined=np.empty(rows),

@@ -61,7 +61,7 @@ class Step(Struct):
 class Search(Struct):
     pager: Pager
     filter: Filter
-    point: Float64s  # the query's, with the tree's coordinates
+    point: Float64s  # the query's, with the tree's coordinates, and room for the note of `Space.focus`
     whole: Int32s  # the same as integers, if `is_whole`
     is_whole: bool
     may_lose_sums: bool
@@ -141,7 +141,7 @@ def is_time_to_return(search: Search) -> bool:
 
 
 @inlined
-def set_point(space: Space, search: Search, point: Float64s) -> None:
+def set_point(space: Space, search: Search, point: Float64s, radius: float) -> None:
     """Take the query's point. Only a single call brings one that has not been checked."""
     is_whole, is_stored, may_lose_sums = space.itemsize == 1 and not space.is_costly, True, False
     for axis in range(space.dim):
@@ -154,6 +154,7 @@ def set_point(space: Space, search: Search, point: Float64s) -> None:
     if not is_stored:
         raise InvalidInputError("a query is out of range")
     space.embed(search.point)
+    space.focus(search.point, radius)
     search.is_whole, search.may_lose_sums = is_whole, may_lose_sums and not is_whole
 
 

@@ -99,7 +99,7 @@ def set_worst(space: Space, search: Shortlist, distance: float, record_id: int) 
 
 @inlined
 def begin(space: Space, search: Shortlist, request: Request, query: int) -> None:
-    set_point(space, search, request.points + query * space.dim)
+    set_point(space, search, request.points + query * space.dim, request.max_distance)
     k = max(1, min(request.k, search.pager.root[0].count))
     search.request, search.k, search.size, search.is_reduced, search.is_tight = request, k, 0, True, False
     search.lanes = (k + k // 2 + LANES - 1) & -LANES if k <= _MOST_K_BY_LANES else 0

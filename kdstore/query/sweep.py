@@ -27,10 +27,10 @@ from kdstore.space.base import Space
 from kdstore.tree.outline import Outline
 from kdstore.tree.walk import pages_under
 
-PILOT_QUERIES = 4  # so many go through the tree first, to show how well it prunes
+PILOT_QUERIES = 4  # up to so many go through the tree first, to show how well it prunes
 _LEAST_DIM, _LEAST_QUERIES, _MOST_QUERIES = 6, 16, 1024
-# The most neighbours, and coordinates of queries, that one pass holds, so that they stay in cache.
-_MOST_NEIGHBORS, _MOST_COORDINATES = 2**20, 2**19
+# The most neighbours, and coordinates of queries, that one pass holds. Each pass reads all leaves.
+_MOST_NEIGHBORS, _MOST_COORDINATES = 2**20, 2**21
 _LEAVES_A_ROUND = 2048  # are compared before any is scanned
 _MOST_FIRST_LEAVES = 128  # for one query: keeping more in order costs more than it spares
 _STEP_BYTES = 1 << 20  # of leaves in one call of a kernel, so that Ctrl-C is heard

@@ -151,6 +151,9 @@ class Space(Struct):
     def embed(self, point: Float64s) -> None:
         """Write the embedded coordinates after the point's own."""
 
+    def focus(self, point: Float64s, radius: float) -> None:
+        """Note that only distances within a radius of the query matter. The note goes after its coordinates."""
+
     def measured_axes(self) -> tuple[int, int]:
         """Return the first of the tree's coordinates that distances come from, and how many they are."""
         return (self.dim, self.embedded) if self.embedded else (0, self.dim)
@@ -171,10 +174,6 @@ class Space(Struct):
         """Return the same for 16 of them, as the type that `like` points to."""
         return simd.convert(simd.load(stored), like)
 
-    def differences(self, stored: Pointer, point: Pointer, axis: int) -> Lanes:
-        """Return how far a point is from each of 16 on one axis, with any sign."""
-        return point[axis] - self.values_at(stored, axis, point)
-
     def accumulate(self, total: Lanes, difference: Lanes) -> Lanes:
         """Add one axis to some reduced distances."""
         return total + difference * difference
@@ -184,9 +183,12 @@ class Space(Struct):
 
     def to_points(self, coordinates: Pointer, stride: int, axes: int, point: Pointer) -> Lanes:
         """Return the reduced distances to 16 points. The type of `point` is that of the arithmetic."""
+        return self.straight_to_points(coordinates, stride, axes, point)
+
+    def straight_to_points(self, coordinates: Pointer, stride: int, axes: int, point: Pointer) -> Lanes:
         total = simd.splat(0, point)
         for axis in range(axes):
-            total = self.accumulate(total, self.differences(coordinates + axis * stride, point, axis))
+            total = self.accumulate(total, point[axis] - self.values_at(coordinates + axis * stride, axis, point))
         return total
 
     def to_boxes(self, lows: Pointer, highs: Pointer, stride: int, axes: int, point: Pointer) -> Lanes:

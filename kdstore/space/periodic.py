@@ -62,11 +62,31 @@ class Periodic(Space):
         period = self.periods[axis]
         return abs(value) <= GREATEST_COORDINATE if period == math.inf else 0 <= value < period
 
-    def differences(self, stored: Pointer, point: Pointer, axis: int) -> Lanes:
-        straight = simd.absolute(point[axis] - self.values_at(stored, axis, point))
-        return simd.minimum(straight, self.periods[axis] - straight)
+    def focus(self, point: Float64s, radius: float) -> None:
+        """Note whether a way round can matter. If none can, none is worked out."""
+        point[self.dim] = self.to_seams(point) <= radius
+
+    def to_seams(self, point: Float64s) -> float:
+        """Return a distance that every way round is longer than."""
+        least = math.inf
+        for axis in range(self.dim):
+            period = self.periods[axis]
+            if period < math.inf:
+                least = min(least, min(point[axis], period - point[axis]) - period * _ROUNDING)
+        return least
+
+    def to_points(self, coordinates: Pointer, stride: int, axes: int, point: Pointer) -> Lanes:
+        if not point[self.dim]:
+            return self.straight_to_points(coordinates, stride, axes, point)
+        total = simd.splat(0, point)
+        for axis in range(axes):
+            straight = simd.absolute(point[axis] - self.values_at(coordinates + axis * stride, axis, point))
+            total = self.accumulate(total, simd.minimum(straight, self.periods[axis] - straight))
+        return total
 
     def gaps(self, lows: Pointer, highs: Pointer, point: Pointer, axis: int) -> Lanes:
+        if not point[self.dim]:
+            return self.straight_gaps(lows, highs, point, axis)
         # The way round comes to the other end of the interval first.
         way_round = self.periods[axis] - self.straight_gaps(highs, lows, point, axis)
         return simd.minimum(self.straight_gaps(lows, highs, point, axis), way_round)
@@ -77,11 +97,7 @@ class Periodic(Space):
 
     def clearance(self, margin: float, point: Float64s) -> float:
         # The other side of a seam is in no neighbouring cell.
-        for axis in range(self.dim):
-            period = self.periods[axis]
-            if period < math.inf:
-                margin = min(margin, min(point[axis], period - point[axis]) - period * _ROUNDING)
-        return self.to_reduced(max(margin, 0.0))
+        return self.to_reduced(max(min(margin, self.to_seams(point)), 0.0))
 
 
 def _is_clear(low: Any, high: Any, period: Any) -> Any:

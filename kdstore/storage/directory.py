@@ -69,11 +69,12 @@ class Directory:
 
     def create(self, layout: Layout, timeout: float | None) -> None:
         """Create an empty store, unless another process does so first."""
+        header = keys.encode(keys.HEADER), first_header(layout)
         with translated(self.path):
             os.makedirs(self.path, exist_ok=True)
             sync_parents(self.path)
         self.lock(timeout).run(
-            lambda: self.is_vacant() and self.new_generation(layout, lambda new: new.commit([first_header(layout)]))
+            lambda: self.is_vacant() and self.new_generation(layout, lambda new: new.commit([header]))
         )
 
     def remove_if_unused(self) -> bool:
@@ -294,9 +295,9 @@ class Directory:
         return list(filter(generation.has_data, self._generations()))
 
 
-def first_header(layout: Layout) -> tuple[bytes, bytes]:
-    """Return the one key and value of an empty store."""
-    return keys.encode(keys.HEADER), documents.seal(keys.HEADER, Header(layout).pack_for_commit())
+def first_header(layout: Layout) -> bytes:
+    """Return the one value of an empty store."""
+    return documents.seal(keys.HEADER, Header(layout).pack_for_commit())
 
 
 def _creation_time(path: str) -> float:

@@ -11,7 +11,6 @@ A key is a signed 64-bit number, stored as 8 big-endian bytes after adding 2**63
     PAYLOADS + i    a payload too large for its record block
 """
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -62,11 +61,6 @@ def encode(key: int) -> bytes:
 def encode_all(keys: Ints) -> list[bytes]:
     encoded: list[bytes] = (keys ^ _SIGN_BIT).byteswap().view(_EIGHT_BYTES).tolist()
     return encoded
-
-
-def decode_all(encoded: Iterable[bytes]) -> Ints:
-    decoded: Ints = np.frombuffer(b"".join(encoded), np.int64).byteswap() ^ _SIGN_BIT
-    return decoded
 
 
 def describe(key: int) -> str:

@@ -40,6 +40,7 @@ INLINE_PAYLOAD_BYTES = 512
 _LEAST_ROWS, _LEAST_CHILDREN = 32, 16
 _CAPACITY_STEP = 8  # rows, so that each axis of a leaf starts on a whole word
 _ROWS_A_SPARE_ROW = 15  # in a new leaf, so that the first inserts do not split it
+_MOST_SPARE_ROWS = 8  # in a store that is meant to be small
 # A core shrinks, in steps, by up to this share if that saves a page of the system's.
 _MOST_SHRINKING, _CORE_STEP = 0.25, 64
 _VECTOR = 16  # keys are read so many at a time, which may reach past the last
@@ -153,7 +154,8 @@ class Layout:
     def leaf_fill(self, columns: Iterable[Column], greatest_id: int = 0) -> int:
         """Return the number of rows in a newly built leaf."""
         capacity = self.leaf_capacity(columns, greatest_id)
-        return capacity - max(1, capacity // _ROWS_A_SPARE_ROW)
+        spare = max(1, capacity // _ROWS_A_SPARE_ROW)
+        return capacity - (min(spare, _MOST_SPARE_ROWS) if self.is_packed else spare)
 
     @property
     def tail_rows(self) -> int:

@@ -6,7 +6,7 @@ Each value is a `bytes` of its own, and a commit lists their addresses. All of m
 import os
 import tempfile
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -17,11 +17,9 @@ from kdstore.jit.structs import address_of, bytes_at
 from kdstore.results import Ints, Label
 from kdstore.storage import btree, keys
 from kdstore.storage.commit import Commit, Listing, new_serial
-from kdstore.storage.committer import Pairs
 from kdstore.storage.environment import Environment
 from kdstore.storage.header import Header
 from kdstore.storage.readers import Pin
-from kdstore.storage.seal import Seal
 
 IN_MEMORY = ":memory:"
 
@@ -94,16 +92,10 @@ class MemoryEnvironment(Environment):
         slot = address_of(self._words_for_pinning)
         return slot, slot + self._words_for_pinning.itemsize, slot + self._words_for_pinning.itemsize
 
-    def commit(
-        self,
-        puts: Pairs,
-        deletes: Sequence[Ints] = (),
-        base: Commit | None = None,
-        make_seal: Callable[[Commit], Seal] | None = None,
-    ) -> Commit:
+    def store(self, new_keys: Ints, values: list[bytes], deletes: Sequence[Ints] = ()) -> Commit:
+        """Make one commit, deletes first. No key may be given twice."""
         self.require_unforked()
-        given = dict(puts)
-        values, new_keys, before = list(map(bytes, given.values())), keys.decode_all(given), self.newest
+        before = self.newest
         places = np.array([list(map(id, values)), list(map(len, values))], np.int64).T
         places[:, 0] += _CONTENT_AT
         listing, replaced = _changed(before.listing, new_keys, places, deletes)

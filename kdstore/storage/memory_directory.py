@@ -8,8 +8,11 @@ import weakref
 from collections.abc import Callable, Iterator
 from itertools import compress
 
+import numpy as np
+
 from kdstore import forking
 from kdstore.interrupts import Result
+from kdstore.storage import keys
 from kdstore.storage.commit import Commit
 from kdstore.storage.directory import Directory, first_header
 from kdstore.storage.environment import Environment
@@ -98,7 +101,7 @@ class MemoryDirectory(Directory):
         return not self.has_store()
 
     def create(self, layout: Layout, timeout: float | None) -> None:
-        self.environment.commit([first_header(layout)])
+        self.environment.store(np.array([keys.HEADER]), [first_header(layout)])
 
     def pin(self, pin: Pin) -> tuple[Environment, Commit]:
         environment = self.environment

@@ -16,7 +16,7 @@ from threadpoolctl import threadpool_limits
 
 import kdstore
 from benchmarks.bench import Bench, Store
-from benchmarks.datasets import AUTZEN, MILLION, TEN_MILLION, Data
+from benchmarks.datasets import AUTZEN, MILLION, TEN_MILLION
 from benchmarks.machine import one_core
 from benchmarks.peers import ram
 from benchmarks.peers.ordering import in_spatial_order
@@ -60,9 +60,9 @@ def loaded(bench: Bench, points: Array, **settings: Any) -> Iterator[Store]:
         yield db
 
 
-def require_same_ids(laps: dict[str, Lap], peer: str, share: float = 1.0) -> None:
+def require_same_ids(laps: dict[str, Lap], peer: str) -> None:
     agree = [set(a) == set(b) for a, b in zip(laps[OURS].answers, laps[peer].answers, strict=False)]
-    require(np.mean(agree) >= share, f"the ids are those of {peer}")
+    require(all(agree), f"the ids are those of {peer}")
 
 
 def race_calls(bench: Bench, calls: dict[str, Callable[[], Any]], rounds: int = 0) -> tuple[Figures, dict[str, Any]]:
@@ -120,11 +120,13 @@ def cross_match(bench: Bench) -> Figures:
 def cosine(bench: Bench, dim: int) -> Figures:
     rng, batch = bench.rng(), bench.scaled(1000, 50)
     points, queries = (rng.standard_normal((count, dim), np.float32) for count in (bench.scaled(100_000), batch))
-    with loaded(bench, points, metric="cosine", dtype="float32") as db, threadpool_limits(1):
-        contenders = {OURS: ours(db, Search(Data(dim=dim)), queries), "faiss flat": faiss_cosine(points, queries, K)}
-        laps = race(contenders, batch, bench.rounds)
-    require_same_ids(laps, "faiss flat", 0.99)  # its float32 sums can swap the last two
-    return figures_of(laps)
+    flat = faiss_cosine(points, queries, K)
+    with loaded(bench, points, metric="cosine", dtype="float32") as db:
+        calls = {OURS: lambda: db.nearest(queries, K).ids, "faiss flat": lambda: flat.read(flat.call(queries))}
+        figures, found = race_calls(bench, calls)
+    agree = np.equal(*map(np.sort, found.values())).all(axis=1)
+    require(agree.mean() > 0.99, "the ids are faiss's, but where its float32 sums swap the last two")
+    return figures
 
 
 def scaled_store(bench: Bench) -> Store:
