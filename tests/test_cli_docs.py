@@ -47,6 +47,7 @@ def test_each_example_in_the_help_runs(name, tmp_path, monkeypatch):
     Path("cities.csv").write_text(
         "name,lat,lon,country,population\nParis,48.86,2.35,FR,2100000\nLondon,51.51,-0.13,GB,8900000\nLyon,45.76,4.84,FR,\n"
     )
+    Path("benelux.geojson").write_text('{"type": "Polygon", "coordinates": [[[2, 49], [7, 49], [7, 54], [2, 49]]]}')
     Path("stops.csv").write_text("lat,lon\n50,3\n")
     Path("places.txt").write_text("7\tParis\tParis\tLutetia\t48.86\t2.35\n")
     examples = re.findall(r"^  kdstore (.*)", main.commands[name].epilog, re.MULTILINE)
