@@ -21,7 +21,6 @@ SPACES = {
     "geo": {"metric": "geo"},
     "wide": {"dim": 12, "dtype": "float32"},
     "plane": {"dim": 2},
-    "scaled": {"dim": 2, "scale": 1e-6},
     "cosine": {"dim": 12, "dtype": "float32", "metric": "cosine"},
 }
 RANDOM = np.random.default_rng(0)
@@ -139,7 +138,9 @@ def use_in_every_way(space):
             uses.first_loads(uses.emptied)
             for step in uses.steps():
                 step()
-    run_histories(3, SPACES[space])
+    if space != "cosine":  # the histories have zero vectors
+        layout = layout_of(space)
+        run_histories(3, (layout.dim, layout.dtype, layout.metric))
     if space == "plane":
         test_field_histories.run_histories(range(2), "int")
         test_field_histories.run_histories(range(2), "str")

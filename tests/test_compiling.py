@@ -182,9 +182,12 @@ def test_every_module_that_kernels_import_counts_as_their_source():
                 imported |= {f"{node.module}.{name.name}" for name in node.names} if is_package else {node.module}
     outside = {name.removeprefix("kdstore.") for name in imported if name.split(".")[1] not in sources.PACKAGES}
     never_compiled = {"axes", "budget", "forking", "lazy", "machine", "results", "tables", "threads", "storage.fields"}
-    never_compiled |= {f"inputs.{name}" for name in ["arguments", "frames", "ids", "labels", "where"]}
     never_compiled |= {
-        f"storage.{name}" for name in ["documents", "environment", "faults", "header", "readers", "seal", "commit"]
+        f"inputs.{name}" for name in ["arguments", "frames", "grids", "ids", "labels", "polygons", "where"]
+    }
+    never_compiled |= {
+        f"storage.{name}"
+        for name in ["documents", "environment", "faults", "header", "readers", "seal", "commit", "memory"]
     }
     assert outside - never_compiled == set(sources.SHARED_MODULES)
 

@@ -58,9 +58,9 @@ def test_a_store_is_not_created_over_something_else(tmp_path):
 @pytest.mark.parametrize(
     ("name", "values"),
     [
-        ("dim", [0, -1, 1025, 2.5, "2", True, 10**5000]),
-        ("dtype", ["int32", "float16", "nonsense", "f8,,(", object, 3, {"names": 1}]),
-        ("metric", ["cosine", 0.5, math.nan, True, [2], 10**400]),
+        ("dim", [0, -1, 4097, 2.5, "2", True, 10**5000]),
+        ("dtype", ["int64", "float16", "nonsense", "f8,,(", object, 3, {"names": 1}]),
+        ("metric", ["hamming", 0.5, math.nan, True, [2], 10**400]),
         ("memory", [0, -1, 1000, "lots", "1 XB", None, math.nan, math.inf, 10**400]),
         ("timeout", [-1, math.nan, "1"]),
     ],

@@ -94,7 +94,7 @@ compiling_cases.after_the_command("geo")
     run_script(script, cwd=copy.parent, env=os.environ | places)
 
 
-@pytest.mark.parametrize("space", ["plane", "wide"])
+@pytest.mark.parametrize("space", ["plane", "wide", "cosine"])
 def test_the_catalogue_lists_all_that_is_called(space):
     run_module("compiling_cases", "after_the_catalogue", space)
 

@@ -12,6 +12,7 @@ import kdstore
 from kdstore.query import in_region
 from kdstore.query.box_union import BoxUnion
 from kdstore.query.traversal import find_in_regions
+from kdstore.space import Space
 
 
 @pytest.fixture
@@ -116,7 +117,7 @@ def test_a_set_of_boxes_holds_what_any_of_them_holds(dtype, count):
     points, los = random.integers(0, 30, (2000, 3)).astype(dtype), random.integers(0, 25, (count, 3)).astype(float)
     his = los + random.integers(0, 6, (count, 3))
     expected = ((los[:, None] <= points) & (points <= his[:, None])).all(axis=2).any(axis=0)
-    assert np.array_equal(BoxUnion(los, his).holds_points(points), expected)
+    assert np.array_equal(BoxUnion(los, his).holds_points(Space.of(3, points.dtype), points), expected)
 
 
 def test_a_frame_is_loaded_a_part_at_a_time(new_store):

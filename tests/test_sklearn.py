@@ -121,7 +121,7 @@ def test_a_refused_partial_fit_changes_nothing():
 
 @pytest.mark.parametrize(
     "params",
-    [{"n_neighbors": 0}, {"weights": "far"}, {"metric": "cosine"}, {"p": 0.5}, {"max_checks": 0}, {"dtype": "uint8"}],
+    [{"n_neighbors": 0}, {"weights": "far"}, {"metric": "hamming"}, {"p": 0.5}, {"max_checks": 0}, {"dtype": "uint8"}],
     ids=str,
 )
 def test_a_refused_fit_leaves_no_model_and_no_store(params, tmp_path):

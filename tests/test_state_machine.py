@@ -51,9 +51,9 @@ class Machine(RuleBasedStateMachine):
         values=st.sampled_from([2, 5, 12]),
     )
     def create(self, data, page_entries, memory, values):
-        dim, dtype, metric = data.draw(st.sampled_from(self.spaces))
+        dim, dtype, metric, *more = data.draw(st.sampled_from(self.spaces))
         self.path, self.memory, self.values = os.path.join(self.folder.name, "store"), memory, values
-        Directory(self.path).create(Layout(dim, np.dtype(dtype), metric, page_entries), None)
+        Directory(self.path).create(Layout(dim, np.dtype(dtype), metric, page_entries, **dict(*more)), None)
         self.target = self.db = kdstore.open(self.path, memory=memory)
         self.model = Model.like(self.db)
 
@@ -211,6 +211,9 @@ def sweeps(monkeypatch):
     return done
 
 
+SCALED = 3, "int32", "euclidean", {"scale": (0.5, 0.25, 1.0), "offset": (-7.0, 0.0, 1e6)}
+
+
 def run_histories(count, *spaces):
     options = {"derandomize": True, "database": None, "deadline": None, "suppress_health_check": list(HealthCheck)}
     limits = settings(max_examples=count, stateful_step_count=40, **options)
@@ -225,15 +228,20 @@ def test_any_history_on_the_globe_agrees_with_the_model():
     run_histories(15, (2, "float64", "geo"), (2, "float32", "geo"))
 
 
+def test_any_history_in_a_periodic_box_or_on_a_grid_agrees_with_the_model():
+    run_histories(16, (3, "float64", "euclidean", {"boxsize": (4.0, 0.0, 2.5)}), SCALED)
+
+
 def test_any_history_in_many_dimensions_agrees_with_the_model(sweeps):
     run_histories(12, (12, "float32", "euclidean"))
     assert sweeps
 
 
 def test_histories_pass_the_checks_of_the_debug_mode():
-    """These two spaces reach the kernels of the globe and of the sweep, as well as all the common ones."""
+    """These spaces reach the kernels of the globe, of the sweep and of packed pages, as well as all the common ones."""
     script = """
-from test_state_machine import run_histories
+from test_state_machine import SCALED, run_histories
+run_histories(6, SCALED)
 run_histories(8, (2, "float32", "geo"))
 run_histories(8, (12, "float32", "euclidean"))
 """
