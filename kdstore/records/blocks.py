@@ -181,7 +181,7 @@ def cut_into_blocks(layout: LayoutView, records: RowsView, old: BlockSlices, cou
         while True:
             # New ids mostly go at the end, so blocks there are filled. Elsewhere they share the spare room.
             parts = max((left + room - 1) // room, (stop - start + layout.block_rows - 1) // layout.block_rows, 1)
-            share = room if last_id == MAX_ID else left // parts
+            share = room if last_id == MAX_ID else max(1, left // parts)
             row, used = start, 0
             if parts == 1 and left + RUN_BYTES <= room and not layout.is_packed:
                 row = stop
