@@ -79,10 +79,15 @@ def test_a_file_on_another_grid_is_refused_with_the_way_out(grid):
 
 def test_text_is_rounded_to_a_grid_only_when_asked():
     Path("on.csv").write_text("id,x,y\n5,0.07,1.15\n"), Path("off.csv").write_text("id,x,y\n6,0.074,1\n")
-    run("import s.kd off.csv --scale 0.01"), run("import s.kd on.csv")
+    assert "by up to 0.004" in run("import s.kd off.csv --scale 0.01").stderr
+    assert "moved" not in run("import s.kd on.csv --round").stderr
     for line in "import s.kd off.csv", "import s.kd off.csv --id id --upsert":
-        assert "0.074 is not a whole number of steps of 0.01" in run(line, 1).stderr
+        assert "a coordinate would move by 0.004" in run(line, 1).stderr
     assert stored("s.kd") == [[7 * 0.01, 1], [7 * 0.01, 115 * 0.01]]
+    Path("far.csv").write_text("x,y\n1,2\n1e9,2\n")
+    assert "far.csv: line 3, column 'x': 1000000000.0 is beyond what int32" in run("import s.kd far.csv", 1).stderr
+    run("import s.kd far.csv --skip-bad-rows"), run("import s.kd off.csv --scale 0.01")
+    assert stored("s.kd")[2:] == [[1, 2], [7 * 0.01, 1]]
 
 
 def test_a_readers_dtype_still_makes_a_store_that_holds_its_file():

@@ -70,6 +70,24 @@ def test_a_point_beside_an_edge_is_judged_exactly(new_store):
     assert_holds(db, shapely.Polygon([(x0, y0), (x1, y1), (x0, y1)]), above)
 
 
+def test_a_collection_holds_all_that_its_members_do(new_store):
+    db, (xs, ys) = new_store(page_entries=None), np.mgrid[:193, :65].reshape(2, -1)
+    db.load(np.column_stack((xs, ys)))
+    members = [shapely.Polygon([(0, 0), (192, 64), (192, 0)]), shapely.box(10.1, 0, 20.3, 30), HOLED, HOLED.reverse()]
+    assert_holds(
+        db, shapely.GeometryCollection(members), sorted({i for each in members for i in covered(each, xs, ys)})
+    )
+
+
+@pytest.mark.parametrize("settings", [{"metric": "sky"}, {"dim": 3, "boxsize": [0.7, 0, 1]}])
+def test_wrapping_keeps_a_point_on_its_edge(new_store, settings):
+    db, random = new_store(**settings), np.random.default_rng(0)
+    for west in random.uniform(-170, 300, 40):
+        ids = db.insert(np.array([[west, 0.1, 0], [west + 0.3, 0.1, 0]])[:, : db.dim]).tolist()
+        assert_holds(db, shapely.box(west, 0, west + 0.3, 0.2), ids)
+        db.delete(ids)
+
+
 def test_every_form_of_a_polygon_gives_one_answer(new_store):
     db = new_store(id_type="str")
     db.insert([[1, 1], [3, 3], [14, 4], [20, 20]], ["in", "hole", "part", "out"])

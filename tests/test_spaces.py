@@ -13,6 +13,7 @@ from scipy.spatial.distance import cdist
 
 import kdstore
 from kdstore import InvalidInputError
+from kdstore.query import sweep
 
 SCALED = {"dtype": "int32", "scale": [0.01, 0.001, 0.25], "offset": [636_000.1, -3.3, 0]}
 
@@ -181,6 +182,24 @@ def test_cosines_are_those_of_a_float64_scan(new_store, dim, dtype, count):
     for budget in None, 64:
         assert db.nearest(points[:20], max_checks=budget).distances.tolist() == [[0]] * 20
     assert db.count_within(queries[0], 2) == count
+
+
+def test_a_sweep_heeds_every_filter(new_store, monkeypatch):
+    db = new_store(40, "float32", "cosine", page_entries=None, fields={"size": "int32"})
+    random, ids, swept = np.random.default_rng(11), np.arange(4000), []
+    points, queries = vectors(40)(random, 4000).astype(np.float32), vectors(40)(random, 100)
+    db.insert(points, labels=ids % 2, fields={"size": ids % 100})
+    monkeypatch.setattr(sweep, "answer", lambda *given, answer=sweep.answer: swept.append(answer(*given)))
+    apart = cdist(queries, points.astype(float), "cosine")
+    nearest = apart.argmin(axis=1)
+    for filters, passes in [
+        ({"where": ("size", "<", 30)}, ids % 100 < 30),
+        ({"labels": 1, "where": ("size", ">", 9)}, (ids % 2 == 1) & (ids % 100 > 9)),
+        ({"exclude": nearest}, ~np.isin(ids, nearest)),
+    ]:
+        expected = np.where(passes, apart, np.inf).argsort(axis=1)[:, :2]
+        assert db.nearest(queries, 2, workers=1, **filters).ids.tolist() == expected.tolist()
+    assert len(swept) == 3
 
 
 def test_directions_closer_than_float32_can_tell_are_still_ranked(new_store):

@@ -15,7 +15,7 @@ from kdstore.results import OnProgress
 from kdstore.storage.directory import Directory
 from kdstore.storage.faults import translated
 from kdstore.storage.files import DISPOSABLE, POINTER_FILE, WRITE_LOCK_FILE, copy_access, sync_parents, write_file
-from kdstore.storage.layout import Layout
+from kdstore.storage.layout import PER_AXIS, Layout
 from kdstore.storage.lock import WriteLock
 from kdstore.storage.readers import Pin
 from kdstore.write import rewrite
@@ -110,6 +110,6 @@ def _replace(source: Reader, directory: Directory, memory: int, timeout: float |
 
 
 def _settings(layout: Layout) -> str:
-    more = [f", {name} {values}" for name in ("boxsize", "scale", "offset") if (values := getattr(layout, name))]
+    more = [f", {name} {values}" for name in PER_AXIS if (values := getattr(layout, name))]
     more += [", with string ids"] * layout.has_string_ids
     return f"dim {layout.dim}, {layout.dtype} and metric {layout.metric}{''.join(more)}"

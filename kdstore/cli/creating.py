@@ -7,6 +7,7 @@ from typing import Any
 
 import kdstore
 from kdstore.storage.directory import Directory
+from kdstore.storage.layout import PER_AXIS
 from kdstore.store.settings import as_path
 
 
@@ -38,7 +39,7 @@ def describe(db: kdstore.Store) -> str:
     if db.metric == "sky":
         return f"a sky store (right ascension and declination as {db.dtype}, distances in degrees)"
     metric = db.metric if isinstance(db.metric, str) else f"Minkowski p={db.metric:g}"
-    settings = {name: getattr(db, name) for name in ("boxsize", "scale", "offset")}
+    settings = {name: getattr(db, name) for name in PER_AXIS}
     more = [f"{name} {_brief(values)}" for name, values in settings.items() if values]
     return f"a {db.dim}-D {metric} store of {db.dtype}" + f", with {' and '.join(more)}" * bool(more)
 

@@ -24,6 +24,7 @@ from kdstore.inputs.columns import require_on_grid
 from kdstore.plot import save
 from kdstore.precompile.work import Work
 from kdstore.results import Batch, OnProgress, Progress
+from kdstore.storage.layout import PER_AXIS
 from kdstore.text import looks_made_inert, printable
 
 
@@ -61,14 +62,13 @@ def import_(
     limits: dict[str, Any] = {"memory": memory, "timeout": timeout}
     with ExitStack() as stack:
         if created := is_vacant(store):
-            options = replace(options, round=options.round or options.scale is not None)  # a scale asks for that
             first = stack.enter_context(formats.PointFile(files[0], options))
             db = stack.enter_context(new_store(store, **first.settings, **limits))
-            options = replace(options, store_fields=db.fields, id_type=db.id_type)
+            options = replace(options, store_fields=db.fields, store_layout=db._layout, id_type=db.id_type)
         else:
-            given = {name: reading[name] for name in ("dtype", "metric", "id_type", "boxsize", "scale", "offset")}
+            given = {name: reading[name] for name in ("dtype", "metric", "id_type", *PER_AXIS)}
             db = stack.enter_context(kdstore.open(store, **given, **limits))
-            options = replace(options, store_fields=db.fields, id_type=db.id_type)
+            options = replace(options, store_fields=db.fields, store_layout=db._layout, id_type=db.id_type)
             label_type = options.label_type or db.info()["label_type"]
             options = replace(options, dim=db.dim, dtype=db.dtype.name, metric=db.metric, label_type=label_type)
             first = stack.enter_context(formats.PointFile(files[0], options))

@@ -69,7 +69,7 @@ def grid(store: str, lo: Point, hi: Point, shape: int | list[int], **given: Any)
 @answers.options
 @arguments.no_payload
 def thin(store: str, size: list[float], count: bool, **given: Any) -> None:
-    """Print one record from each occupied cube: that with the least id.
+    """Print one record from each occupied cube: that with the least id, or the first string id.
 
     SIZE is the side of a cube, or one for each axis. In a geo or sky store it is in degrees.
     """

@@ -20,6 +20,7 @@ from kdstore.space import NAMED, Space
 from kdstore.space.geo import Geo
 from kdstore.storage.fields import Field
 from kdstore.storage.keys import MAX_ID
+from kdstore.storage.layout import Layout
 
 Complain = Callable[[int, str], None]
 """Is called with a field's position in its column and what is wrong with it."""
@@ -115,12 +116,12 @@ def _not_a_number(field: object, decimal: str | None) -> str:
     return f"{show(field)} is not a number"
 
 
-def unfit(points: Array, dtype: str, metric: str | float) -> Iterator[tuple[int, int, str]]:
+def unfit(points: Array, dtype: str, metric: str | float, layout: Layout | None) -> Iterator[tuple[int, int, str]]:
     """Yield the row, axis and fault of each coordinate that a store would refuse, or would alter unasked."""
     if points.dtype.kind != "f" and points.dtype.itemsize == 8:
         for row, axis in np.argwhere((points > 2**53) | (points < -(2**53))).tolist():
             yield row, axis, f"{show(points[row, axis])} is too large to keep exactly"
-    space = NAMED.get(str(metric), Space)()
+    space, dtype = (NAMED.get(str(metric), Space)(), dtype) if layout is None else (layout.space, layout.dtype.name)
     for rule, is_kept in limits.judge(points, space, np.dtype(dtype)):
         for row, axis in np.argwhere(~is_kept).tolist():
             yield row, axis, f"{show(points[row, axis])} {_breach(rule, space, dtype, axis)}"
@@ -133,6 +134,8 @@ def _breach(rule: limits.Rule, space: Space, dtype: str, axis: int) -> str:
     if rule is not limits.Rule.IN_RANGE:
         return "is not finite" if rule is limits.Rule.FINITE else "is not a whole number from 0 to 255"
     lows, highs = space.limits(np.dtype(dtype))
+    if space.is_scaled:
+        return f"is beyond what int32 reaches on the store's grid, {lows[axis]:.10g} to {highs[axis]:.10g}"
     if isinstance(space, Geo):
         return f"is not a {SPHERES[space.name][axis]}, {lows[axis]:g} to {highs[axis]:g}"
     return "is too large for float32" if dtype == "float32" else f"is beyond ±{max(highs):g}"

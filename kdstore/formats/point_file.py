@@ -14,10 +14,11 @@ from kdstore.errors import Error, InvalidInputError, StorageError
 from kdstore.formats import cells, field_types, fields, names
 from kdstore.formats.columns import ask_for_coords, choose_roles
 from kdstore.formats.own_columns import own_columns
-from kdstore.formats.settings import space_for, tolerance_for
+from kdstore.formats.settings import layout_with_grid, space_for, tolerance_for
 from kdstore.formats.streams import FilePath, suffix
 from kdstore.formats.table import TEXT_OPTIONS, Chunk, FileColumn, ReadOptions, RowFault, Table
 from kdstore.inputs.arguments import as_choice
+from kdstore.inputs.columns import largest_move
 from kdstore.inputs.fields import as_declared
 from kdstore.lazy import import_module
 from kdstore.results import Array, Batch, Origin
@@ -147,7 +148,9 @@ class PointFile(AbstractContextManager["PointFile"]):
         own = np.result_type(*arrays).name if table.keeps_dtype and arrays else table.defaults.dtype
         self.dtype = options.dtype or (own if own in ("float32", "uint8") else "float64")
         self._space = space_for(table, options, self.coords, self.metric, self.dtype)
-        self._origin = None if options.round else Origin(self.name, tolerance_for(table))
+        self._layout = layout_with_grid(options, self.dim, self._space)
+        may_move = options.round or options.scale is not None
+        self._origin, self._has_moved = None if may_move else Origin(self.name, tolerance_for(table)), False
         self.label_type = options.label_type
         may_be_projected = table.has_positions and options.metric is None
         self._range_hint = " (for projected coordinates, pass --metric euclidean)" * may_be_projected
@@ -195,6 +198,13 @@ class PointFile(AbstractContextManager["PointFile"]):
             stop(at, f"{loss}, as the first rows made the ids integers; choose with --id-type str or --id-type int")
         self.notes.append(f"{loss}; a store made with --id-type str keeps it as text")
         self._has_padded_ids = True
+
+    def _watch_moves(self, points: Array) -> None:
+        if self._layout is None or self._origin is not None or self._has_moved:
+            return
+        if move := largest_move(self._layout, points, tolerance_for(self._table)):
+            self.notes.append(f"points are moved to the store's grid, the first of them by up to {move:.2g}")
+            self._has_moved = True
 
     def _watch_apostrophes(self, chunk: Chunk) -> None:
         categories = [self._roles.fields[name].column for name, kind in self.fields.items() if kind == CATEGORY]
@@ -254,7 +264,7 @@ class PointFile(AbstractContextManager["PointFile"]):
         if points.shape[1] != self.dim:
             raise InvalidInputError(f"the vectors from row {chunk.rows[0]} on are not all {self.dim} numbers")
         column_of_axis = np.repeat(roles.coords, self._widths)
-        for position, axis, problem in cells.unfit(points, self.dtype, self.metric):
+        for position, axis, problem in cells.unfit(points, self.dtype, self.metric, self._layout):
             if not (allow_missing and np.isnan(points[position, axis])):
                 complain(column_of_axis[axis])(position, problem + self._range_hint)
         if text and len(points) and self._ends_in_total(chunk, points):
@@ -284,7 +294,9 @@ class PointFile(AbstractContextManager["PointFile"]):
 
         payloads = None if self._options.for_join else self._payloads(chunk)
         batch = Batch(points, ids, labels, payloads, values or None, origin=self._origin)
-        return _without(batch, list(bad)) if bad else batch
+        batch = _without(batch, list(bad)) if bad else batch
+        self._watch_moves(batch.points)
+        return batch
 
     def _ends_in_total(self, chunk: Chunk, points: Array) -> bool:
         """Tell whether the last row is a spreadsheet's total. The word alone may be a name, and the sum chance."""

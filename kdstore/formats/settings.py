@@ -5,6 +5,8 @@ from typing import Any
 from kdstore.formats.table import ReadOptions, Table
 from kdstore.space import is_flat
 from kdstore.space.scaled import objection_to_grid
+from kdstore.storage.layout import Layout
+from kdstore.store.settings import as_settings, new_layout
 
 # Of a step: how far from a store's grid a number may be, if it was written as decimal text or by another program.
 _TOLERANCE = 1e-3
@@ -26,3 +28,10 @@ def space_for(table: Table, options: ReadOptions, coords: list[str], metric: str
 def tolerance_for(table: Table) -> float:
     """A file that has a grid of its own promises its coordinates to the last bit."""
     return 0.0 if table.grids else _TOLERANCE
+
+
+def layout_with_grid(options: ReadOptions, dim: int, space: dict[str, Any]) -> Layout | None:
+    """Return the layout of the store that the file is for, if that holds int32."""
+    if options.store_layout is not None:
+        return options.store_layout if options.store_layout.scale else None
+    return None if space["scale"] is None else new_layout(as_settings(dim=dim, **space))

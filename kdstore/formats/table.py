@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kdstore.results import Array
+from kdstore.storage.layout import Layout
 
 FileColumn = list[Any] | Array
 ColumnName = str | int
@@ -38,6 +39,7 @@ class ReadOptions:
     scale: Any = None
     offset: Any = None
     round: bool = False  # whether a store of int32 may move points that are not on its grid
+    store_layout: Layout | None = None  # of a store that exists, whose grid may limit the coordinates
     for_join: bool = False  # columns are kept as they are, and a missing coordinate is NaN
 
 

@@ -194,7 +194,7 @@ def as_per_axis(value: Any, what: str) -> tuple[float, ...]:
     numbers = tuple(math.nan if type(each) is bool else as_real(each) for each in array.ravel()[: MAX_DIM + 1].tolist())
     if array.ndim > 1 or not 0 < array.size <= MAX_DIM or not all(map(math.isfinite, numbers)):
         raise InvalidInputError(f"{what} must be a finite number, or one for each axis, not {show(value)}")
-    return numbers
+    return tuple(number + 0.0 for number in numbers)  # without -0.0
 
 
 def for_each_axis(numbers: tuple[float, ...], dim: int, what: str) -> tuple[float, ...]:

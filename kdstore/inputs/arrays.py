@@ -135,7 +135,7 @@ def require_no_unit(value: Any, what: str) -> None:
     if unit := unit_of(value):
         raise InvalidInputError(
             f"{what} has the unit {unit}, and a store keeps no units: convert it to plain numbers in the store's, "
-            "which for a geo store are degrees and metres"
+            "which for a geo store are degrees and metres, and for a sky store degrees"
         )
 
 

@@ -7,14 +7,14 @@ import numpy as np
 
 from kdstore import budget
 from kdstore.errors import InvalidInputError
-from kdstore.inputs.arguments import as_points, is_bare
+from kdstore.inputs.arguments import as_points, is_bare, show
 from kdstore.inputs.fields import as_mapping, check_fields
 from kdstore.inputs.ids import as_given_ids
 from kdstore.inputs.labels import check_labels
 from kdstore.inputs.packing import PYTHON_BYTES_A_PAYLOAD, pack_payloads
 from kdstore.inputs.sequences import as_items, copy_column
 from kdstore.pages.rows import Rows
-from kdstore.results import Batch
+from kdstore.results import Array, Batch
 from kdstore.storage.layout import LABELS, Column, Layout
 
 _NOTHING = np.empty(0, np.int64)
@@ -59,17 +59,21 @@ def with_points(layout: Layout, points: Any, ids: Any, given: Given, first_row: 
     return _complete(rows, layout, given)
 
 
+def largest_move(layout: Layout, points: Array, tolerance: float) -> float:
+    """Return the most that a store of int32 would move a coordinate, leaving out moves within that share of a step."""
+    moves = abs(layout.space.as_if_stored(points, layout.dtype) - points)
+    return float(moves.max(initial=0, where=moves > tolerance * layout.space.scales))
+
+
 def require_on_grid(layout: Layout, batch: Batch) -> None:
     """Refuse a file's points that a store of int32 would have to move."""
     if batch.origin is None or not layout.scale or np.shape(batch.points)[1:] != (layout.dim,):
         return
-    moves = abs(layout.space.as_if_stored(batch.points, layout.dtype) - batch.points)
-    if (is_moved := moves > batch.origin.tolerance * layout.space.scales).any():
-        row, axis = np.unravel_index(is_moved.argmax(), is_moved.shape)
+    if move := largest_move(layout, batch.points, batch.origin.tolerance):
         raise InvalidInputError(
-            f"{batch.origin.name} is on another grid than the store: {float(batch.points[row, axis])!r} is not a whole "
-            f"number of steps of {layout.scale[axis]!r} from {layout.offset[axis]!r}. To move its points to the "
-            "store's grid, pass --round (round=True); to keep them exactly, use a store made with --dtype float64"
+            f"{batch.origin.name} is on another grid than the store, which has scale {show(layout.scale)} and offset "
+            f"{show(layout.offset)}: a coordinate would move by {move:.2g}. To allow that, pass --round (round=True); "
+            "to keep every bit, use a store made with --dtype float64"
         )
 
 

@@ -18,22 +18,28 @@ from kdstore.storage.layout import Layout
 _MOST_TURNS = 8  # round an axis that wraps
 
 
-class Shape(NamedTuple):
+class Area(NamedTuple):
     """A polygon, as a store's searches take it."""
 
-    edges: Floats  # x0, y0, x1 and y1 of each, ring after ring
+    edges: Floats  # x0, y0, x1 and y1 of each, ring after ring, with the inside on their left
     x_axis: int  # of the store's first two
     shifts: Floats  # each row moves stored points to where they may be inside
     poles: tuple[float, float]  # the heights of those that it reaches; else infinite
 
 
-def as_shape(polygon: Any, layout: Layout) -> Shape:
+def as_area(polygon: Any, layout: Layout) -> Area:
     if layout.dim < 2:
         raise InvalidInputError("a polygon needs two axes, and the store has one")
-    space, edges = layout.space, _edges_of(_as_area(polygon))
+    space, edges = layout.space, _edges_of(_valid_members(polygon))
     x_axis, poles = int(space.latitude_axis == 0), (-math.inf, math.inf)
     if not len(edges):
-        return Shape(edges, x_axis, np.empty((0, 2)), poles)
+        return Area(edges, x_axis, np.empty((0, 2)), poles)
+    circles = list(map(space.circles().get, (x_axis, 1 - x_axis)))
+    for axis, circle in enumerate(circles):
+        if circle is not None and circle[0] == 0:
+            # Wrapping rounds a point, so a vertex must be rounded alike to stay at it.
+            stored = edges[:, axis::2] % circle[1] % circle[1]
+            edges[:, axis::2] = stored + np.rint((edges[:, axis::2] - stored) / circle[1]) * circle[1]
     lower, upper = edges[:, :2].min(axis=0).tolist(), edges[:, :2].max(axis=0).tolist()
     if space.latitude_axis >= 0:
         if abs(farthest := max(lower[1], upper[1], key=abs)) > 90:
@@ -42,8 +48,8 @@ def as_shape(polygon: Any, layout: Layout) -> Shape:
                 f"its positions must be degrees, with the {'longitude' if x_axis else 'right ascension'} first"
             )
         poles = -90.0 if lower[1] == -90 else -math.inf, 90.0 if upper[1] == 90 else math.inf
-    shifts = map(_shifts, lower, upper, map(space.circles().get, (x_axis, 1 - x_axis)))
-    return Shape(edges, x_axis, np.array(list(product(*shifts))), poles)
+    shifts = map(_shifts, lower, upper, circles)
+    return Area(edges, x_axis, np.array(list(product(*shifts))), poles)
 
 
 def _shifts(low: float, high: float, circle: Circle | None) -> list[float]:
@@ -58,8 +64,8 @@ def _shifts(low: float, high: float, circle: Circle | None) -> list[float]:
     ]
 
 
-def _as_area(polygon: Any) -> Any:
-    """Return one valid Polygon or MultiPolygon of Shapely's. A collection stands for the union of its members."""
+def _valid_members(polygon: Any) -> list[Any]:
+    """Return Shapely's Polygons and MultiPolygons: one, or those of a collection."""
     shapely = require("shapely", "polygons")
     try:
         with np.errstate(invalid="ignore"):  # NaN is refused below
@@ -67,7 +73,7 @@ def _as_area(polygon: Any) -> Any:
     except InvalidInputError:
         raise
     except (shapely.errors.ShapelyError, ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
-        raise InvalidInputError(f"cannot read the polygon: {type(error).__name__}: {error}") from None
+        raise InvalidInputError(f"cannot read the polygon as GeoJSON or WKT: {type(error).__name__}: {error}") from None
     for number, member in enumerate(members):
         which = "the polygon" if len(members) == 1 else f"member {number} of the collection"
         if member.geom_type not in ("Polygon", "MultiPolygon"):
@@ -77,7 +83,7 @@ def _as_area(polygon: Any) -> Any:
         if not member.is_valid:
             reason = shapely.is_valid_reason(member)
             raise InvalidInputError(f"{which} is not valid: {reason}; shapely.make_valid can repair it")
-    return members[0] if len(members) == 1 else shapely.union_all(members)
+    return members
 
 
 def _members(shapely: Any, given: Any) -> list[Any]:
@@ -98,9 +104,11 @@ def _members(shapely: Any, given: Any) -> list[Any]:
     return [given]
 
 
-def _edges_of(area: Any) -> Floats:
+def _edges_of(members: list[Any]) -> Floats:
     shapely = require("shapely", "polygons")
-    rings = shapely.get_rings(shapely.get_parts(area))
+    rings, parts = shapely.get_rings(shapely.get_parts(np.array(members, object)), return_index=True)
+    is_backwards = shapely.is_ccw(rings) != (np.diff(parts, prepend=-1) > 0)  # a part's first ring is its shell
+    rings[is_backwards] = shapely.reverse(rings[is_backwards])
     # Rays run sideways, so rings at one height should be near each other among the edges.
     points, owners = shapely.get_coordinates(rings[shapely.bounds(rings)[:, 1].argsort()], return_index=True)
     edges: Floats = np.hstack((points[:-1], points[1:]))[owners[:-1] == owners[1:]]

@@ -117,7 +117,7 @@ _define(
     operator.truediv, lambda code, item, *pair: (code.builder.fdiv if _is_float(item) else code.builder.sdiv)(*pair)
 )
 _define(operator.lshift, partial(_calculate, "shl"))
-for _function, _name in ((operator.lt, "<"), (operator.le, "<="), (operator.eq, "==")):
+for _function, _name in ((operator.lt, "<"), (operator.le, "<="), (operator.eq, "=="), (operator.gt, ">")):
     _define(_function, partial(_compare, _name), lambda lanes: LanesType(types.boolean, lanes.item.bitwidth))
 
 

@@ -10,6 +10,7 @@ from kdstore.results import Array, Ints
 from kdstore.storage.commit import new_serial
 from kdstore.storage.environment import Environment
 from kdstore.storage.header import Header
+from kdstore.storage.memory import MemoryEnvironment
 from kdstore.storage.readers import Pin
 from kdstore.threads import Job, cancel_all
 
@@ -66,7 +67,7 @@ class Stream(PageWriter):
             self._wait_for_commits(leaving=_MOST_WAITING_COMMITS - 1)
             commit = partial(self._commit_after, self._jobs[-1] if self._jobs else None, self._puts, self._dropped)
             self._puts, self._dropped = Puts(self.header.layout), []
-            if self.snapshot.listing is not None:  # in memory, there is no disk to wait for
+            if isinstance(self.environment, MemoryEnvironment):  # there is no disk to wait for
                 return commit()
             self._jobs.append(job := Job(commit))
             job.start()

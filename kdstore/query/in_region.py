@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kdstore import budget, machine
-from kdstore.inputs.polygons import Shape
+from kdstore.inputs.polygons import Area
 from kdstore.jit.compiling import kernel
 from kdstore.jit.memory import copy
 from kdstore.jit.simd import LANES
@@ -49,8 +49,8 @@ def boxes(lower: Floats, upper: Floats) -> Regions:
     return Regions(lambda: Boxes(lowers=lower, uppers=upper), lower)
 
 
-def polygon(shape: Shape, layout: Layout) -> Regions:
-    return Regions(lambda: Polygon(shape, layout), np.empty((1, 0)))
+def polygon(area: Area, layout: Layout) -> Regions:
+    return Regions(lambda: Polygon(area, layout), np.empty((1, 0)))
 
 
 def everywhere() -> Regions:

@@ -29,6 +29,8 @@ _QUERIES_A_PILOT = 256
 _LEAST_TO_CONDENSE, _MOST_PILOTS, _GOLDEN_RATIO = 16, 32, (1 + 5**0.5) / 2
 _CHECKS_A_QUERY, _CHECKS_A_NEIGHBOR = 200, 25  # without a filter
 _CHECKS_TO_FILTER_A_RECORD, _CHECKS_TO_BUILD_A_RECORD = 0.5, 60
+# From this many dimensions on, filtering a sweep is quicker unless at most some share of the records pass.
+_DIM_OF_SWEEPS, _LEAST_SHARE, _SHARE_A_QUERY, _MOST_SHARE = 32, 0.1, 1 / 2500, 0.5
 _MOST_CONDENSED_BYTES, _COPIES_OF_A_MATCH = 256 << 20, 3
 
 
@@ -53,7 +55,7 @@ def nearest(
     request = Request(points, *result, k, max_distance, max_checks)
 
     def answer(task: Task) -> None:
-        if max_checks == EXACT and not scope.filter.is_active and sweep.is_worth_a_pilot(task.reader, len(task.order)):
+        if max_checks == EXACT and sweep.is_worth_a_pilot(task.reader, len(task.order)):
             places = np.linspace(0, len(task.order) - 1, sweep.PILOT_QUERIES).astype(np.int64)
             search = search_for(task.reader, k)
             checks_before = search.checks
@@ -116,6 +118,8 @@ def _condense_if_quicker(scope: Scope, points: Floats, k: int) -> None:
     waste = ((search.checks - before) / pilots - _CHECKS_A_QUERY - _CHECKS_A_NEIGHBOR * k) * len(points)
     if waste > 2 * scan:
         room = _MOST_CONDENSED_BYTES // (_COPIES_OF_A_MATCH * scope.tree.layout.row_bytes(scope.tree.layout.schema))
+        if scope.tree.layout.dim >= _DIM_OF_SWEEPS:
+            room = min(room, int(records * min(_MOST_SHARE, _LEAST_SHARE + len(points) * _SHARE_A_QUERY)))
         if (ids := sorted_ids_in(scope, everywhere(), min(waste / _CHECKS_TO_BUILD_A_RECORD, room))) is not None:
             scope.condense(ids)
 

@@ -1,16 +1,17 @@
 """A polygon as a region. A cell that no edge touches is all inside or all outside, and one of its corners says which.
 
-A point is inside if it is on an edge, or if a ray from it to the right crosses an odd number of them.
+A point is inside if it is on an edge, or if a ray from it to the right crosses more rising edges than falling ones.
+Polygons that overlap therefore make their union, with no new vertex to round.
 """
 
 import math
 
 import numpy as np
 
-from kdstore.inputs.polygons import Shape
+from kdstore.inputs.polygons import Area
 from kdstore.jit.compress import append_places
 from kdstore.jit.memory import clear
-from kdstore.jit.simd import LANES, absolute, bits, first_bits, load, lowest_bit, store
+from kdstore.jit.simd import LANES, absolute, bits, first_bits, load, lowest_bit, mask_of, store, where
 from kdstore.jit.structs import Bytes, Float64s, Int64s, out_of_line
 from kdstore.pages.leaf import extent
 from kdstore.pages.page import head_of
@@ -29,6 +30,7 @@ _ROUNDING = 2.0**-50  # of the sizes of two products of differences: more than t
 
 class Polygon(Region):
     edges: Float64s  # x0, y0, x1 and y1 of each, with y0 <= y1
+    windings: Float64s  # of each: 1 if it rises, and -1 if it was turned round
     nodes: Float64s  # a `bounding_tree` of them
     size: int  # where they start among the nodes
     x_axis: int
@@ -38,27 +40,27 @@ class Polygon(Region):
     # At these heights are poles that it reaches, where every point is inside.
     south: float
     north: float
-    # The points in hand, and a word of bits for each vector of them.
+    # The points in hand.
     xs: Float64s
     ys: Float64s
-    odd: Int64s
-    inside: Int64s
+    turns: Float64s  # the sum of the windings that each one's ray has crossed
+    inside: Int64s  # a word of bits for each vector
     terms: Float64s
-    held: int  # the children of the last branch that are wholly inside
+    held: int  # the children that `meets` last found wholly inside, for `holds`
 
     may_pause = True
 
-    def __init__(self, shape: Shape, layout: Layout) -> None:
-        edges, room = shape.edges.copy(), layout.leaf_capacity() + 2 * LANES
+    def __init__(self, area: Area, layout: Layout) -> None:
+        edges, room = area.edges.copy(), layout.leaf_capacity() + 2 * LANES
         is_falling, size = edges[:, 1] > edges[:, 3], 1 << max(0, len(edges) - 1).bit_length()
         edges[is_falling] = edges[is_falling][:, [2, 3, 0, 1]]
         boxes = np.tile([math.inf, math.inf, -math.inf, -math.inf], (size, 1))
         boxes[: len(edges), :2] = np.minimum(edges[:, :2], edges[:, 2:])
         boxes[: len(edges), 2:] = np.maximum(edges[:, :2], edges[:, 2:])
-        self.set(edges=edges, nodes=bounding_tree(boxes), size=size, x_axis=shape.x_axis, y_axis=1 - shape.x_axis)
-        self.set(shifts=shape.shifts, shift_count=len(shape.shifts), south=shape.poles[0], north=shape.poles[1])
+        self.set(edges=edges, nodes=bounding_tree(boxes), size=size, x_axis=area.x_axis, y_axis=1 - area.x_axis)
+        self.set(shifts=area.shifts, shift_count=len(area.shifts), south=area.poles[0], north=area.poles[1])
         self.set(xs=np.zeros(room), ys=np.zeros(room), terms=np.empty(TERMS))
-        self.set(odd=np.empty(room // LANES, np.int64), inside=np.empty(room // LANES, np.int64))
+        self.set(windings=1.0 - 2 * is_falling, turns=np.empty(room), inside=np.empty(room // LANES, np.int64))
 
     def next_edge(self, node: int, window: Window) -> int:
         """Return the node of the first edge from this node on whose box meets the window, or 0."""
@@ -91,19 +93,19 @@ class Polygon(Region):
         """Set the bits in `inside` of those of the points in hand that are."""
         (west, _), (south, north) = extent(self.xs, self.xs, count), extent(self.ys, self.ys, count)
         window, words = (west, south, math.inf, north), (count + LANES - 1) // LANES
-        clear(self.odd, words)
+        clear(self.turns, words * LANES)
         node = self.next_edge(1, window)
         while node > 0:
             for word in range(words):
-                self.cross(self.edges + 4 * (node - self.size), word, first_bits(count - word * LANES))
+                self.cross(node - self.size, word, first_bits(count - word * LANES))
             search.checks += count
             node = self.next_edge(node_after(node), window)
         for word in range(words):
-            self.inside[word] |= self.odd[word]
+            self.inside[word] |= bits(load(self.turns + word * LANES) > 0.0) & first_bits(count - word * LANES)
 
-    def cross(self, edge: Float64s, word: int, valid: int) -> None:
+    def cross(self, number: int, word: int, valid: int) -> None:
         """Note which of 16 points have a ray that crosses the edge, and which are on it."""
-        xs, ys = self.xs + word * LANES, self.ys + word * LANES
+        edge, xs, ys = self.edges + 4 * number, self.xs + word * LANES, self.ys + word * LANES
         level = bits(edge[1] <= load(ys)) & bits(load(ys) <= edge[3]) & valid
         if level == 0:
             return
@@ -116,7 +118,8 @@ class Polygon(Region):
             side = side_of(edge, xs[lane], ys[lane], self.terms)
             left = left & ~(1 << lane) | (side > 0) << lane
             self.inside[word] |= (side == 0 and min(edge[0], edge[2]) <= xs[lane] <= max(edge[0], edge[2])) << lane
-        self.odd[word] ^= level & left & bits(load(ys) < edge[3])
+        turns, crossing = self.turns + word * LANES, mask_of(level & left & bits(load(ys) < edge[3]))
+        store(turns, where(crossing, load(turns) + self.windings[number], load(turns)))
 
     @out_of_line
     def judge(self, space: Space, search: Search, boxes: Box, child: int) -> int:

@@ -194,7 +194,12 @@ def _scan_leaves(
 ) -> None:
     """Scan the leaves that may hold a neighbour: first those that are among a query's least, and then the others."""
     bounds = sweep.least + (sweep.least_count - 1) * sweep.width
+    shared = sweep.searches[0]  # all have the same filter, and the same room for its verdicts
     for i in range(count):
+        if not (
+            shared.filter.may_match(leaves[i]) and shared.filter.test_fields(shared.pager, leaves[i], shared.passing, 0)
+        ):
+            continue
         for at in range(0, sweep.count, LANES):
             lanes = load(rough + (i * sweep.width + at))
             among_least = bits(lanes <= load(bounds + at))

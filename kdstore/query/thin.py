@@ -67,13 +67,14 @@ def thin(scope: Scope, sizes: Floats) -> Ints:
     """Return the least id in each cube, sorted."""
     dim, found, total = len(sizes), [np.empty(0, np.int64)], 0
     room = min(_CUBES_A_TABLE, _MOST_TABLE_BYTES // (2 * 8 * (1 + dim)))
+    unfiltered = Scope(scope.tree)  # its counts are only bounds, and take whole subtrees
     parts = [_all_cubes(scope, sizes)] if scope.tree.header.count else []
     with scope.tree.snapshot.mapping.reading_ahead():
         while parts:
             first, last = parts.pop()
             lower, upper = (first * sizes)[None], ((last + 1) * sizes)[None]
             lower, upper = lower - _slack(lower, sizes), upper + _slack(upper, sizes)
-            most = min(count_in(scope, boxes(lower, upper)).item(), math.prod((last - first + 1).tolist()))
+            most = min(count_in(unfiltered, boxes(lower, upper)).item(), math.prod((last - first + 1).tolist()))
             if most > room:
                 parts += _halves(first, last)
             elif most:

@@ -26,6 +26,7 @@ ID_BYTES, NARROW_ID_BYTES = 8, 4
 MAX_NARROW_ID = 2**32 - 1
 ENTRY_BYTES = 56
 MAX_DIM = 4096
+PER_AXIS = "boxsize", "scale", "offset"  # the settings that have a number for each axis
 MAX_FANOUT = 64
 MAX_HEIGHT = 126
 MAX_COLUMNS = 6  # a page's head has a bit for each
@@ -131,7 +132,7 @@ class Layout:
     @property
     def settings(self) -> dict[str, Any]:
         """Return the options of `open` that describe the points. Those that the store lacks are None."""
-        per_axis = {name: getattr(self, name) or None for name in ("boxsize", "scale", "offset")}
+        per_axis = {name: getattr(self, name) or None for name in PER_AXIS}
         return {"dim": self.dim, "dtype": self.dtype.name, "metric": self.metric, **per_axis}
 
     def differs_only_in_fields(self, other: "Layout") -> bool:

@@ -35,7 +35,7 @@ class _Locks:
         return self.holder == threading.get_ident()
 
 
-class _Claim:
+class _Taking:
     """Takes a lock and notes that in one call into C, and releases it in another, so that Ctrl-C splits neither."""
 
     def __init__(self, lock: _thread.LockType) -> None:
@@ -59,7 +59,7 @@ class _Claim:
 class _MemoryLock(WriteLock):
     def __init__(self, locks: _Locks, timeout: float | None, waits: Waits) -> None:
         self._locks, self._timeout, self._waits = locks, timeout, waits
-        self._place, self._turn = _Claim(locks.next_in_line), _Claim(locks.writing)
+        self._place, self._turn = _Taking(locks.next_in_line), _Taking(locks.writing)
 
     def acquire(self) -> None:
         if self._locks.is_held_by_this_thread():

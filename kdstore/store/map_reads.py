@@ -5,7 +5,7 @@ from typing import Any
 from kdstore import query, records
 from kdstore.inputs.arguments import as_workers
 from kdstore.inputs.grids import as_mesh, as_sizes
-from kdstore.inputs.polygons import as_shape
+from kdstore.inputs.polygons import as_area
 from kdstore.results import Array, Grid
 from kdstore.store.searchable import Searchable
 
@@ -25,7 +25,7 @@ class MapReads(Searchable):
 
         It is GeoJSON, WKT or an object with `__geo_interface__`. In a geo store, its longitude comes first.
         """
-        region = query.in_region.polygon(as_shape(polygon, self._layout), self._layout)
+        region = query.in_region.polygon(as_area(polygon, self._layout), self._layout)
         with self._scope(self._read(), (labels, among, exclude, where), as_workers(workers)) as scope:
             return records.string_ids.public(scope.reader, query.in_region.list_in(scope, region).ids)
 
@@ -40,7 +40,7 @@ class MapReads(Searchable):
         workers: int = -1,
     ) -> int:
         """Return how many records `in_polygon` would give."""
-        region = query.in_region.polygon(as_shape(polygon, self._layout), self._layout)
+        region = query.in_region.polygon(as_area(polygon, self._layout), self._layout)
         with self._scope(self._read(), (labels, among, exclude, where), as_workers(workers)) as scope:
             return int(query.in_region.count_in(scope, region)[0])
 
@@ -74,7 +74,10 @@ class MapReads(Searchable):
         where: Any = None,
         workers: int = -1,
     ) -> Array:
-        """Return the least id in each occupied cube, sorted. A point is in the cube `floor(point / size)`."""
+        """Return the least id in each occupied cube, sorted. A point is in the cube `floor(point / size)`.
+
+        String ids are in the order of their first insertion.
+        """
         sizes = as_sizes(size, self._layout)
         with self._scope(self._read(), (labels, among, exclude, where), as_workers(workers)) as scope:
             return records.string_ids.public(scope.reader, query.thin.thin(scope, sizes))

@@ -53,7 +53,7 @@ def open(
     options = as_options(readonly, memory, timeout)
     if not directory.has_store() and directory.is_vacant():
         if "dim" not in settings or options.readonly:
-            advice = "" if options.readonly else "; give dim, or metric='geo', to create one"
+            advice = "" if options.readonly else "; give dim, or metric='geo' or 'sky', to create one"
             raise StoreNotFoundError(f"there is no store at {directory.path}{advice}")
         directory.create(new_layout(settings), options.timeout)
     store = Store(directory, options)

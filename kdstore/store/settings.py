@@ -24,13 +24,12 @@ from kdstore.inputs.fields import as_declared
 from kdstore.space import NAMED, PerAxis, is_flat
 from kdstore.space.base import GREATEST_COORDINATE
 from kdstore.space.scaled import objection_to_grid
-from kdstore.storage.layout import MAX_DIM, Layout
+from kdstore.storage.layout import MAX_DIM, PER_AXIS, Layout
 from kdstore.storage.memory import IN_MEMORY
 
 DEFAULT_MEMORY = "512MiB"
 _LEAST_MEMORY = 64 << 10
 _DTYPES = ("float64", "float32", "uint8", "int32")
-_PER_AXIS = "boxsize", "scale", "offset"
 _NAMED_POWERS = {1.0: "manhattan", 2.0: "euclidean", math.inf: "chebyshev"}
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?)b?|b?)\s*", re.IGNORECASE)
 
@@ -105,13 +104,13 @@ def require_settings(layout: Layout, settings: dict[str, Any], path: str) -> Non
             found, value = ({field.name: field.type for field in fields} for fields in (found, value))
             advice = ": open it without them, and call alter"
         if found != value:
-            found, value = (found or None, value or None) if name in _PER_AXIS else (found, value)
+            found, value = (found or None, value or None) if name in PER_AXIS else (found, value)
             raise InvalidInputError(f"{path} has {name} {found}, not {value}{advice}")
 
 
 def _spread(settings: dict[str, Any], dim: int) -> dict[str, Any]:
     """Give each setting that has a number for each axis all of them."""
-    per_axis = {name: for_each_axis(settings[name], dim, name) for name in _PER_AXIS if settings.get(name)}
+    per_axis = {name: for_each_axis(settings[name], dim, name) for name in PER_AXIS if settings.get(name)}
     return settings | per_axis
 
 
