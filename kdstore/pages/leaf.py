@@ -154,9 +154,12 @@ def write_leaf(space: Space, layout: LayoutView, leaf: Bytes, rows: Transposed, 
     coordinates = view(rows.points, 0, space.scalar) + start
     for axis in range(layout.tree_dim):
         copy(coordinates_of(space, leaf) + axis * capacity, coordinates + axis * rows.stride, count)
-    ids, new_ids, is_narrow = ids_of(layout, leaf), rows.ids + start, is_narrow_in(space, leaf)
-    for row in range(count):
-        _set_id(ids, is_narrow, row, new_ids[row])
+    ids, new_ids = ids_of(layout, leaf), rows.ids + start
+    if is_narrow_in(space, leaf):
+        for row in range(count):
+            _set_id(ids, True, row, new_ids[row])
+    else:
+        copy(ids, new_ids, count)
     _append_columns(layout, leaf, rows, rows.origins + start, count)
 
 
