@@ -24,6 +24,7 @@ from soaking.ledger import Ledger
 
 import kdstore
 from kdstore.storage.commit import Commit
+from kdstore.storage.descriptor import Descriptor
 from kdstore.storage.environment import Environment
 from kdstore.storage.readers import MAX_READERS, Slots
 
@@ -39,6 +40,25 @@ def test_short_soak_of_traffic(folder):
 
 def test_short_soak_of_kills(folder):
     assert kills.run(folder, count=16, seed=0)["kills"] == 16
+
+
+@pytest.mark.parametrize("has_committed", [False, True])
+@pytest.mark.parametrize("write", [lambda db: db.update(0, payloads=1), kdstore.Store.compact])
+def test_a_writer_waits_for_the_last_lock_of_one_that_is_dying(new_store, has_committed, write):
+    db = new_store()
+    db.insert([0, 0])
+    write(db)
+    assert len(db) == 1
+    environment, dying = db._open_directory().environment, Descriptor()
+    next_commit = environment.latest().txn_id + 1
+    if has_committed:
+        with Child(db.insert, [1, 1]) as child:
+            child.result()
+    assert dying.open(f"{environment.path}/data.mdb", os.O_RDWR).lock_byte(next_commit, fcntl.F_WRLCK)
+    (timer := threading.Timer(0.2, dying.close)).start()
+    write(db)
+    timer.join()
+    assert len(db) == 1 + has_committed
 
 
 def test_short_soak_of_flips(folder):

@@ -12,7 +12,7 @@ from kdstore.results import Ints, Label
 from kdstore.storage import survey
 from kdstore.storage.commit import Commit
 from kdstore.storage.committer import Pairs
-from kdstore.storage.descriptor import Descriptor, identity_of
+from kdstore.storage.descriptor import Descriptor, identity_of, wait_until
 from kdstore.storage.faults import translated
 from kdstore.storage.files import DATA_FILE
 from kdstore.storage.handle import Handle
@@ -22,6 +22,8 @@ from kdstore.storage.readers import Pin, Slots
 from kdstore.storage.seal import Seal
 
 _SIGNATURE_BYTES = 32  # the start of a meta page, which no commit changes
+# The system frees a killed writer's locks one by one, so the next can have the write lock while the byte is still held.
+_LONGEST_DEATH_SECONDS = 10
 
 _environments: "weakref.WeakValueDictionary[tuple[str, tuple[int, int]], Environment]" = weakref.WeakValueDictionary()
 
@@ -82,7 +84,11 @@ class Environment:
         """Return the newest commit, for the holder of the write lock, who needs no pin."""
         self.require_unforked()
         pin = Pin()
-        snapshot = self.pin(pin)
+        if (snapshot := self.pin(pin)).txn_id != (shown := self._newest_id()):
+            pin.clear()
+            if not wait_until(lambda: not self.handle.data.is_byte_locked(shown), _LONGEST_DEATH_SECONDS):
+                raise self._intruded()
+            snapshot = self.pin(pin)
         pin.clear()
         return snapshot
 
@@ -105,10 +111,9 @@ class Environment:
                 turn.open(path, os.O_RDWR)
             except (FileNotFoundError, NotADirectoryError):
                 raise replaced(os.path.dirname(self.path)) from None
-            if not turn.lock_byte(newest + 1, fcntl.F_WRLCK) or self._newest_id() != newest:
-                raise BusyError(
-                    f"another writer changed {os.path.dirname(self.path)} during this write, without the write lock"
-                )
+            has_turn = wait_until(lambda: turn.lock_byte(newest + 1, fcntl.F_WRLCK), _LONGEST_DEATH_SECONDS)
+            if not has_turn or self._newest_id() != newest:
+                raise self._intruded()
             handle.committer.commit(path, newest, min([newest, *handle.pinned()]), puts, deletes)
             snapshot = self._snapshot_of(survey.read_meta(self._metas.view, handle.page_size, newest + 1))
             if make_seal is not None and isinstance(handle.readers, Slots):
@@ -202,6 +207,9 @@ class Environment:
         if newest is None or (second if newest.txn_id & 1 else first) == newest.meta.content:
             return True
         return self._newest_id() > newest.txn_id
+
+    def _intruded(self) -> BusyError:
+        return BusyError(f"another writer changed {self.spill_folder} during this write, without the write lock")
 
     def _damaged(self) -> CorruptStoreError:
         return CorruptStoreError(f"LMDB's meta pages in {self.path} are damaged")

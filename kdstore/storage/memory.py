@@ -115,6 +115,9 @@ class MemoryEnvironment(Environment):
     def require_uncut(self, snapshot: Commit) -> None:
         pass
 
+    def _newest_id(self) -> int:
+        return self.newest.txn_id
+
 
 def _changed(old: Listing, new_keys: Ints, places: Ints, deletes: Sequence[Ints]) -> tuple[Listing, Ints]:
     """Return the listing after a commit, and the offsets of the values that it no longer has."""
