@@ -12,7 +12,7 @@ from kdstore.errors import (
     StoreNotFoundError,
 )
 from kdstore.jit import sources  # noqa: F401  It notes the files before any that kernels bake in is imported.
-from kdstore.results import Batch, Cells, Fault, Grid, Groups, Neighbors, Progress
+from kdstore.results import Batch, Cells, Clusters, Fault, Grid, Groups, Neighborhoods, Neighbors, Pairs, Progress
 from kdstore.store.opening import open, restore, salvage
 from kdstore.store.store import Store
 from kdstore.store.views import Snapshot, Transaction
@@ -22,6 +22,7 @@ __all__ = [
     "Batch",
     "BusyError",
     "Cells",
+    "Clusters",
     "CorruptStoreError",
     "DuplicateIdError",
     "Error",
@@ -30,7 +31,9 @@ __all__ = [
     "Groups",
     "InvalidInputError",
     "MissingIdError",
+    "Neighborhoods",
     "Neighbors",
+    "Pairs",
     "Progress",
     "ReadOnlyError",
     "Snapshot",

@@ -43,6 +43,10 @@ REBUILD_FRACTION = 1 / 4
 NEW_LEAVES = Share(1 / 16)
 # The ids that a deletion lists. The rest is for the pages that it changes.
 LISTED_IDS = Share(1 / 2)
+# What a question about the whole store notes for each record or cell. Any more goes to a file that has no name.
+NOTES = Share(1 / 2)
+# Pairs or neighbours that are found and wait to be given out.
+FOUND = Share(1 / 4, most=128 << 20)
 # Pages that `check` reads in one go. It writes nothing, so it can take more than a writer's step.
 CHECK_STEP = Share(1 / 16, most=STEP_BYTES)
 

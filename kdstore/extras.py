@@ -16,6 +16,7 @@ PACKAGES = {
     "plot": "matplotlib",
     "ply": "plyfile",
     "polygons": "shapely",
+    "scipy": "scipy",
     "sklearn": "scikit-learn",
 }
 

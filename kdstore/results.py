@@ -131,3 +131,31 @@ class Grid(NamedTuple):
 
     counts: Ints
     centroids: Floats
+
+
+class Neighborhoods(NamedTuple):
+    """Holds some records' ids, and a row of neighbours for each. If asked, also the coordinates of both."""
+
+    ids: Array
+    neighbors: Neighbors
+    points: Floats | None  # the neighbours', of shape (n, k, dim)
+    centres: Array | None  # the records' own
+
+
+class Pairs(NamedTuple):
+    """Holds pairs of ids, and the distance of each."""
+
+    first: Array
+    second: Array
+    distances: Floats
+
+    def to_sparse(self, shape: tuple[int, int] | None = None) -> Any:
+        """Return a SciPy `coo_array` with each distance at (first, second). It is square, unless given a shape."""
+        return import_module("kdstore.tables").to_sparse(self, shape)
+
+
+class Clusters(NamedTuple):
+    """Holds each record's cluster, numbered from 0 in the order of their least ids, or -1 for noise."""
+
+    ids: Array
+    labels: Ints

@@ -1,4 +1,4 @@
-"""Turns records into tables for other libraries: Arrow, pandas and GeoJSON."""
+"""Turns results into tables for other libraries: Arrow, pandas, GeoJSON and SciPy."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ from kdstore.lazy import import_module
 from kdstore.text import json_bytes, to_json
 
 if TYPE_CHECKING:
-    from kdstore.results import Array, Batch
+    from kdstore.results import Array, Batch, Pairs
 
 _GLOBE = ("lat", "lon")
 
@@ -81,6 +81,14 @@ def features_of(batch: "Batch") -> Iterator[dict[str, Any]]:
         geometry = {"type": "Point", "coordinates": position} if is_placed else None
         identity = {} if ids[row] is None else {"id": ids[row]}
         yield {"type": "Feature", **identity, "geometry": geometry, "properties": properties}
+
+
+def to_sparse(pairs: "Pairs", shape: tuple[int, int] | None) -> Any:
+    first, second, distances = pairs
+    if first.dtype == object or second.dtype == object:
+        raise InvalidInputError("string ids cannot number the rows and columns of a sparse array")
+    size = 1 + int(max(first.max(initial=-1), second.max(initial=-1)))
+    return require("scipy.sparse", "scipy").coo_array((distances, (first, second)), shape or (size, size))
 
 
 def json_values(column: Any) -> list[Any]:

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 from collections import namedtuple
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -21,7 +22,13 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, check_estimator
 
 import kdstore
-from kdstore.sklearn import KNeighborsClassifier, KNeighborsTransformer
+from kdstore.sklearn import (
+    KNeighborsClassifier,
+    KNeighborsRegressor,
+    KNeighborsTransformer,
+    NearestNeighbors,
+    RadiusNeighborsTransformer,
+)
 
 rng = np.random.default_rng(0)
 X, QUERIES = rng.random((600, 3)), rng.random((80, 3))
@@ -29,11 +36,44 @@ Y = (3 * X[:, 0] + rng.normal(0, 0.5, len(X))).clip(0, 2.9).astype(int)
 NAMES = np.array(["pine", "oak", "ash"])[Y]
 
 
-@pytest.mark.parametrize("kind", [KNeighborsClassifier, KNeighborsTransformer])
-def test_scikit_learns_checks_pass(kind, tmp_path):
-    results = check_estimator(kind(directory=str(tmp_path)), on_skip=None)
-    assert sum(result["status"] == "passed" for result in results) > 40
-    check_dataframe_column_names_consistency(kind.__name__, kind(directory=str(tmp_path)))
+@pytest.mark.parametrize("name", kdstore.sklearn.__all__)
+def test_scikit_learns_checks_pass(name):
+    kind = getattr(kdstore.sklearn, name)
+    results = check_estimator(kind(), on_skip=None)
+    assert sum(result["status"] == "passed" for result in results) > 35 + 5 * (kind is not NearestNeighbors)
+    check_dataframe_column_names_consistency(name, kind())
+
+
+@pytest.mark.parametrize("name", kdstore.sklearn.__all__)
+def test_samples_are_in_memory_unless_a_directory_is_given(name, tmp_path):
+    models = [getattr(kdstore.sklearn, name)(directory=each).fit(X, Y) for each in (None, tmp_path)]
+    for in_memory, on_disk in models, pickle.loads(pickle.dumps(models)):
+        assert (in_memory.store_.path, Path(on_disk.store_.path).parents[1]) == (":memory:", tmp_path)
+        assert in_memory.store_.get(range(600)).points.tolist() == on_disk.store_.get(range(600)).points.tolist()
+
+
+@pytest.mark.parametrize("y", [Y, X[:, :1], X[:, 1:]], ids=np.shape)
+@pytest.mark.parametrize("weights", ["uniform", "distance", lambda distances: np.exp(-distances)])
+def test_the_regressor_agrees_with_scikit_learn(y, weights):
+    ours, theirs = (kind(4, weights=weights).fit(X, y) for kind in (KNeighborsRegressor, neighbors.KNeighborsRegressor))
+    for queries in (QUERIES, X[:20], None):
+        np.testing.assert_allclose(ours.predict(queries), theirs.predict(queries), strict=True)
+
+
+@pytest.mark.parametrize("radius", [None, 0, 9])
+def test_searches_in_a_radius_agree_with_scikit_learn(radius):
+    samples = np.vstack((X, X[:1]))
+    ours, theirs = (kind(radius=0.15).fit(samples) for kind in (NearestNeighbors, neighbors.NearestNeighbors))
+    for queries in (QUERIES, QUERIES[:1], X[:20], None):
+        got, expected = (each.radius_neighbors(queries, radius, sort_results=True) for each in (ours, theirs))
+        assert [(each.shape, each.dtype) for each in got] == [(each.shape, each.dtype) for each in expected]
+        np.testing.assert_allclose(np.concatenate(got[0]), np.concatenate(expected[0]))
+        for ids in got[1], ours.radius_neighbors(queries, radius, return_distance=False):
+            assert list(map(sorted, ids)) == list(map(sorted, expected[1]))
+        for mode in "distance", "connectivity":
+            got, expected = (each.radius_neighbors_graph(queries, radius, mode) for each in (ours, theirs))
+            assert (type(got), got.nnz) == (type(expected), expected.nnz)
+            np.testing.assert_allclose(got.toarray(), expected.toarray())
 
 
 @pytest.mark.parametrize(
@@ -73,20 +113,24 @@ def test_max_checks_reaches_the_search():
 
 
 @pytest.mark.parametrize("mode", ["distance", "connectivity"])
-def test_the_transformer_agrees_with_scikit_learn(mode):
-    ours, theirs = (
-        kind(mode=mode, n_neighbors=6).fit(X) for kind in (KNeighborsTransformer, neighbors.KNeighborsTransformer)
-    )
+@pytest.mark.parametrize(
+    ("kind", "params"), [(KNeighborsTransformer, {"n_neighbors": 6}), (RadiusNeighborsTransformer, {"radius": 0.2})]
+)
+def test_the_transformers_agree_with_scikit_learn(mode, kind, params):
+    ours, theirs = (each(mode=mode, **params).fit(X) for each in (kind, getattr(neighbors, kind.__name__)))
     for queries in (QUERIES, X):
         got, expected = ours.transform(queries), theirs.transform(queries)
         assert (type(got), got.shape) == (type(expected), expected.shape)
+        if "radius" in params and mode == "connectivity":  # scikit-learn leaves those rows in any order
+            got, expected = got.sorted_indices(), expected.sorted_indices()
         np.testing.assert_array_equal(got.indices, expected.indices)
         np.testing.assert_allclose(got.data, expected.data)
     assert list(ours.get_feature_names_out()) == list(theirs.get_feature_names_out())
 
 
-def test_the_graph_feeds_a_precomputed_estimator():
-    pipeline = make_pipeline(KNeighborsTransformer(n_neighbors=30), DBSCAN(eps=0.1, metric="precomputed"))
+@pytest.mark.parametrize("graph", [KNeighborsTransformer(n_neighbors=30), RadiusNeighborsTransformer(radius=0.1)])
+def test_the_graph_feeds_a_precomputed_estimator(graph):
+    pipeline = make_pipeline(graph, DBSCAN(eps=0.1, metric="precomputed"))
     np.testing.assert_array_equal(pipeline.fit_predict(X), DBSCAN(eps=0.1).fit_predict(X))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import click
 from click.shell_completion import get_completion_class
 
-from kdstore.cli import admin, arguments, compiling, edits, files, join, maps, queries
+from kdstore.cli import admin, arguments, compiling, edits, files, join, maps, queries, whole
 from kdstore.cli.arguments import command
 from kdstore.cli.console import DAMAGED, NoteHandler
 from kdstore.errors import CorruptStoreError, Error
@@ -66,6 +66,7 @@ def completion(shell: str) -> None:
         *queries.COMMANDS,
         *maps.COMMANDS,
         join.join,
+        *whole.COMMANDS,
         *edits.COMMANDS,
         *admin.COMMANDS,
         *compiling.COMMANDS,

@@ -18,6 +18,7 @@ from kdstore.cli.console import format_of, note, progress_bar, write_rows
 from kdstore.formats.rows import Columns, Results
 from kdstore.formats.writers import require_globe
 from kdstore.results import Array, Batch, Groups, Heading, Ints, OnProgress, Progress
+from kdstore.store.settings import DEFAULT_MEMORY
 
 _ROWS_AT_ONCE = 1 << 16
 HITS_AT_ONCE = 1 << 20
@@ -144,7 +145,7 @@ class Session:
 def session(store: str, given: dict[str, Any], *points: Point | None) -> Iterator[Session]:
     if given.get("queries") is None:
         arguments.refuse_without("--queries", *_READING)
-    with kdstore.open(store, readonly=True) as db, db.snapshot() as view:
+    with kdstore.open(store, readonly=True, memory=given.get("memory", DEFAULT_MEMORY)) as db, db.snapshot() as view:
         arguments.require_dim(db.dim, *points)
         heading = view.get([], payloads=not given.get("no_payload")).heading
         assert heading is not None

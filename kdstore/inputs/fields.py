@@ -45,6 +45,14 @@ def place_of(row: FieldRow, name: Any, is_wanted: bool = True) -> int:
     raise InvalidInputError(f"{show(name)} is not a field: {existing}{advice * is_wanted}")
 
 
+def as_weight(row: FieldRow, name: Any) -> int:
+    """Return the place of a field of numbers."""
+    field = row.fields[place := place_of(row, name)]
+    if field.type == CATEGORY or field.kind == "M":
+        raise InvalidInputError(f"a weight must be a number, but the field {name!r} is {field.type}")
+    return place
+
+
 def as_places(row: FieldRow, names: Any, are_wanted: bool = True) -> list[int]:
     """Check one field's name or several. None stands for all."""
     if names is None:

@@ -7,7 +7,7 @@ with code of two versions, and the files on the disk then describe neither.
 import os
 
 # Kernels lie in these packages, and bake in functions, constants or exceptions from these other modules.
-PACKAGES = ("jit", "space", "pages", "records", "tree", "query")
+PACKAGES = ("jit", "space", "pages", "records", "tree", "query", "pairs")
 SHARED_MODULES = ("errors", "storage.btree", "storage.keys", "storage.layout")
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))

@@ -18,7 +18,7 @@ from kdstore.storage.layout import Layout
 
 _STORING_PACKAGES = "pages", "records", "tree"
 _NOT_IMPORTED = {"kdstore.query.join"}  # it has no kernels, and would bring in PyArrow
-_OPEN_STRUCTS = {"Space", "Search", "Region", "Sink", "Grid"}
+_OPEN_STRUCTS = {"Space", "Search", "Region", "Sink", "PairSink", "Grid"}
 
 _EDITS = Work.EDIT, Work.DELETE
 # What needs a kernel, beside `Work.ANY`. Of those that are not listed, searches serve nothing else, and the rest all.
@@ -51,7 +51,7 @@ def variants(work: Work, layout: Layout | None) -> list[Variant]:
     if layout is not None and has_searches:
         choices |= precompile.searches.choices(work, layout)
     found = []
-    for package in (*_STORING_PACKAGES, "query") if has_searches else _STORING_PACKAGES:
+    for package in *_STORING_PACKAGES, *["query"] * has_searches, *["pairs"] * (work is Work.ANY):
         for name, each in _kernels_in(package):
             if not _is_needed(name, work, layout):
                 continue

@@ -4,6 +4,10 @@ import numpy as np
 
 from kdstore.jit.compiling import Kinds
 from kdstore.jit.structs import PointerTo
+from kdstore.pairs.clusters import Borders, Degrees, Union
+from kdstore.pairs.counting import Counts
+from kdstore.pairs.listing import Listed
+from kdstore.pairs.weights import Sums
 from kdstore.precompile.work import Work
 from kdstore.query import sweep
 from kdstore.query.box_union import BoxUnion
@@ -28,6 +32,11 @@ def choices(work: Work, layout: Layout) -> dict[str, list[Kinds]]:
     grids = (Grid, IntegerGrid) if space.sums_squares else (Grid,)
     sweeps: list[Kinds] = [(space, grid) for grid in grids] if sweep.suits(layout.space) else []
     return {
+        "pairs.cells.summarise": [(plain,)],
+        "pairs.traversal.find_pairs": [
+            (plain, space, sink) for sink in (Listed, Counts, Sums, Degrees, Union, Borders)
+        ],
+        "pairs.traversal.set_limits": [(space,)],
         "query.among.find_nearest_among": [(space, points)],
         "query.box_union._mark_points": [(plain, points)],
         "query.calls.require_plain_box": [(space,)] if space.wraps else [],

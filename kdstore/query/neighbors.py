@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from kdstore.jit.structs import quick_to_fill
+from kdstore.jit.compiling import kernel
+from kdstore.jit.structs import Float64s, Int64s, quick_to_fill
 from kdstore.query import sweep
 from kdstore.query.bins import QueueFullError
 from kdstore.query.in_region import everywhere, sorted_ids_in
@@ -46,9 +47,8 @@ def nearest(
     require_room(16 * k * max(1, len(points)), "ask for fewer queries at a time, or stream with iter_nearest")
     if excluded is not None:
         more = nearest(scope, points, k + 1, max_distance, max_checks)
-        # Each query loses its excluded neighbour, or else its last.
-        has_passed = np.logical_or.accumulate(more.ids[:, :-1] == excluded[:, None], axis=1)
-        return Neighbors(*(np.where(has_passed, values[:, 1:], values[:, :-1]) for values in more))
+        _drop_each(*more, len(points), k, np.ascontiguousarray(excluded))
+        return Neighbors(*(values.ravel()[: len(points) * k].reshape(-1, k) for values in more))
     if scope.filter.has_where and len(points) >= _LEAST_TO_CONDENSE and max_checks == EXACT:
         _condense_if_quicker(scope, points, k)
     result = Neighbors(quick_to_fill((len(points), k)), quick_to_fill((len(points), k), np.int64))
@@ -69,6 +69,17 @@ def nearest(
 
     scope.share_out(points, 1 + k * _EFFORT_A_NEIGHBOR + _EFFORT_OF_A_FILTER * scope.filter.is_active, answer)
     return result
+
+
+@kernel
+def _drop_each(distances: Float64s, ids: Int64s, count: int, k: int, excluded: Int64s) -> None:
+    """Close up rows of k + 1 neighbours. Each loses its excluded one, or else its last."""
+    for query in range(count):
+        source = query * (k + 1)
+        for target in range(query * k, query * k + k):
+            source += ids[source] == excluded[query] and source == target + query
+            distances[target], ids[target] = distances[source], ids[source]
+            source += 1
 
 
 def stream_nearest(scope: Scope, point: Floats) -> Iterator[Iterator[tuple[float, Any]]]:

@@ -97,12 +97,15 @@ class Balls(Region):
         radius = self.radii[query]
         set_point(space, search, self.centres + query * space.dim, radius)
         if radius != self.radius:
-            self.radius = radius
-            if space.is_approximate_at(radius):
-                self.reach, self.sure_reach = loosened(space.to_reduced(radius)), tightened(space.to_reduced(radius))
-            else:
-                self.reach = self.sure_reach = space.reach_of(radius)
+            self.set_radius(space, radius)
         search.limit = self.reach
+
+    def set_radius(self, space: Space, radius: float) -> None:
+        self.radius = radius
+        if space.is_approximate_at(radius):
+            self.reach, self.sure_reach = loosened(space.to_reduced(radius)), tightened(space.to_reduced(radius))
+        else:
+            self.reach = self.sure_reach = space.reach_of(radius)
 
     def find_step(self, space: Space, search: Search) -> int:
         step = go_home(space, search, position_of(space, search))

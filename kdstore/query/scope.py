@@ -38,7 +38,7 @@ FIRST = np.zeros(1, np.int64)  # the order of a batch of one
 _LEAST_TO_SORT = 128
 _MOST_IN_A_TASK = 2**20
 _SMALL_BATCH = 4096  # up to this many queries, turning readahead on and off is a cost that shows
-_LARGE_RESULT_BYTES, _SHARE_FOR_A_RESULT = 64 << 20, 0.8
+_LARGE_RESULT_BYTES, SHARE_FOR_A_RESULT = 64 << 20, 0.8
 # Effort is counted in nearest-neighbour queries in three dimensions. Each further one multiplies it, until the search
 # is a scan, which compares about this many coordinates for each unit.
 _GROWTH_A_DIMENSION, _COORDINATES_A_QUERY = 1.8, 2000
@@ -70,6 +70,7 @@ class Scope:
     def __init__(self, reader: Reader, workers: int = 1) -> None:
         self.reader = self.tree = reader
         self.filter, self.workers = NO_FILTER, workers
+        self.is_in_order = False  # whether batches come in the order of the tree, and need no sorting
 
     def narrow(self, filters: Filters, labelled_only: bool = False) -> None:
         """Check the filters against the reader's state, and take them up."""
@@ -132,32 +133,33 @@ class Scope:
         is_scan = count * effort > max(_LEAST_EFFORT_OF_A_SCAN, header.leaf_pages / _LEAVES_A_QUERY)
         tasks = threads * -(-count // (threads * _MOST_IN_A_TASK))
         if count <= _SMALL_BATCH and tasks == 1 and not (is_scan and _may_be_cold(reader)):
-            return [_in_order(work, reader, points, 0, None)]
+            return [self._in_order(work, reader, points, 0, None)]
         stop = Stop() if threads > 1 else None
 
         def run(task: int) -> Result:
             start, end = count * task // tasks, count * (task + 1) // tasks
             with reader.another() if task else nullcontext(reader) as own:
-                return _in_order(work, own, points[start:end], start, stop)
+                return self._in_order(work, own, points[start:end], start, stop)
 
         with reader.snapshot.mapping.reading_ahead(is_scan):
             return in_parallel(run, range(tasks), threads, stop)
 
+    def _in_order(
+        self, work: Callable[[Task], Result], reader: Reader, points: Floats, start: int, stop: Stop | None
+    ) -> Result:
+        """Do the work on some queries of a batch, from `start` on, in the order of their home leaves."""
+        if len(points) < _LEAST_TO_SORT or reader.header.height == 0 or self.is_in_order:
+            return work(Task(reader, np.arange(start, start + len(points)), stop))
+        search, found = search_for(reader), route(reader, points)[0]
+        try:
+            search.homes, search.home_count = found.homes, len(points)
+            return work(Task(reader, found.order + start if start else found.order, stop))
+        finally:
+            search.home_count = search.homes = 0
+
 
 def _may_be_cold(reader: Reader) -> bool:
     return reader.search is None or reader.pager.coldness > 0
-
-
-def _in_order(work: Callable[[Task], Result], reader: Reader, points: Floats, start: int, stop: Stop | None) -> Result:
-    """Do the work on some queries of a batch, from `start` on, in the order of their home leaves."""
-    if len(points) < _LEAST_TO_SORT or reader.header.height == 0:
-        return work(Task(reader, np.arange(start, start + len(points)), stop))
-    search, found = search_for(reader), route(reader, points)[0]
-    try:
-        search.homes, search.home_count = found.homes, len(points)
-        return work(Task(reader, found.order + start if start else found.order, stop))
-    finally:
-        search.home_count = search.homes = 0
 
 
 def search_for(reader: Reader, k: int = 1) -> Shortlist:
@@ -189,5 +191,5 @@ def search_for(reader: Reader, k: int = 1) -> Shortlist:
 
 
 def require_room(size: int, advice: str) -> None:
-    if size > _LARGE_RESULT_BYTES and size > _SHARE_FOR_A_RESULT * (limit := machine.memory_bytes()):
+    if size > _LARGE_RESULT_BYTES and size > SHARE_FOR_A_RESULT * (limit := machine.memory_bytes()):
         raise InvalidInputError(f"the result needs {size:,} bytes, of {limit:,} that this process may use: {advice}")

@@ -102,10 +102,15 @@ def tightened(reduced: float) -> float:
 
 
 @inlined
+def start_clock(search: Search) -> None:
+    search.next_reading, search.deadline = search.checks + _CHECKS_A_CLOCK_READING, 0
+
+
+@inlined
 def begin_call(search: Search, filter: Filter, queries: int) -> None:
     records = search.pager.root[0].count
     search.filter, search.is_sparse = filter, records > max(_SPARSE_RECORDS, _SPARSE_RECORDS_A_QUERY * queries)
-    search.next_reading, search.deadline = search.checks + _CHECKS_A_CLOCK_READING, 0
+    start_clock(search)
     search.path_length, search.has_met_heap = 0, False
     if queries > FEW_QUERIES:
         let_go(search.pager.gil)

@@ -207,6 +207,14 @@ class Space(Struct):
     def gaps(self, lows: Pointer, highs: Pointer, point: Pointer, axis: int) -> Lanes:
         return self.straight_gaps(lows, highs, point, axis)
 
+    def slack(self) -> float:
+        """Return how far the tree's measured coordinates may be from the exact ones."""
+        return 0.0
+
+    def add_gap(self, total: float, gap: float, is_far: bool) -> float:
+        """Add one axis to the least or the greatest reduced distance between two boxes."""
+        return total + gap * gap
+
     def allow_for_rounding(self, reduced: Lanes, is_far: bool) -> Lanes:
         """Widen what `to_boxes` gave, where boxes are rounded and points are measured exactly."""
         return reduced

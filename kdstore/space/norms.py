@@ -9,7 +9,7 @@ from kdstore.space.powers import ERROR, GREATEST_SUM, LEAST_SUM, PowerSum
 # The square of a Euclidean distance above this is well within the range of sums.
 _TINY_DISTANCE = 2 * math.sqrt(LEAST_SUM)
 # A coordinate above this differs from every other by more than that, since a float has 53 bits.
-_TINY_COORDINATE = _TINY_DISTANCE * 2.0**54
+TINY_COORDINATE = _TINY_DISTANCE * 2.0**54
 # Differences whose squares underflow can all be multiplied by this, exactly, and then squared safely.
 _MAGNIFICATION = 2.0**600
 # A higher power would magnify the rounding of a distance beyond what searches allow for.
@@ -22,10 +22,16 @@ class Manhattan(Space):
     def accumulate(self, total: Lanes, difference: Lanes) -> Lanes:
         return total + simd.absolute(difference)
 
+    def add_gap(self, total: float, gap: float, is_far: bool) -> float:
+        return total + gap
+
 
 class Chebyshev(Space):
     def accumulate(self, total: Lanes, difference: Lanes) -> Lanes:
         return simd.maximum(total, simd.absolute(difference))
+
+    def add_gap(self, total: float, gap: float, is_far: bool) -> float:
+        return self.greater(total, gap)
 
 
 class Euclidean(PowerSum):
@@ -53,7 +59,7 @@ class Euclidean(PowerSum):
         return 0 < distance <= _TINY_DISTANCE
 
     def may_lose_sums(self, coordinate: float) -> bool:
-        return abs(coordinate) < _TINY_COORDINATE
+        return abs(coordinate) < TINY_COORDINATE
 
     def needs_refining(self, has_lost_sums: bool) -> bool:
         return has_lost_sums != 0
@@ -93,6 +99,10 @@ class Minkowski(PowerSum):
 
     def accumulate(self, total: Lanes, difference: Lanes) -> Lanes:
         return total + self.power(simd.absolute(difference))
+
+    def add_gap(self, total: float, gap: float, is_far: bool) -> float:
+        """Bound the distance itself, by Chebyshev's and Manhattan's, since a sum of powers may be lost."""
+        return total + gap if is_far else self.greater(total, gap)
 
     def range_of_sums(self) -> tuple[float, float]:
         return (LEAST_SUM, GREATEST_SUM) if self.p <= _GREATEST_SUMMED_POWER else (1.0, 1.0)

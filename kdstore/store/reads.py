@@ -15,11 +15,12 @@ from kdstore.results import Batch, Cells
 from kdstore.store.map_reads import MapReads
 from kdstore.store.neighbor_reads import NeighborReads
 from kdstore.store.region_reads import RegionReads
+from kdstore.store.whole_reads import WholeReads
 
 _RAISE: Final = "raise"
 
 
-class Reads(NeighborReads, RegionReads, MapReads):
+class Reads(NeighborReads, RegionReads, MapReads, WholeReads):
     @property
     def id_type(self) -> str:
         return self._layout.id_type

@@ -29,6 +29,7 @@ class Searchable(ABC):
     """
 
     _layout: Layout  # its fields may be out of date, since another handle can alter them
+    _memory: int  # the working budget
 
     @abstractmethod
     def _read(self) -> "Reader":
@@ -102,13 +103,19 @@ def _may_be_single(first: Any, most: int) -> bool:
 def items_of(scope: "Scope", chunks: Iterator[Iterable[Item]]) -> Iterator[Item]:
     """Yield the items of each chunk. It keeps the reader, and so its snapshot, until it ends or is dropped."""
     with scope:
-        environment, items = scope.reader.environment, iter(list[Item]())
-        while environment.handle.is_open:
-            if (item := next(items, None)) is not None:
+        handle, items = scope.reader.environment.handle, iter(list[Item]())
+        while True:
+            if handle.is_open and (item := next(items, None)) is not None:
                 yield item
                 continue
-            environment.require_uncut(scope.reader.snapshot)
+            require_usable(scope.reader)
             if (chunk := next(chunks, None)) is None:
                 return
             items = iter(chunk)
+
+
+def require_usable(reader: "Reader") -> None:
+    """Make sure that an iterator can go on."""
+    if not reader.environment.handle.is_open:
         raise InvalidInputError("an iterator does not survive fork: make a new one in the child")
+    reader.environment.require_uncut(reader.snapshot)

@@ -43,7 +43,7 @@ class Store(Writes):
     def __init__(self, place: str | Directory, options: Options) -> None:
         directory = Directory(place) if isinstance(place, str) else place
         self.path = directory.path
-        self._options = options
+        self._options, self._memory = options, options.memory
         self._directory: Directory | None = directory
         self._pool = Pool()
         self._layout = self._header().layout
@@ -82,7 +82,7 @@ class Store(Writes):
 
     def snapshot(self) -> Snapshot:
         """Return a handle with the same reads, all on the state that is committed now. Use it in a `with` block."""
-        return Snapshot(self._open_directory(), self._layout, self._pool)
+        return Snapshot(self._open_directory(), self._layout, self._pool, self._memory)
 
     def transaction(self) -> GuardedBlock[Transaction]:
         """Reads and writes that commit together, or not at all if the block raises. Its changes must fit in RAM."""
@@ -118,7 +118,7 @@ class Store(Writes):
     def alter(self, add: Any = None, drop: Any = None, *, progress: OnProgress | None = None) -> None:
         """Add and drop fields, in one step. A new field takes its values from the payloads' key of that name."""
         turn, added = self._new_turn(Work.BUILD), as_declared({} if add is None else add, "add")
-        change = self._options.memory, added, () if drop is None else drop, as_progress(progress)
+        change = self._memory, added, () if drop is None else drop, as_progress(progress)
         turn.run(lambda editor: write.alter.alter(turn.directory, editor.reader, *change))
 
     def info(self) -> dict[str, Any]:
@@ -136,25 +136,25 @@ class Store(Writes):
         """Read everything afresh and test every invariant. The list is empty if the store is sound."""
         try:
             with self._read(Pool(room=0)) as reader:
-                return admin.check.find_faults(reader, self._options.memory, as_progress(progress))
+                return admin.check.find_faults(reader, self._memory, as_progress(progress))
         except CorruptStoreError as error:
             return [Fault(None, str(error))]
 
     def compact(self, *, progress: OnProgress | None = None) -> None:
         """Rebuild the store and give free space back. Readers go on meanwhile, and writers wait."""
-        turn, memory = self._new_turn(Work.BUILD), self._options.memory
+        turn, memory = self._new_turn(Work.BUILD), self._memory
         turn.run(lambda editor: write.rewrite.copy(editor.reader, turn.directory, memory, as_progress(progress)))
 
     def backup(self, path: str | os.PathLike[str], *, progress: OnProgress | None = None) -> None:
         """Write a compact copy of the current state, which opens as a store. Nobody waits for it."""
         with self._read(Pool(room=0)) as reader:
-            admin.copies.back_up(reader, as_path(path), self._options.memory, as_progress(progress))
+            admin.copies.back_up(reader, as_path(path), self._memory, as_progress(progress))
 
     def restore(self, path: str | os.PathLike[str], *, progress: OnProgress | None = None) -> None:
         """Check a backup and make it this store's state. Open handles, in any process, follow."""
         self._require_writable()
         self._queue.let_earlier_writes_pass()
-        memory, timeout = self._options.memory, self._options.timeout
+        memory, timeout = self._memory, self._options.timeout
         admin.copies.restore(self._open_directory(), as_path(path), memory, timeout, as_progress(progress))
 
     def compile(self, *, progress: OnProgress | None = None) -> None:

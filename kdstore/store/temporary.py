@@ -10,6 +10,7 @@ from typing import Any
 
 from kdstore.storage.descriptor import Descriptor
 from kdstore.storage.faults import translated
+from kdstore.storage.memory import IN_MEMORY
 from kdstore.store import opening
 from kdstore.store.settings import as_path
 from kdstore.store.store import Store
@@ -19,8 +20,10 @@ _MARK = "delete-when-unlocked"
 
 
 def temporary_store(directory: Any, **settings: Any) -> Store:
-    """Create a store in a folder of its own, under `directory` or else the system's temporary folder."""
-    parent = tempfile.gettempdir() if directory is None else as_path(directory)
+    """Create a store in a folder of its own, under `directory`. Without one, the store is in memory."""
+    if directory is None:
+        return opening.open(IN_MEMORY, **settings)
+    parent = as_path(directory)
     with translated(parent):
         os.makedirs(parent, exist_ok=True)
         _remove_abandoned(parent)
@@ -39,7 +42,7 @@ def temporary_store(directory: Any, **settings: Any) -> Store:
 
 
 def is_temporary(store: Store) -> bool:
-    return Path(store.path).parent.name.startswith(_PREFIX)
+    return store.path == IN_MEMORY or Path(store.path).parent.name.startswith(_PREFIX)
 
 
 def _remove(folder: Path, claim: Descriptor) -> None:

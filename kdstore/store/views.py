@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 class Snapshot(Reads):
     """One committed state. While it is open, writers cannot reuse its pages, so the file may grow."""
 
-    def __init__(self, directory: Directory, layout: Layout, pool: Pool) -> None:
-        self._layout, self._pool = layout, pool
+    def __init__(self, directory: Directory, layout: Layout, pool: Pool, memory: int) -> None:
+        self._layout, self._pool, self._memory = layout, pool, memory
         pin = Pin()
         self._held: tuple[Pin, Environment, Commit] | None = (pin, *directory.pin(pin))
 
@@ -77,7 +77,7 @@ class Transaction(Writes):
     """Reads and writes that commit together. Its reads see its own writes. It serves one thread at a time."""
 
     def __init__(self, editor: "Editor") -> None:
-        self._layout = editor.reader.layout
+        self._layout, self._memory = editor.reader.layout, editor.draft.memory
         self._editor: Editor | None = editor
         self._is_sound = True
         self._calls = threading.RLock()

@@ -1,0 +1,135 @@
+"""Measures one leaf against another, as a small dense block of those rows of each that are near the other's box."""
+
+import math
+
+from kdstore.jit.compiling import compiled, inlined
+from kdstore.jit.compress import append, append_places
+from kdstore.jit.simd import LANES, bits, count_bits, first_bits, maximum, minimum, splat
+from kdstore.jit.structs import Bytes, Float64s, Int32s, Int64s, Struct
+from kdstore.pages.page import coordinates_of, head_of
+from kdstore.pairs.cells import Side
+from kdstore.query.regions import Balls
+from kdstore.query.shortlist import Shortlist
+from kdstore.space.base import Space
+
+FULL = 1024  # so many pairs go to a sink at a time, or up to a row's more
+ROW_BITS = 16
+
+
+class Pairing(Struct):
+    """One thread's search for pairs: a row of the first side, and one of the second."""
+
+    first: Side
+    second: Side
+    is_one_side: bool  # whether they are the same records, so that each pair counts once
+    # Ascending radii. A pair's *bin* is the first that it is within, or else their number.
+    bins: int
+    radii: Float64s
+    reaches: Float64s  # the greatest reduced distance within each
+    near_limits: Float64s  # cells whose least gap is above one have no pair within its radius
+    far_limits: Float64s  # cells whose greatest gap is within one have only such pairs
+    is_exact: bool  # whether reduced distances settle every radius
+    axis_reach: float  # no pair differs by more on a measured axis
+    periods: Float64s  # for each of the tree's axes; infinite if it does not wrap
+    # The pairs of cells that wait.
+    stack: Int64s
+    depth: int
+    # The block in hand.
+    least_bin: int
+    points: Float64s  # the first side's rows, each as a query
+    tile: Bytes  # the second side's, as a leaf
+    search: Shortlist
+    ball: Balls
+    # The pairs that were found in it.
+    found: int
+    places: Int32s  # the place among the first side's rows, and then in 16 bits that among the second's
+    values: Float64s
+    is_reduced: bool  # whether those are reduced distances
+
+
+@inlined
+def places_of(pairing: Pairing, pair: int) -> tuple[int, int]:
+    return pairing.places[pair] >> ROW_BITS, pairing.places[pair] & (1 << ROW_BITS) - 1
+
+
+@inlined
+def take_roots(space: Space, pairing: Pairing) -> None:
+    if pairing.is_reduced:
+        space.to_distances(pairing.values, pairing.found)
+
+
+@compiled
+def list_near(plain: Space, pairing: Pairing, side: Side, box: Float64s, first: int, axes: int) -> None:
+    """List the chosen rows of the leaf in hand that are within reach of a box on every measured axis."""
+    coordinates, head, width = coordinates_of(plain, side.leaf), head_of(side.leaf), side.pager.layout.tree_dim
+    found = 0
+    for at in range(0, head.count, LANES):
+        largest = splat(0, box)
+        for axis in range(first, first + axes):
+            values = plain.values_at(coordinates + (axis * head.size + at), axis, box)
+            gaps = maximum(box[axis] - values, values - box[width + axis])
+            if pairing.periods[axis] < math.inf:
+                gaps = minimum(gaps, pairing.periods[axis] - maximum(box[width + axis] - values, values - box[axis]))
+            largest = maximum(largest, gaps)
+        found += append_places(side.rows + found, at, bits(largest <= pairing.axis_reach) & first_bits(head.count - at))
+    side.row_count = found
+    side.keep_chosen()
+
+
+@compiled
+def gather(plain: Space, space: Space, pairing: Pairing) -> None:
+    """Copy out the listed rows of both sides. `plain` reads the first, whose dtype may be another."""
+    first, second, width = pairing.first, pairing.second, space.dim + space.embedded
+    coordinates, stride, rows = coordinates_of(plain, first.leaf), head_of(first.leaf).size, first.rows
+    for i in range(first.row_count):
+        point = pairing.points + i * (width + 1)
+        for axis in range(width):
+            point[axis] = plain.value_of(coordinates[axis * stride + rows[i]], axis)
+        if space.splits_embedded:
+            space.embed(point)  # the tree's may be rounded
+        space.focus(point, pairing.axis_reach)
+    rows, count, scanned = second.rows, second.row_count, space.first_scanned_axis()
+    for axis in range(scanned, scanned + space.measured_axes()[1]):
+        values = coordinates_of(space, second.leaf) + axis * head_of(second.leaf).size
+        target = coordinates_of(space, pairing.tile) + axis * head_of(pairing.tile).size
+        for i in range(count):
+            target[i] = values[rows[i]]
+
+
+@inlined
+def measure(space: Space, pairing: Pairing, row: int, is_own: bool, with_places: bool, with_values: bool) -> int:
+    """Find the pairs of some of the first side's rows, from `row` on. Returns the next row.
+
+    Against its own leaf, a row meets only those before it.
+    """
+    (first, axes), stride, reach = space.measured_axes(), head_of(pairing.tile).size, pairing.ball.reach
+    coordinates, found = coordinates_of(space, pairing.tile) + space.first_scanned_axis() * stride, 0
+    places, values, rows, others = pairing.places, pairing.values, pairing.first.row_count, pairing.second.row_count
+    while row < rows and found < FULL:
+        point, count = pairing.points + (row * (space.dim + space.embedded + 1) + first), row if is_own else others
+        for at in range(0, count, LANES):
+            lanes = space.to_points(coordinates + at, stride, axes, point)
+            within = bits(lanes <= reach) & first_bits(count - at)
+            if with_values:
+                append(values + found, lanes, within)
+            found += append_places(places + found, row << ROW_BITS | at, within) if with_places else count_bits(within)
+        row += 1
+    pairing.found, pairing.is_reduced = found, True
+    return row
+
+
+@compiled
+def measure_with_care(space: Space, pairing: Pairing, row: int, is_own: bool) -> int:
+    """Like `measure`, one row at a time as `within` would, for where reduced distances do not settle it."""
+    search, tile, own_point = pairing.search, pairing.tile, pairing.search.point
+    head_of(tile).count, count = row if is_own else pairing.second.row_count, 0
+    if head_of(tile).count:
+        search.point = pairing.points + row * (space.dim + space.embedded + 1)
+        search.limit, search.is_whole, search.may_lose_sums = pairing.ball.reach, False, True
+        count = pairing.ball.select(space, search, tile, 0, 0)
+        pairing.ball.measure(space, search, tile, count, pairing.values)
+        search.point = own_point
+    for i in range(count):
+        pairing.places[i] = row << ROW_BITS | search.rows[i]
+    pairing.found, pairing.is_reduced = count, False
+    return row + 1

@@ -1,0 +1,193 @@
+"""A tree's splits as a flat array of cells, each with a tight box around those of its records that are chosen.
+
+Cells are in preorder, so a subtree is a stretch of them. A record's *ordinal* is its place in the order of the leaves.
+"""
+
+import math
+from typing import Annotated, Any
+
+from kdstore.jit.compiling import compiled, inlined, kernel
+from kdstore.jit.structs import Bytes, Float64s, Int8, Int32, Int32s, Int64s, Struct
+from kdstore.pages.branch import entries_of
+from kdstore.pages.leaf import has_narrow_ids, id_at, ids_of
+from kdstore.pages.page import Entries, Entry, coordinates_of, head_of
+from kdstore.pages.pager import DamagedPageError, Pager, fetch
+from kdstore.query.filter import Filter
+from kdstore.space.base import Space
+from kdstore.space.norms import TINY_COORDINATE
+
+
+class Cell(Struct):
+    page: int  # 0 unless it is a leaf
+    count: int
+    start: int  # the ordinal of its first record
+    end: int  # the index of the first cell that is not below it
+    chosen: int  # how many of its records are
+    leaf: int  # the index of the leaf with the first of those
+    first: int  # the ordinal of that record
+    extra: Int32  # for a sink's own use, as is the next
+    is_settled: Int8
+    is_heap: Int8  # whether all chosen records have one point
+    is_tiny: Int8  # whether one has a coordinate so near 0 that the square of a difference could underflow
+
+
+Cells = Annotated[Any, Cell]
+
+
+class Pending(Struct):
+    """A split or a child that is yet to be laid out."""
+
+    entries: Entries
+    link: int
+
+
+class Side(Struct):
+    """One thread's view of the chosen records of a tree."""
+
+    pager: Pager
+    cells: Cells
+    boxes: Float64s  # for each cell, a lower and an upper corner with the tree's coordinates
+    marks: Bytes  # by ordinal
+    wanted: int  # the mark of the chosen records; 0 if all are, and there are no marks
+    # The leaf in hand.
+    entry: Entry
+    leaf: Bytes
+    start: int
+    rows: Int32s  # some of its chosen ones
+    row_count: int
+
+    def box_of(self, index: int) -> Float64s:
+        return self.boxes + 2 * index * self.pager.layout.tree_dim
+
+    def take_up(self, cell: Cell) -> None:
+        self.entry.page, self.entry.count, self.start = cell.page, cell.count, cell.start
+        self.leaf = fetch(self.pager, self.entry)
+
+    def list_all(self) -> None:
+        rows, self.row_count = self.rows, head_of(self.leaf).count
+        for row in range(self.row_count):
+            rows[row] = row
+
+    def keep_chosen(self) -> None:
+        if self.wanted:
+            rows, marks, kept = self.rows, self.marks + self.start, 0
+            for i in range(self.row_count):
+                rows[kept] = row = rows[i]
+                kept += marks[row] == self.wanted
+            self.row_count = kept
+
+    def ordinal_of(self, i: int) -> int:
+        return int(self.start + self.rows[i])
+
+    def id_of(self, i: int) -> int:
+        return id_at(ids_of(self.pager.layout, self.leaf), has_narrow_ids(self.leaf), self.rows[i])
+
+
+@inlined
+def second_child(cells: Cells, index: int) -> int:
+    """The first child is the next cell."""
+    return int(cells[index + 1].end)
+
+
+@kernel
+def lay_out(pager: Pager, cells: Cells, room: int, stack: Annotated[Any, Pending]) -> None:
+    """Give each cell its place. They must be zero, and as many as the leaves and the splits."""
+    stack[0].entries, stack[0].link, depth, made, start = pager.root, ~0, 1, 0, 0
+    while depth > 0 and made < room:
+        depth -= 1
+        entries, link, cell = stack[depth].entries, stack[depth].link, cells[made]
+        if link < 0 and entries[~link].height > 0:
+            entries = entries_of(pager.layout, fetch(pager, entries[~link]))
+            link = entries[0].right
+        cell.start, made = start, made + 1
+        if link < 0:
+            cell.page, cell.count = entries[~link].page, entries[~link].count
+            start += cell.count
+        else:
+            stack[depth].entries, stack[depth].link = entries, entries[link].right
+            stack[depth + 1].entries, stack[depth + 1].link = entries, entries[link].left
+            depth += 2
+    if depth > 0 or made < room:
+        pager.suspect = pager.root[0].page
+        raise DamagedPageError("it leads to another number of leaves than the header has")
+    for index in range(room - 1, -1, -1):
+        cell, cell.end = cells[index], index + 1
+        if cell.page == 0:
+            second = cells[second_child(cells, index)]
+            cell.end, cell.count = second.end, cells[index + 1].count + second.count
+
+
+@kernel
+def mark_passing(side: Side, filter: Filter, passing: Int64s, start: int, stop: int) -> None:
+    """Give the mark 1 to the records that pass the filter, in the leaves among some cells."""
+    for index in range(start, stop):
+        if side.cells[index].page:
+            side.take_up(side.cells[index])
+            if filter.test_fields(side.pager, side.entry, passing, 0):
+                side.list_all()
+                for i in range(filter.keep(side.pager.layout, side.leaf, passing, side.rows, side.row_count)):
+                    side.marks[side.ordinal_of(i)] = 1
+
+
+@kernel
+def summarise(space: Space, side: Side, slack: float, start: int, stop: int) -> None:
+    """Describe the chosen records of some cells. All later cells must be done."""
+    cells, width = side.cells, side.pager.layout.tree_dim
+    for index in range(stop - 1, start - 1, -1):
+        cell, box = cells[index], side.box_of(index)
+        if cell.page:
+            _summarise_leaf(space, side, index, slack)
+        else:
+            other = second_child(cells, index)
+            left, right, left_box, right_box = (
+                cells[index + 1],
+                cells[other],
+                side.box_of(index + 1),
+                side.box_of(other),
+            )
+            cell.chosen, cell.is_tiny = left.chosen + right.chosen, left.is_tiny | right.is_tiny
+            cell.leaf, cell.first = (left.leaf, left.first) if left.chosen else (right.leaf, right.first)
+            for axis in range(width):
+                box[axis] = min(left_box[axis], right_box[axis])
+                box[width + axis] = max(left_box[width + axis], right_box[width + axis])
+        is_heap = True
+        for axis in range(space.dim):
+            is_heap &= box[axis] == box[width + axis]
+        cell.is_heap, cell.is_settled, cell.extra = is_heap, False, 0
+
+
+@compiled
+def _summarise_leaf(space: Space, side: Side, index: int, slack: float) -> None:
+    cell, box, width, rows, is_tiny = (
+        side.cells[index],
+        side.box_of(index),
+        side.pager.layout.tree_dim,
+        side.rows,
+        False,
+    )
+    side.take_up(cell)
+    side.list_all()
+    side.keep_chosen()
+    for axis in range(width):
+        values, low, high = coordinates_of(space, side.leaf) + axis * head_of(side.leaf).size, math.inf, -math.inf
+        for i in range(side.row_count):
+            value = space.value_of(values[rows[i]], axis)
+            low, high = value if value < low else low, space.greater(value, high)
+            is_tiny |= (abs(value) < TINY_COORDINATE) & (value != 0)
+        box[axis], box[width + axis] = (low, high) if axis < space.dim else (low - slack, high + slack)
+    cell.chosen, cell.leaf, cell.first, cell.is_tiny = side.row_count, index, side.ordinal_of(0), is_tiny
+
+
+@kernel
+def read_ids(side: Side, start: int, stop: int, ids: Int64s, ordinals: Int64s) -> int:
+    """List the chosen records in the leaves among some cells, and return how many."""
+    found = 0
+    for index in range(start, stop):
+        if side.cells[index].page and side.cells[index].chosen:
+            side.take_up(side.cells[index])
+            side.list_all()
+            side.keep_chosen()
+            for i in range(side.row_count):
+                ids[found + i], ordinals[found + i] = side.id_of(i), side.ordinal_of(i)
+            found += side.row_count
+    return found
