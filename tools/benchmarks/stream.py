@@ -18,6 +18,11 @@ from kdstore.results import Array, Neighbors
 
 CHUNK = 500_000
 GRID = 256
+# Each returns how many points it has answered for. The radius gives one pair a point.
+QUESTIONS = {
+    "neighbours": lambda db: sum(len(chunk.ids) for chunk in db.iter_neighbors(8)),
+    "clusters": lambda db: len(db.clusters((1.5 / np.pi / len(db)) ** (1 / 3)).labels),
+}
 
 
 def chunks(count: int, dtype: str) -> Iterator[Array]:
@@ -65,12 +70,16 @@ def main(path: str, count: str, dtype: str, memory: str, call: str) -> None:
     # Importing Numba takes as long as loading millions of points, and would flatter the larger of two loads.
     with tempfile.TemporaryDirectory() as small, kdstore.open(small, dim=3, dtype=dtype) as db:
         db.load(chunks(20_000, dtype))
+        if call in QUESTIONS:
+            QUESTIONS[call](db)
     with kdstore.open(path, dim=3, dtype=dtype, memory=memory) as db:
         start = time.perf_counter()
         if call == "load":
             db.load(chunks(int(count), dtype))
         elif call == "compact":
             db.compact()
+        elif call in QUESTIONS:
+            require(QUESTIONS[call](db) == int(count), "every point has an answer")
         else:
             require(not db.check(), "check finds no fault")
         print(time.perf_counter() - start)

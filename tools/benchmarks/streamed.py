@@ -23,7 +23,7 @@ class Streamed:
     cap: int | None
 
     def call(self, name: str) -> tuple[float, float]:
-        """The seconds and peak private MiB of a load, check or compact in a capped process."""
+        """The seconds and peak private MiB of one of `stream`'s calls, in a capped process."""
         command = [
             sys.executable,
             "-m",

@@ -31,7 +31,7 @@ class SciPy:
     def supports(call: str, dim: int, p: float) -> bool:
         return True
 
-    def __init__(self, points: Array, p: float, leaf: int = 32, boxsize: float | None = None) -> None:
+    def __init__(self, points: Array, p: float, leaf: int = 32, boxsize: Array | float | None = None) -> None:
         self.tree = cKDTree(points, max(leaf, 32), balanced_tree=False, boxsize=boxsize)
         self.p = p
 

@@ -13,6 +13,7 @@ USUAL = (
     "family",
     "records",
     "spaces",
+    "whole",
     "wide",
     "calls",
     "commands",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from statistics import median
@@ -12,10 +13,11 @@ import numpy as np
 import kdstore
 from benchmarks.bench import Bench
 from benchmarks.datasets import TEN_MILLION, Data
-from benchmarks.machine import KDSTORE, io_bytes, make_cold, run, size_on_disk
+from benchmarks.machine import KDSTORE, io_bytes, make_cold, make_warm, run, size_on_disk
 from benchmarks.peers.disk import Rtree, SQLite
 from benchmarks.rows import Figures, Row, at_most, faster, require
 from benchmarks.searches import Search, check, figures_of, ours
+from benchmarks.stream import QUESTIONS
 from benchmarks.streamed import Streamed, compile_kernels, memory_figures, random_queries, read_since
 from benchmarks.timing import OURS, Contender, Lap, timed
 
@@ -49,6 +51,11 @@ def rows(bench: Bench) -> Iterator[Row]:
     for call in ("check", "compact"):
         yield Row(f"{call} 100M: peak private memory", lambda c=call: memory_figures(*loaded()[0].call(c)), capped)
     yield Row("export 100M to .npy: peak private memory", lambda: export(bench, loaded()[0]), capped)
+    for question in QUESTIONS:
+        asked = cache(lambda q=question: ask(bench, loaded()[0], q))
+        yield Row(f"{question} of 100M: peak private memory", lambda a=asked: a()[0], (at_most(2048, "MiB"),))
+        name = f"{question} of 100M: time a point, over that for a tenth as many"
+        yield Row(name, lambda a=asked: a()[1], (at_most(1.5, "times"),))
 
 
 def load(bench: Bench) -> tuple[Streamed, Figures, Figures, Figures]:
@@ -63,6 +70,17 @@ def load(bench: Bench) -> tuple[Streamed, Figures, Figures, Figures]:
     note = f"{store.count / seconds / 1e6:.1f}M points a second, {size_on_disk(store.path) / 1e9:.1f} GB"
     pace = Figures(seconds / store.count * 1e6, "µs a point", note=note)
     return store, memory_figures(seconds, peak), pace, Figures(pace.ours / small_pace, "times")
+
+
+def ask(bench: Bench, store: Streamed, question: str) -> tuple[Figures, Figures]:
+    """The figures for the memory and the scaling of a question about the whole store, with its files warm."""
+    small = replace(store, path=bench.store_path(TEN_MILLION), count=bench.scaled(TEN_MILLION.count))
+    paces = []
+    for each in small, store:
+        make_warm(each.path)
+        seconds, peak = replace(each, cap=3 * GIB).call(question)  # the cap also counts pages that are never touched
+        paces.append(seconds / each.count * 1e6)
+    return memory_figures(seconds, peak), Figures(paces[1] / paces[0], "times", note=f"{paces[1]:.2f} µs a point")
 
 
 def bytes_read(bench: Bench, store: Streamed) -> Figures:
@@ -93,7 +111,7 @@ def cold(bench: Bench, call: str) -> Figures:
         for name, mmap in zip(SQLITES, (True, False), strict=True):
             indexes[name] = (bench.peer_files(SQLite, TEN_MILLION), partial(SQLite, mmap=mmap))
 
-    def ask(name: str, index: Any) -> Contender:
+    def contender_of(name: str, index: Any) -> Contender:
         if name == OURS:
             return ours(index, search, queries, half)
         return index.box(lo, hi) if call == "box" else index.nearest(queries, 10)
@@ -103,7 +121,7 @@ def cold(bench: Bench, call: str) -> Figures:
         for name, (folder, open_index) in indexes.items():
             make_cold(folder)
             with closing(open_index(folder)) as index:
-                contenders[name] = contender = ask(name, index)
+                contenders[name] = contender = contender_of(name, index)
                 before = io_bytes("read_bytes")
                 seconds, answer = timed(contender.call, *contender.inputs)
                 read[name] = read_since(before) / COLD_BATCH / 1000

@@ -1,29 +1,26 @@
 """Periodic boxes, the sky, cosines, scaled integers, stores in memory, polygons and grids."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import laspy
 import numpy as np
 import shapely
 from astropy import units
 from astropy.coordinates import SkyCoord
-from threadpoolctl import threadpool_limits
 
 import kdstore
 from benchmarks.bench import Bench, Store
 from benchmarks.datasets import AUTZEN, MILLION, TEN_MILLION
-from benchmarks.machine import one_core
 from benchmarks.peers import ram
 from benchmarks.peers.ordering import in_spatial_order
 from benchmarks.peers.vectors import faiss_cosine
 from benchmarks.rows import Baseline, Figures, Row, at_most, faster, require, short, within
 from benchmarks.searches import SORTED, Search, figures_of, ours
-from benchmarks.timing import OURS, Lap, median_seconds_of, race
+from benchmarks.timing import OURS, Lap, race
+from benchmarks.whole_calls import loaded, race_calls
 from kdstore.results import Array
 
 NO_WRAP, FLOAT64 = Baseline("without wrap"), Baseline("float64")
@@ -53,25 +50,9 @@ def rows(bench: Bench) -> Iterator[Row]:
     yield Row(f"thin {AUTZEN} to cubes of 10 feet", partial(thin, bench))
 
 
-@contextmanager
-def loaded(bench: Bench, points: Array, **settings: Any) -> Iterator[Store]:
-    with bench.folder() as path, kdstore.open(path, dim=points.shape[1], **settings) as db:
-        db.load(points)
-        yield db
-
-
 def require_same_ids(laps: dict[str, Lap], peer: str) -> None:
     agree = [set(a) == set(b) for a, b in zip(laps[OURS].answers, laps[peer].answers, strict=False)]
     require(all(agree), f"the ids are those of {peer}")
-
-
-def race_calls(bench: Bench, calls: dict[str, Callable[[], Any]], rounds: int = 0) -> tuple[Figures, dict[str, Any]]:
-    """Time whole calls on one core, in turns. Also returns what each gave."""
-    found: dict[str, Any] = {}
-    steps = {name: lambda _, name=name: found.update({name: calls[name]()}) for name in calls}
-    with one_core(), threadpool_limits(1):
-        times = {name: 1000 * each for name, each in median_seconds_of(steps, rounds or bench.rounds).items()}
-    return Figures(times.pop(OURS), "ms", times), found
 
 
 def periodic(bench: Bench, search: Search) -> Figures:
