@@ -45,6 +45,8 @@ NEW_LEAVES = Share(1 / 16)
 LISTED_IDS = Share(1 / 2)
 # What a question about the whole store notes for each record or cell. Any more goes to a file that has no name.
 NOTES = Share(1 / 2)
+# The leaves or the notes that such a question reads in one go, between which Ctrl-C is heard.
+NOTES_STEP = Share(1 / 8, most=8 << 20)
 # Pairs or neighbours that are found and wait to be given out.
 FOUND = Share(1 / 4, most=128 << 20)
 # Pages that `check` reads in one go. It writes nothing, so it can take more than a writer's step.

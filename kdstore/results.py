@@ -139,7 +139,7 @@ class Neighborhoods(NamedTuple):
     ids: Array
     neighbors: Neighbors
     points: Floats | None  # the neighbours', of shape (n, k, dim)
-    centres: Array | None  # the records' own
+    centres: Floats | None  # the records' own
 
 
 class Pairs(NamedTuple):

@@ -17,7 +17,7 @@ from sklearn.cluster import DBSCAN
 
 import kdstore
 from kdstore import InvalidInputError, machine
-from kdstore.pairs import listing, sharing
+from kdstore.pairs import listing, neighbors, sharing
 
 
 def lattice(dim, values=9):
@@ -42,7 +42,7 @@ SPACES = {
     ),
     "geo": (
         {"metric": "geo"},
-        lambda random, count: np.round(on_globe(random, count) / 10) * 10,
+        lambda random, count: np.round(on_globe(random, count) / 10) * [10, 9.99],  # no antipodes but the poles
         [1e-3, 1.2e6, 3e6, 3e7],
     ),
     "cosine": (
@@ -215,10 +215,10 @@ def test_each_record_gets_its_nearest_others(new_store, settings):
     model = filled(db, random.integers(0, 6, (500, db.dim)), random.permutation(500) * 2, labels=[1, 2] * 250)
     for k, filters in (1, {}), (20, {}), (4, {"labels": 2}), (7, {"among": range(10)}):
         seen = []
-        for ids, neighbors, points, centres in db.iter_neighbors(k, points=True, **filters):
+        for ids, found, points, centres in db.iter_neighbors(k, points=True, **filters):
             for row, i in enumerate(ids.tolist()):
                 expected = model.nearest(model.records[i].point, k, exclude=[i], **filters)
-                assert_neighbors(unpadded(neighbors, row), expected)
+                assert_neighbors(unpadded(found, row), expected)
                 assert list(map(tuple, points[row, : len(expected[1])])) == [
                     model.records[j].point for j in expected[1]
                 ]
@@ -226,6 +226,36 @@ def test_each_record_gets_its_nearest_others(new_store, settings):
             seen += ids.tolist()
         assert sorted(seen) == model.box([-9] * db.dim, [9] * db.dim, **filters).tolist()
     assert next(db.iter_neighbors(1)).points is None
+
+
+@pytest.mark.parametrize("name", SPACES)
+def test_the_neighbours_of_all_are_those_of_each(new_store, name):
+    """Some points tie, some lie far out, and most do neither."""
+    (settings, draw, _), random = SPACES[name], np.random.default_rng(8)
+    db, points = new_store(**settings, page_entries=None), draw(random, 6000).astype(float)
+    if name != "bytes":
+        points[500:] = points[500:] * random.uniform(0.2, 1, points[500:].shape) * (1 + 9 * (name == "scaled"))
+    points[-9:] *= 1 + 1e4 * (name in ("plane", "scaled"))
+    db.insert(points, random.permutation(6000), labels=np.arange(6000) % 3)
+    for k, filters in (1, {}), (9, {}), (40, {"labels": [0, 2]}):
+        chunks = list(db.iter_neighbors(k, points=True, **filters))
+        assert sum(len(chunk.ids) for chunk in chunks) == db.count(**filters)
+        for ids, found, points, centres in chunks:
+            assert np.array_equal(centres, db.get(ids).points)
+            assert all(map(np.array_equal, found, db.nearest(centres, k, exclude_each=ids, **filters)))
+            assert np.array_equal(points.reshape(-1, db.dim), db.get(found.ids.ravel()).points)
+
+
+def test_packets_answer_nearly_all_scattered_points(new_store, monkeypatch):
+    db, points, asked = new_store(3, page_entries=None), np.random.default_rng(9).random((20_000, 3)), []
+    usual = neighbors.nearest
+    monkeypatch.setattr(
+        neighbors, "nearest", lambda scope, x, *more, **named: asked.append(len(x)) or usual(scope, x, *more, **named)
+    )
+    db.load(points)
+    expected = cKDTree(points).query(points, 9)[1][:, 1:]
+    assert all(np.array_equal(chunk.neighbors.ids, expected[chunk.ids]) for chunk in db.iter_neighbors(8))
+    assert 0 < sum(asked) < 200
 
 
 def test_neighbours_among_the_few_that_pass_a_where(new_store):
@@ -244,12 +274,12 @@ def test_iterators_keep_their_state_and_transactions_see_their_writes(new_store)
     assert (db.count_pairs([1, 2]).tolist(), len(db.pairs(1).first), len(db.clusters(1).ids)) == ([0, 0], 0, 0)
     assert list(db.iter_pairs(1)) == list(db.iter_neighbors(1)) == []
     db.insert([[0, 0], [0, 1]])
-    pairs, neighbors = db.iter_pairs(1), db.iter_neighbors(1)
+    pairs, each, unused = db.iter_pairs(1), db.iter_neighbors(1), db.iter_pairs(1)
     with db.transaction() as tx:
         tx.insert([0, 2]), tx.delete(0)
         assert (tx.pairs(1).first.tolist(), tx.count_pairs(1, db), tx.clusters(1).ids.tolist()) == ([1], 3, [1, 2])
-    assert ([chunk.first.tolist() for chunk in pairs], sorted(next(neighbors).ids)) == ([[0]], [0, 1])
-    del neighbors
+    assert ([chunk.first.tolist() for chunk in pairs], sorted(next(each).ids)) == ([[0]], [0, 1])
+    del each, unused
     assert db.info()["readers"] == 0
 
 

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from kdstore.pairs import clusters as clusters
     from kdstore.pairs import counting as counting
     from kdstore.pairs import listing as listing
+    from kdstore.pairs import neighbors as neighbors
     from kdstore.pairs import trees as trees
     from kdstore.pairs import weights as weights
 else:

@@ -1,10 +1,8 @@
 """Measures one leaf against another, as a small dense block of those rows of each that are near the other's box."""
 
-import math
-
 from kdstore.jit.compiling import compiled, inlined
 from kdstore.jit.compress import append, append_places
-from kdstore.jit.simd import LANES, bits, count_bits, first_bits, maximum, minimum, splat
+from kdstore.jit.simd import LANES, bits, count_bits, first_bits
 from kdstore.jit.structs import Bytes, Float64s, Int32s, Int64s, Struct
 from kdstore.pages.page import coordinates_of, head_of
 from kdstore.pairs.cells import Side
@@ -56,24 +54,6 @@ def places_of(pairing: Pairing, pair: int) -> tuple[int, int]:
 def take_roots(space: Space, pairing: Pairing) -> None:
     if pairing.is_reduced:
         space.to_distances(pairing.values, pairing.found)
-
-
-@compiled
-def list_near(plain: Space, pairing: Pairing, side: Side, box: Float64s, first: int, axes: int) -> None:
-    """List the chosen rows of the leaf in hand that are within reach of a box on every measured axis."""
-    coordinates, head, width = coordinates_of(plain, side.leaf), head_of(side.leaf), side.pager.layout.tree_dim
-    found = 0
-    for at in range(0, head.count, LANES):
-        largest = splat(0, box)
-        for axis in range(first, first + axes):
-            values = plain.values_at(coordinates + (axis * head.size + at), axis, box)
-            gaps = maximum(box[axis] - values, values - box[width + axis])
-            if pairing.periods[axis] < math.inf:
-                gaps = minimum(gaps, pairing.periods[axis] - maximum(box[width + axis] - values, values - box[axis]))
-            largest = maximum(largest, gaps)
-        found += append_places(side.rows + found, at, bits(largest <= pairing.axis_reach) & first_bits(head.count - at))
-    side.row_count = found
-    side.keep_chosen()
 
 
 @compiled

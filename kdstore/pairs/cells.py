@@ -7,6 +7,8 @@ import math
 from typing import Annotated, Any
 
 from kdstore.jit.compiling import compiled, inlined, kernel
+from kdstore.jit.compress import append_places
+from kdstore.jit.simd import LANES, bits, first_bits, maximum, minimum, splat
 from kdstore.jit.structs import Bytes, Float64s, Int8, Int32, Int32s, Int64s, Struct
 from kdstore.pages.branch import entries_of
 from kdstore.pages.leaf import has_narrow_ids, id_at, ids_of
@@ -87,6 +89,24 @@ class Side(Struct):
 def second_child(cells: Cells, index: int) -> int:
     """The first child is the next cell."""
     return int(cells[index + 1].end)
+
+
+@compiled
+def list_near(plain: Space, side: Side, box: Float64s, reach: float, periods: Float64s, first: int, axes: int) -> None:
+    """List the chosen rows of the leaf in hand that are within reach of a box on every measured axis."""
+    coordinates, head, width = coordinates_of(plain, side.leaf), head_of(side.leaf), side.pager.layout.tree_dim
+    found = 0
+    for at in range(0, head.count, LANES):
+        largest = splat(0, box)
+        for axis in range(first, first + axes):
+            values = plain.values_at(coordinates + (axis * head.size + at), axis, box)
+            gaps = maximum(box[axis] - values, values - box[width + axis])
+            if periods[axis] < math.inf:
+                gaps = minimum(gaps, periods[axis] - maximum(box[width + axis] - values, values - box[axis]))
+            largest = maximum(largest, gaps)
+        found += append_places(side.rows + found, at, bits(largest <= reach) & first_bits(head.count - at))
+    side.row_count = found
+    side.keep_chosen()
 
 
 @kernel

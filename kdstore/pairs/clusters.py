@@ -25,7 +25,7 @@ MOST_RECORDS = 2**31 - 1
 NOISE = -1
 _LOOSE, _CORE = 1, 2  # marks; a record that the filter has left out has 0
 _EXTRA_AT = Cell.fields["extra"][0]
-_RECORDS_A_STEP = 2**20
+_BYTES_A_RECORD = 16  # in a step over the notes
 _AHEAD = 32  # so many scattered reads can wait for memory together
 
 
@@ -204,7 +204,7 @@ def clusters(tree: Tree, radius: float, min_samples: int) -> Clusters:
         marks[:] = tree.marks if tree.wanted else 1
         _mark_cores(tree.cells, len(tree.cells), parents, enough, marks)
         (core := tree.twin()).choose(marks, _CORE)
-    for some in _steps(tree.count):
+    for some in tree.job.steps(tree.count, _BYTES_A_RECORD):
         ordinals = np.arange(some.start, some.stop, dtype=np.int32)
         parents[some] = np.where(core.marks[some] == core.wanted, ordinals, NOISE) if core.wanted else ordinals
     run(core, core, lambda: Union(parents), "clusters")
@@ -215,7 +215,7 @@ def clusters(tree: Tree, radius: float, min_samples: int) -> Clusters:
 
 
 def _by_id(tree: Tree, parents: Array) -> Clusters:
-    for some in _steps(tree.count):
+    for some in tree.job.steps(tree.count, _BYTES_A_RECORD):
         _point_at_roots(parents, some.start, some.stop)
     ids, labels, numbered = _sorted_ids(tree), np.empty(tree.chosen, np.int64), 0
     is_unbroken = len(ids) == 0 or ids[-1] - ids[0] == len(ids) - 1
@@ -225,7 +225,7 @@ def _by_id(tree: Tree, parents: Array) -> Clusters:
         else:
             order = some_ids.argsort()  # searches in order share what they read
             labels[ids.searchsorted(some_ids[order])] = parents[ordinals[order]]
-    for some in _steps(len(labels)):
+    for some in tree.job.steps(len(labels), _BYTES_A_RECORD):
         numbered = _number(labels[some], some.stop - some.start, parents, numbered)
     return Clusters(ids, labels)
 
@@ -238,7 +238,3 @@ def _sorted_ids(tree: Tree) -> Ints:
         ids[size : (size := size + len(some_ids))] = some_ids
     ids.sort()
     return ids
-
-
-def _steps(count: int) -> list[slice]:
-    return [slice(start, min(start + _RECORDS_A_STEP, count)) for start in range(0, count, _RECORDS_A_STEP)]

@@ -1,6 +1,5 @@
 """Shares a search for pairs out among threads. Each takes a part of the first tree against all of the second."""
 
-import math
 import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -38,11 +37,12 @@ class Walker:
         room = max(first.layout.leaf_capacity(), layout.leaf_capacity()) + LANES
         tile = np.zeros(BODY_AT + (room + LANES) * layout.tree_point_bytes, np.uint8)
         tile[HEAD_AT:][: Head.dtype.itemsize].view(Head.dtype)["size"] = room
-        periods = layout.space.periods if layout.boxsize else np.full(layout.tree_dim, math.inf)
         levels = (own.header.height + other.header.height + 1) * MAX_FANOUT
         self.pairing = pairing = Pairing(first.side(own), second.side(other), first is second, len(radii), radii)
         pairing.reaches, pairing.near_limits, pairing.far_limits = np.empty((3, len(radii)))
-        pairing.set(periods=periods, stack=np.empty(4 * levels, np.int64), search=search_for(other), ball=Balls())
+        pairing.set(
+            periods=second.periods, stack=np.empty(4 * levels, np.int64), search=search_for(other), ball=Balls()
+        )
         pairing.set(points=np.empty(room * (layout.tree_dim + 1)), tile=tile)
         pairing.set(places=np.empty(FULL + room + LANES, np.int32), values=aligned(FULL + room + LANES))
         set_limits(layout.space, pairing)

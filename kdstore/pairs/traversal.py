@@ -8,8 +8,8 @@ from typing import Any
 
 from kdstore.jit.compiling import compiled, inlined, kernel
 from kdstore.jit.structs import Struct
-from kdstore.pairs.blocks import Pairing, gather, list_near, measure, measure_with_care
-from kdstore.pairs.cells import Cell, second_child
+from kdstore.pairs.blocks import Pairing, gather, measure, measure_with_care
+from kdstore.pairs.cells import Cell, list_near, second_child
 from kdstore.query.search import is_time_to_return, loosened, start_clock, tightened
 from kdstore.space.base import Space
 
@@ -99,11 +99,11 @@ def _measure_leaves(plain: Space, space: Space, pairing: Pairing, sink: PairSink
     one, other, (start, axes) = pairing.first, pairing.second, space.measured_axes()
     is_own = pairing.is_one_side != 0 and first == second
     one.take_up(one.cells[first])
-    list_near(plain, pairing, one, other.box_of(second), start, axes)
+    list_near(plain, one, other.box_of(second), pairing.axis_reach, pairing.periods, start, axes)
     if one.row_count == 0:
         return
     other.take_up(other.cells[second])
-    list_near(space, pairing, other, one.box_of(first), start, axes)
+    list_near(space, other, one.box_of(first), pairing.axis_reach, pairing.periods, start, axes)
     if other.row_count == 0:
         return
     gather(plain, space, pairing)

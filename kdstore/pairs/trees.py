@@ -19,8 +19,6 @@ from kdstore.results import Array, Ints, OnProgress
 from kdstore.storage.faults import translated
 from kdstore.storage.layout import MAX_FANOUT
 
-_STEP_BYTES = 8 << 20  # of leaves in one call of a kernel, so that Ctrl-C is heard
-
 
 class Job(ExitStack):
     """What one question may use: memory, threads and a function for progress. Leaving it releases its readers."""
@@ -28,7 +26,12 @@ class Job(ExitStack):
     def __init__(self, memory: int, workers: int, progress: OnProgress) -> None:
         super().__init__()
         self.memory, self.workers, self.progress = memory, workers, progress
-        self._room = budget.NOTES.of(memory)
+        self._room, self._step_bytes = budget.NOTES.of(memory), budget.NOTES_STEP.of(memory)
+
+    def steps(self, count: int, item_bytes: int) -> list[slice]:
+        """Cut so many items into stretches that can be worked on in one go."""
+        step = max(1, self._step_bytes // item_bytes)
+        return [slice(start, min(start + step, count)) for start in range(0, count, step)]
 
     def zeros(self, reader: Reader, count: int, dtype: Any) -> Array:
         """Return an array for notes. Past the budget, it is in a file that has no name."""
@@ -39,8 +42,8 @@ class Job(ExitStack):
         folder = own if os.access(own, os.W_OK) else tempfile.gettempdir()
         with translated(folder), tempfile.TemporaryFile(dir=folder) as file:
             # A store into an unallocated page of a map is fatal on a full disk.
-            for start in range(0, size, _STEP_BYTES):
-                file.write(bytes(min(_STEP_BYTES, size - start)))
+            for some in self.steps(size, 1):
+                file.write(bytes(some.stop - some.start))
             file.flush()
             return np.asarray(np.memmap(file, dtype, shape=count))
 
@@ -52,6 +55,7 @@ class Tree:
         self.job, self.reader = job, scope.tree
         reader, header = self.reader, self.reader.header
         self.layout, self.count = reader.layout, header.count
+        self.periods = self.layout.space.periods if self.layout.boxsize else np.full(self.layout.tree_dim, np.inf)
         job.enter_context(reader.snapshot.mapping.reading_ahead())
         self.cells = job.zeros(reader, 2 * header.leaf_pages - 1, Cell.dtype)
         self.boxes = job.zeros(reader, 2 * self.layout.tree_dim * len(self.cells), np.float64)
@@ -87,8 +91,7 @@ class Tree:
 
     def steps(self) -> list[tuple[int, int]]:
         """Cut the cells into stretches that one call of a kernel can read."""
-        step = 2 * max(1, _STEP_BYTES // self.layout.page_bytes)
-        return [(start, min(start + step, len(self.cells))) for start in range(0, len(self.cells), step)]
+        return [(some.start, some.stop) for some in self.job.steps(len(self.cells), self.layout.page_bytes // 2)]
 
     def records(self) -> Iterator[tuple[Ints, Ints]]:
         """Yield the ids and the ordinals of the chosen records."""

@@ -24,7 +24,6 @@ from kdstore.tree.walk import rows_of
 
 MOST_RECORDS = 2**31 - 1  # so that the sum of a digit over a cell cannot overflow
 _DIGIT_BITS, _DIGIT_MASK, _DIGITS = 31, 2**31 - 1, 6
-_WEIGHTS_A_STEP = 2**18
 
 
 @inlined
@@ -98,8 +97,7 @@ class Weights:
         values, greatest = _read(tree, place)
         exponent = math.frexp(greatest)[1] - 2 * _DIGIT_BITS
         self.unit, self.values = Fraction(2) ** exponent, values.view(np.int64)
-        for start in range(0, len(values), _WEIGHTS_A_STEP):
-            some = slice(start, start + _WEIGHTS_A_STEP)
+        for some in tree.job.steps(len(values), 3 * values.itemsize):
             self.values[some] = np.rint(np.ldexp(values[some], -exponent))
         self.sums = tree.job.zeros(tree.reader, 2 * len(tree.cells), np.int64)
         _sum_cells(tree.cells, len(tree.cells), self.values, self.sums)

@@ -33,6 +33,7 @@ def choices(work: Work, layout: Layout) -> dict[str, list[Kinds]]:
     sweeps: list[Kinds] = [(space, grid) for grid in grids] if sweep.suits(layout.space) else []
     return {
         "pairs.cells.summarise": [(plain,)],
+        "pairs.packets.answer_leaves": [(space,)],
         "pairs.traversal.find_pairs": [
             (plain, space, sink) for sink in (Listed, Counts, Sums, Degrees, Union, Borders)
         ],

@@ -6,7 +6,6 @@ from kdstore.lazy import submodules_on_demand
 
 if TYPE_CHECKING:
     from kdstore.query import box_union as box_union
-    from kdstore.query import each as each
     from kdstore.query import grid as grid
     from kdstore.query import in_region as in_region
     from kdstore.query import join as join

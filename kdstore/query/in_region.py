@@ -116,7 +116,7 @@ def without_each(groups: Groups, excluded: Ints | None) -> Groups:
     return Groups(groups.ids[is_kept], offsets, None if groups.distances is None else groups.distances[is_kept])
 
 
-def stream_in(scope: Scope, region: Region, with_columns: bool = True) -> Iterator[Rows]:
+def stream_in(scope: Scope, region: Region) -> Iterator[Rows]:
     """Yield the records in one region as the tree has them, in chunks of nearby ones."""
     reader, layout = scope.tree, scope.tree.layout
     room, position = max(1, min(budget.STEP_BYTES // layout.page_bytes, reader.header.leaf_pages)), 0
@@ -127,7 +127,7 @@ def stream_in(scope: Scope, region: Region, with_columns: bool = True) -> Iterat
         with reader.snapshot.mapping.reading_ahead(sink.depth > 0):
             position = _find(scope, Task(reader, FIRST, None), region, sink)(0)
         if sink.size:
-            rows = rows_of(reader, sink.leaves[: sink.leaf_count], fields=with_columns)
+            rows = rows_of(reader, sink.leaves[: sink.leaf_count])
             rows.points = np.ascontiguousarray(rows.points[:, : layout.dim], layout.dtype)
             yield rows if sink.size == sink.row_count else rows.take(places[: sink.size])
 

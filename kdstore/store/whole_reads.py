@@ -1,8 +1,7 @@
 """The reads that ask about a whole store: every record's neighbours, pairs, and clusters."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -11,11 +10,13 @@ from kdstore.errors import InvalidInputError
 from kdstore.inputs.arguments import as_count, as_distance, as_flag, as_progress, as_radii, as_workers, is_bare, show
 from kdstore.inputs.fields import as_weight
 from kdstore.results import Clusters, Neighborhoods, OnProgress, Pairs
-from kdstore.store.searchable import Searchable, items_of, require_usable
+from kdstore.store.searchable import Searchable, require_usable
 
 if TYPE_CHECKING:
     from kdstore.pairs.trees import Job, Tree
     from kdstore.query.scope import Filters, Scope
+
+Chunk = TypeVar("Chunk")
 
 _MOST_RADII = 2**16
 _SORTING_BYTES, _STRING_BYTES = 16, 16  # for each pair, beside the pair itself
@@ -37,10 +38,15 @@ class WholeReads(Searchable):
         progress: OnProgress | None = None,
     ) -> Iterator[Neighborhoods]:
         """Yield, in chunks of nearby records, the k nearest others of each. `points` adds their coordinates."""
-        options = as_count(k, "k"), as_flag(points, "points"), self._memory, as_progress(progress)
-        query.scope.require_room(32 * options[0], "ask for fewer neighbours")
-        scope = self._scope(self._read_for_long(), (labels, among, exclude, where), as_workers(workers))
-        return items_of(scope, zip(query.each.neighborhoods(scope, *options)))
+        k, points = as_count(k, "k"), as_flag(points, "points")
+        query.scope.require_room(32 * k, "ask for fewer neighbours")
+        return self._stream(
+            lambda job, scope, _: pairs.neighbors.neighborhoods(job, scope, k, points),
+            self._job(workers, progress),
+            None,
+            (labels, among, exclude, where),
+            None,
+        )
 
     def pairs(
         self,
@@ -90,18 +96,12 @@ class WholeReads(Searchable):
         """Yield what `pairs` would give, in chunks, from the state at the time of this call."""
         radius = as_distance(radius, "radius")
 
-        def chunks(held: ExitStack) -> Iterator[Pairs]:
-            with held:
-                trees = _trees(job, *scopes)
-                for chunk in pairs.listing.stream(*trees, radius) if trees else ():
-                    yield _public(Pairs(*(column.copy() for column in chunk)), *scopes)
-                    for scope in scopes:
-                        require_usable(scope.reader)
+        def chunks(job: "Job", first: "Scope", second: "Scope") -> Iterator[Pairs]:
+            trees = _trees(job, first, second)
+            for chunk in pairs.listing.stream(*trees, radius) if trees else ():
+                yield _public(Pairs(*(column.copy() for column in chunk)), first, second)
 
-        with ExitStack() as stack:
-            job = stack.enter_context(self._job(workers, progress))
-            scopes = self._scopes(job, other, (labels, among, exclude, where), other_where)
-            return chunks(stack.pop_all())
+        return self._stream(chunks, self._job(workers, progress), other, (labels, among, exclude, where), other_where)
 
     def count_pairs(
         self,
@@ -160,6 +160,26 @@ class WholeReads(Searchable):
 
     def _job(self, workers: int, progress: OnProgress | None) -> "Job":
         return pairs.trees.Job(self._memory, as_workers(workers), as_progress(progress))
+
+    def _stream(
+        self, chunks: "Callable[[Job, Scope, Scope], Iterator[Chunk]]", job: "Job", *sides: Any
+    ) -> Iterator[Chunk]:
+        """Take the scopes at once, and hold them until the iterator ends or is dropped. `sides` go to `_scopes`."""
+
+        def held() -> Iterator[Any]:
+            with job:
+                scopes = self._scopes(job, *sides)
+                found = chunks(job, *scopes)
+                yield
+                while True:
+                    for scope in scopes:
+                        require_usable(scope.reader)
+                    if (chunk := next(found, None)) is None:
+                        return
+                    yield chunk
+
+        next(iterator := held())
+        return iterator
 
     def _scopes(self, job: "Job", other: Any, filters: "Filters", other_where: Any) -> "tuple[Scope, Scope]":
         """Return what is searched on each side, until the job ends. Without `other`, both are one scope."""

@@ -135,11 +135,12 @@ def clusters(bench: Bench, data: Data, min_samples: int, pairs_a_point: int) -> 
 
     calls: Calls = {OURS: lambda: db.clusters(radius, min_samples).labels, "SciPy": with_scipy}
     figures, found = race_calls(bench, calls | {"dbscan": lambda: dbscan.DBSCAN(points, radius, min_samples)})
-    ours, (found["dbscan"], is_core) = found.pop(OURS), found["dbscan"]
-    for peer, labels in found.items():
-        both = np.unique(ours[is_core] << 32 | labels[is_core])
-        is_same = len(both) == ours.max() + 1 == len(np.unique(labels[is_core]))
-        require(is_same and np.array_equal(ours < 0, labels < 0), f"the cores and the noise are those of {peer}")
+    ours, is_core = found[OURS], tree.query_ball_point(points, radius, return_length=True) >= min_samples
+    matches = len(np.unique(ours[is_core] << 32 | found["SciPy"][is_core]))
+    require(matches == ours.max() + 1 == len(np.unique(found["SciPy"][is_core])), "the cores are grouped as SciPy's")
+    require(np.array_equal(ours < 0, found["SciPy"] < 0), "the noise is SciPy's")
+    is_alike = abs(found["dbscan"][0].max() - ours.max()) <= 1 + ours.max() / 100
+    require(is_alike, "dbscan, which overlooks a few pairs in 3-D, finds about as many clusters")
     figures.note = f"{ours.max() + 1:,} clusters; SciPy's tree is built beforehand"
     return figures
 
