@@ -2,16 +2,18 @@
 
 from kdstore.jit.compiling import compiled, inlined
 from kdstore.jit.compress import append, append_places
+from kdstore.jit.memory import copy
 from kdstore.jit.simd import LANES, bits, count_bits, first_bits
 from kdstore.jit.structs import Bytes, Float64s, Int32s, Int64s, Struct
 from kdstore.pages.page import coordinates_of, head_of
-from kdstore.pairs.cells import Side
+from kdstore.pairs.cells import ROW_BITS, SORTING_STEPS, Side, longest_axis, sort_rows
 from kdstore.query.regions import Balls
 from kdstore.query.shortlist import Shortlist
 from kdstore.space.base import Space
+from kdstore.space.norms import TINY_COORDINATE
 
 FULL = 1024  # so many pairs go to a sink at a time, or up to a row's more
-ROW_BITS = 16
+_LEAST_WINDOWS = 3  # a leaf is worth sorting if it is so many times as long as the reach
 
 
 class Pairing(Struct):
@@ -34,6 +36,10 @@ class Pairing(Struct):
     depth: int
     # The block in hand.
     least_bin: int
+    # A leaf that meets itself may be sorted along an axis. A row then has no pairs before a window that ends at it.
+    sorted_axis: int
+    window: float
+    window_start: int
     points: Float64s  # the first side's rows, each as a query
     tile: Bytes  # the second side's, as a leaf
     search: Shortlist
@@ -46,14 +52,29 @@ class Pairing(Struct):
 
 
 @inlined
-def places_of(pairing: Pairing, pair: int) -> tuple[int, int]:
-    return pairing.places[pair] >> ROW_BITS, pairing.places[pair] & (1 << ROW_BITS) - 1
+def places_of(places: Int32s, pair: int) -> tuple[int, int]:
+    return places[pair] >> ROW_BITS, places[pair] & (1 << ROW_BITS) - 1
 
 
 @inlined
 def take_roots(space: Space, pairing: Pairing) -> None:
     if pairing.is_reduced:
         space.to_distances(pairing.values, pairing.found)
+
+
+@inlined
+def list_own(plain: Space, space: Space, pairing: Pairing, box: Float64s) -> None:
+    """List on both sides the chosen rows of one leaf, which is to meet itself."""
+    one, other, (first, axes), width = pairing.first, pairing.second, space.measured_axes(), space.dim + space.embedded
+    one.list_all()
+    one.keep_chosen()
+    axis = longest_axis(box, width, first, axes)
+    length, reach = box[width + axis] - box[axis], pairing.axis_reach
+    if _LEAST_WINDOWS * reach < length < pairing.periods[axis] - 2 * reach and not space.splits_embedded:
+        sort_rows(plain, one, 0, one.row_count, box, axis)
+        pairing.sorted_axis, pairing.window = axis, reach + 3 * max(length, TINY_COORDINATE) / SORTING_STEPS
+    copy(other.rows, one.rows, one.row_count)
+    other.row_count = one.row_count
 
 
 @compiled
@@ -85,16 +106,23 @@ def measure(space: Space, pairing: Pairing, row: int, is_own: bool, with_places:
     (first, axes), stride, reach = space.measured_axes(), head_of(pairing.tile).size, pairing.ball.reach
     coordinates, found = coordinates_of(space, pairing.tile) + space.first_scanned_axis() * stride, 0
     places, values, rows, others = pairing.places, pairing.values, pairing.first.row_count, pairing.second.row_count
+    step, along, window, start = (
+        space.dim + space.embedded + 1,
+        pairing.points + pairing.sorted_axis,
+        pairing.window,
+        pairing.window_start,
+    )
     while row < rows and found < FULL:
-        point, count = pairing.points + (row * (space.dim + space.embedded + 1) + first), row if is_own else others
-        for at in range(0, count, LANES):
+        point, count = pairing.points + (row * step + first), row if is_own else others
+        start += LANES * (along[row * step] - along[min(start + LANES - 1, row) * step] > window)
+        for at in range(start, count, LANES):
             lanes = space.to_points(coordinates + at, stride, axes, point)
             within = bits(lanes <= reach) & first_bits(count - at)
             if with_values:
                 append(values + found, lanes, within)
             found += append_places(places + found, row << ROW_BITS | at, within) if with_places else count_bits(within)
         row += 1
-    pairing.found, pairing.is_reduced = found, True
+    pairing.found, pairing.is_reduced, pairing.window_start = found, True, start
     return row
 
 

@@ -6,17 +6,38 @@ Cells are in preorder, so a subtree is a stretch of them. A record's *ordinal* i
 import math
 from typing import Annotated, Any
 
+import numpy as np
+
 from kdstore.jit.compiling import compiled, inlined, kernel
 from kdstore.jit.compress import append_places
-from kdstore.jit.simd import LANES, bits, first_bits, maximum, minimum, splat
+from kdstore.jit.memory import view
+from kdstore.jit.simd import (
+    LANES,
+    absolute,
+    bits,
+    first_bits,
+    largest,
+    load,
+    mask_of,
+    maximum,
+    minimum,
+    smallest,
+    splat,
+    store,
+    where,
+)
 from kdstore.jit.structs import Bytes, Float64s, Int8, Int32, Int32s, Int64s, Struct
 from kdstore.pages.branch import entries_of
 from kdstore.pages.leaf import has_narrow_ids, id_at, ids_of
 from kdstore.pages.page import Entries, Entry, coordinates_of, head_of
 from kdstore.pages.pager import DamagedPageError, Pager, fetch
 from kdstore.query.filter import Filter
+from kdstore.query.sorting import LAST_KEY, sort_keys
 from kdstore.space.base import Space
 from kdstore.space.norms import TINY_COORDINATE
+
+ROW_BITS = 16
+SORTING_STEPS = 2**14  # `sort_rows` tells coordinates apart by so many steps across a box
 
 
 class Cell(Struct):
@@ -49,7 +70,7 @@ class Side(Struct):
     pager: Pager
     cells: Cells
     boxes: Float64s  # for each cell, a lower and an upper corner with the tree's coordinates
-    marks: Bytes  # by ordinal
+    marks: Bytes  # by ordinal, with room for a vector after the last
     wanted: int  # the mark of the chosen records; 0 if all are, and there are no marks
     # The leaf in hand.
     entry: Entry
@@ -57,6 +78,7 @@ class Side(Struct):
     start: int
     rows: Int32s  # some of its chosen ones
     row_count: int
+    ids: Int64s  # of those rows, once they are read
 
     def box_of(self, index: int) -> Float64s:
         return self.boxes + 2 * index * self.pager.layout.tree_dim
@@ -81,8 +103,10 @@ class Side(Struct):
     def ordinal_of(self, i: int) -> int:
         return int(self.start + self.rows[i])
 
-    def id_of(self, i: int) -> int:
-        return id_at(ids_of(self.pager.layout, self.leaf), has_narrow_ids(self.leaf), self.rows[i])
+    def read_ids(self, target: Int64s) -> None:
+        ids, is_narrow, rows = ids_of(self.pager.layout, self.leaf), has_narrow_ids(self.leaf), self.rows
+        for i in range(self.row_count):
+            target[i] = id_at(ids, is_narrow, rows[i])
 
 
 @inlined
@@ -107,6 +131,28 @@ def list_near(plain: Space, side: Side, box: Float64s, reach: float, periods: Fl
         found += append_places(side.rows + found, at, bits(largest <= reach) & first_bits(head.count - at))
     side.row_count = found
     side.keep_chosen()
+
+
+@inlined
+def longest_axis(box: Float64s, width: int, first: int, axes: int) -> int:
+    longest = first
+    for axis in range(first + 1, first + axes):
+        longest = axis if box[width + axis] - box[axis] > box[width + longest] - box[longest] else longest
+    return longest
+
+
+@compiled
+def sort_rows(plain: Space, side: Side, start: int, stop: int, box: Float64s, axis: int) -> None:
+    """Sort some listed rows along one axis of a box around them, to within a step. It overwrites the side's ids."""
+    low, length = box[axis], box[side.pager.layout.tree_dim + axis] - box[axis]
+    values, rows = coordinates_of(plain, side.leaf) + axis * head_of(side.leaf).size, side.rows + start
+    keys, count, scale = view(side.ids, 0, np.int32), stop - start, SORTING_STEPS / max(length, TINY_COORDINATE)
+    for i in range(count):
+        keys[i] = int((plain.value_of(values[rows[i]], axis) - low) * scale) << ROW_BITS | rows[i]
+    store(keys + count, splat(LAST_KEY, keys))
+    sort_keys(keys, count)
+    for i in range(count):
+        rows[i] = keys[i] & (1 << ROW_BITS) - 1
 
 
 @kernel
@@ -178,24 +224,23 @@ def summarise(space: Space, side: Side, slack: float, start: int, stop: int) -> 
 
 @compiled
 def _summarise_leaf(space: Space, side: Side, index: int, slack: float) -> None:
-    cell, box, width, rows, is_tiny = (
-        side.cells[index],
-        side.box_of(index),
-        side.pager.layout.tree_dim,
-        side.rows,
-        False,
-    )
+    cell, box, width, tiny = side.cells[index], side.box_of(index), side.pager.layout.tree_dim, 0
     side.take_up(cell)
     side.list_all()
     side.keep_chosen()
     for axis in range(width):
-        values, low, high = coordinates_of(space, side.leaf) + axis * head_of(side.leaf).size, math.inf, -math.inf
-        for i in range(side.row_count):
-            value = space.value_of(values[rows[i]], axis)
-            low, high = value if value < low else low, space.greater(value, high)
-            is_tiny |= (abs(value) < TINY_COORDINATE) & (value != 0)
-        box[axis], box[width + axis] = (low, high) if axis < space.dim else (low - slack, high + slack)
-    cell.chosen, cell.leaf, cell.first, cell.is_tiny = side.row_count, index, side.ordinal_of(0), is_tiny
+        coordinates = coordinates_of(space, side.leaf) + axis * head_of(side.leaf).size
+        lows, highs = splat(math.inf, box), splat(-math.inf, box)
+        for at in range(0, cell.count, LANES):
+            values, chosen = space.values_at(coordinates + at, axis, box), first_bits(cell.count - at)
+            if side.wanted:
+                chosen &= bits(load(side.marks + (cell.start + at)) == side.wanted)
+            lows = minimum(lows, where(mask_of(chosen), values, math.inf))
+            highs = maximum(highs, where(mask_of(chosen), values, -math.inf))
+            tiny |= bits(absolute(values) < TINY_COORDINATE) & ~bits(values == 0) & chosen
+        widening = 0.0 if axis < space.dim else slack
+        box[axis], box[width + axis] = smallest(lows) - widening, largest(highs) + widening
+    cell.chosen, cell.leaf, cell.first, cell.is_tiny = side.row_count, index, side.ordinal_of(0), tiny != 0
 
 
 @kernel
@@ -207,7 +252,9 @@ def read_ids(side: Side, start: int, stop: int, ids: Int64s, ordinals: Int64s) -
             side.take_up(side.cells[index])
             side.list_all()
             side.keep_chosen()
+            side.read_ids(ids + found)
+            rows, first = side.rows, side.start
             for i in range(side.row_count):
-                ids[found + i], ordinals[found + i] = side.id_of(i), side.ordinal_of(i)
+                ordinals[found + i] = first + rows[i]
             found += side.row_count
     return found

@@ -10,6 +10,7 @@ from kdstore.errors import InvalidInputError
 from kdstore.jit.atomics import add_to, replace_if
 from kdstore.jit.compiling import compiled, kernel
 from kdstore.jit.memory import prefetch, view
+from kdstore.jit.simd import LANES
 from kdstore.jit.structs import Bytes, Float64s, Int32s, Int64s
 from kdstore.pairs.blocks import Pairing, places_of, take_roots
 from kdstore.pairs.cells import Cell, Cells, Side, second_child
@@ -80,11 +81,13 @@ class Union(PairSink):
         return True
 
     def take_found(self, space: Space, pairing: Pairing) -> None:
-        parents, one, other = self.parents, pairing.first, pairing.second
+        parents, places, one, other = self.parents, pairing.places, pairing.first, pairing.second
+        rows, start, other_rows, other_start = one.rows, one.start, other.rows, other.start
         for pair in range(pairing.found):
-            i, j = places_of(pairing, pair)
-            if parents[one.ordinal_of(i)] != parents[other.ordinal_of(j)]:
-                _unite(parents, one.ordinal_of(i), other.ordinal_of(j))
+            i, j = places_of(places, pair)
+            left, right = parents[start + rows[i]], parents[other_start + other_rows[j]]
+            if left != right:
+                _unite(parents, left, right)
 
     def finish_block(self, pairing: Pairing, first: Cell, is_own: bool) -> None:
         if is_own:
@@ -118,10 +121,11 @@ class Degrees(PairSink):
         return True
 
     def take_found(self, space: Space, pairing: Pairing) -> None:
+        places, first_counts, second_counts = pairing.places, self.first_counts, self.second_counts
         for pair in range(pairing.found):
-            i, j = places_of(pairing, pair)
-            self.first_counts[i] += 1
-            self.second_counts[j] += 1
+            i, j = places_of(places, pair)
+            first_counts[i] += 1
+            second_counts[j] += 1
 
     def finish_block(self, pairing: Pairing, first: Cell, is_own: bool) -> None:
         has_enough = True
@@ -144,14 +148,16 @@ class Borders(PairSink):
     distances: Float64s
     ids: Int64s
 
+    wants_ids = True
+
     def begin(self, part: Any) -> None:
         self.set(start=part["start"], distances=np.full(part["count"], np.inf), ids=np.empty(part["count"], np.int64))
 
     def take_found(self, space: Space, pairing: Pairing) -> None:
         take_roots(space, pairing)
         for pair in range(pairing.found):
-            (i, j), distance = places_of(pairing, pair), pairing.values[pair]
-            at, core_id = pairing.first.ordinal_of(i) - self.start, pairing.second.id_of(j)
+            (i, j), distance = places_of(pairing.places, pair), pairing.values[pair]
+            at, core_id = pairing.first.ordinal_of(i) - self.start, pairing.second.ids[j]
             if precedes(distance, core_id, self.distances[at], self.ids[at]):
                 self.distances[at], self.ids[at] = distance, core_id
                 self.parents[self.start + at] = pairing.second.ordinal_of(j)
@@ -200,7 +206,7 @@ def clusters(tree: Tree, radius: float, min_samples: int) -> Clusters:
     if min_samples > 1:
         room, enough = tree.layout.leaf_capacity(), min(min_samples - 1, MOST_RECORDS)
         run(tree, tree, lambda: Degrees(parents, enough, *np.zeros((2, room), np.int32)), "cores")
-        marks = tree.job.zeros(tree.reader, tree.count, np.uint8)
+        marks = tree.job.zeros(tree.reader, tree.count + LANES, np.uint8)
         marks[:] = tree.marks if tree.wanted else 1
         _mark_cores(tree.cells, len(tree.cells), parents, enough, marks)
         (core := tree.twin()).choose(marks, _CORE)

@@ -7,6 +7,7 @@ import numpy as np
 
 from kdstore import budget, machine
 from kdstore.errors import InvalidInputError
+from kdstore.jit.memory import copy
 from kdstore.jit.structs import Float64s, Int64s
 from kdstore.pairs.blocks import Pairing, places_of, take_roots
 from kdstore.pairs.counting import counts_so_far
@@ -30,18 +31,20 @@ class Listed(PairSink):
     second: Int64s
     distances: Float64s
 
+    wants_ids = True
+
     def is_full(self) -> bool:
         return self.size >= self.room
 
     def take_found(self, space: Space, pairing: Pairing) -> None:
         take_roots(space, pairing)
         first, second, distances = self.first + self.size, self.second + self.size, self.distances + self.size
-        one, other, values, is_one_side = pairing.first, pairing.second, pairing.values, pairing.is_one_side
+        one, other, places, is_one_side = pairing.first.ids, pairing.second.ids, pairing.places, pairing.is_one_side
         for pair in range(pairing.found):
-            i, j = places_of(pairing, pair)
-            left, right = one.id_of(i), other.id_of(j)
+            i, j = places_of(places, pair)
+            left, right = one[i], other[j]
             first[pair], second[pair] = (min(left, right), max(left, right)) if is_one_side else (left, right)
-            distances[pair] = values[pair]
+        copy(distances, pairing.values, pairing.found)
         self.size += pairing.found
 
 

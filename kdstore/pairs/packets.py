@@ -30,9 +30,9 @@ from kdstore.jit.simd import (
 from kdstore.jit.structs import Bytes, Float32s, Float64s, Int32s, Int64s, Lanes, Struct, aligned
 from kdstore.pages.leaf import extent
 from kdstore.pages.page import coordinates_of, head_of
-from kdstore.pairs.cells import Side, list_near, second_child
+from kdstore.pairs.cells import Side, list_near, longest_axis, second_child, sort_rows
 from kdstore.pairs.trees import Tree
-from kdstore.query.sorting import LAST_KEY, insertion_sort, sort_keys
+from kdstore.query.sorting import insertion_sort
 from kdstore.space.base import Space
 from kdstore.storage.layout import MAX_FANOUT
 
@@ -108,7 +108,7 @@ def new_packet(tree: Tree, k: int) -> Packet:
 def _arrange(space: Space, packet: Packet, start: int, stop: int, box: Float64s) -> None:
     """Put a box around some own rows. If they are more than a packet, sort them along its longest side."""
     own, (first, axes), width = packet.own, space.measured_axes(), space.dim + space.embedded
-    rows, count, longest = own.rows + start, stop - start, first
+    rows, count = own.rows + start, stop - start
     for axis in range(first, first + axes):
         values, column = (
             coordinates_of(space, own.leaf) + axis * head_of(own.leaf).size,
@@ -117,19 +117,8 @@ def _arrange(space: Space, packet: Packet, start: int, stop: int, box: Float64s)
         for i in range(count):
             column[i] = space.value_of(values[rows[i]], axis)
         box[axis], box[width + axis] = extent(column, column, count)
-        longest = axis if box[width + axis] - box[axis] > box[width + longest] - box[longest] else longest
-    if count > LANES and box[width + longest] > box[longest]:
-        column, scale = (
-            packet.columns + (longest - first) * _PLACES + start,
-            2.0**20 / (box[width + longest] - box[longest]),
-        )
-        keys = view(packet.keys, 0, np.int32)
-        for at in range(0, count, LANES):
-            steps = convert((load(column + at) - box[longest]) * scale, keys)
-            store(keys + at, where(first_lanes(count - at), steps << _PLACE_BITS | load(rows + at), LAST_KEY))
-        sort_keys(keys, count)
-        for i in range(count):
-            rows[i] = keys[i] & _PLACES - 1
+    if count > LANES:
+        sort_rows(space, own, start, stop, box, longest_axis(box, width, first, axes))
 
 
 @inlined
@@ -180,15 +169,16 @@ def _measure(space: Space, packet: Packet, side: Side, start: int, stop: int, wi
         load(packet.bounds),
         packet.count,
     )
+    rows, side_ids, ids = side.rows, side.ids, packet.ids
     for i in range(start, stop):
-        total, values = splat(0, queries), coordinates + side.rows[i]
+        total, values = splat(0, queries), coordinates + rows[i]
         for axis in range(axes):
             value = space.value_of(values[(first + axis) * stride], first + axis)
             total = space.accumulate(total, load(queries + axis * LANES) - value)
         store(reduced + count * LANES, total)
         rough = convert(total, keys)
         store(keys + count * LANES, rough)
-        packet.ids[count] = side.id_of(i)
+        ids[count] = side_ids[i]
         for axis in range(space.dim if with_points else 0):
             packet.points[count * space.dim + axis] = space.value_of(values[axis * stride], axis)
         count += bits(rough < bounds) != 0
@@ -256,6 +246,7 @@ def _search(space: Space, packet: Packet, own_box: Float64s, depth: int, with_po
             near[first + axis], near[width + first + axis] = smallest(values - radii), largest(values + radii)
         other.take_up(cells[index])
         list_near(space, other, near, 0.0, packet.periods, first, axes)
+        other.read_ids(other.ids)
         for start in range(0, other.row_count, 2 * LANES):
             if packet.count + 2 * LANES >= _PLACES:
                 return False
@@ -277,7 +268,7 @@ def _list_rest(packet: Packet, leaf: int) -> int:
 @compiled
 def _write(space: Space, packet: Packet, answers: Answers, row: int, count: int) -> None:
     """Write the packet's sure answers."""
-    k, best, reduced, bounds = packet.k, packet.best, packet.reduced, _bounds(packet)
+    k, best, reduced, known_ids, bounds = packet.k, packet.best, packet.reduced, packet.ids, _bounds(packet)
     found, greatest = reduced + (_PLACES + LANES) * LANES, splat(0, reduced)
     for at in range(k * LANES):
         best[at] &= _PLACES - 1
@@ -299,12 +290,12 @@ def _write(space: Space, packet: Packet, answers: Answers, row: int, count: int)
         distances, ids = answers.distances + (row + lane) * k, answers.neighbors + (row + lane) * k
         answers.is_sure[row + lane] = sure >> lane & 1
         for j in range(k):
-            distances[j], ids[j] = found[j * LANES + lane], packet.ids[best[j * LANES + lane]]
+            distances[j], ids[j] = found[j * LANES + lane], known_ids[best[j * LANES + lane]]
         if (sure & ~ordered) >> lane & 1:
             insertion_sort(distances, ids, k, k)
         for j in range(k if answers.has_points else 0):
             slot = j
-            while packet.ids[best[slot * LANES + lane]] != ids[j]:
+            while known_ids[best[slot * LANES + lane]] != ids[j]:
                 slot = (slot + 1) % k
             for axis in range(space.dim):
                 answers.points[((row + lane) * k + j) * space.dim + axis] = packet.points[
@@ -343,11 +334,12 @@ def answer_leaves(space: Space, packet: Packet, answers: Answers, start: int, st
             own.keep_chosen()
             if not (space.is_costly or space.splits_embedded) and packet.k:
                 _make_packets(space, packet)
+                own.read_ids(own.ids)
                 for number in range((own.row_count + LANES - 1) // LANES):
                     _answer_packet(space, packet, answers, index, number, row)
             coordinates, stride = coordinates_of(space, own.leaf), head_of(own.leaf).size
+            own.read_ids(answers.ids + row)
             for i in range(own.row_count):
-                answers.ids[row + i] = own.id_of(i)
                 for axis in range(space.dim):
                     answers.centres[(row + i) * space.dim + axis] = space.value_of(
                         coordinates[axis * stride + own.rows[i]], axis

@@ -8,7 +8,7 @@ from typing import Any
 
 from kdstore.jit.compiling import compiled, inlined, kernel
 from kdstore.jit.structs import Struct
-from kdstore.pairs.blocks import Pairing, gather, measure, measure_with_care
+from kdstore.pairs.blocks import Pairing, gather, list_own, measure, measure_with_care
 from kdstore.pairs.cells import Cell, list_near, second_child
 from kdstore.query.search import is_time_to_return, loosened, start_clock, tightened
 from kdstore.space.base import Space
@@ -21,6 +21,7 @@ class PairSink(Struct):
     """What becomes of the pairs that are found."""
 
     wants_places = wants_values = True
+    wants_ids = False
 
     def begin(self, part: Any) -> None:
         """Prepare, in Python, for the pairs of a cell of the first side."""
@@ -98,15 +99,22 @@ def _bin_of_heaps(plain: Space, space: Space, pairing: Pairing, first: Cell, sec
 def _measure_leaves(plain: Space, space: Space, pairing: Pairing, sink: PairSink, first: int, second: int) -> None:
     one, other, (start, axes) = pairing.first, pairing.second, space.measured_axes()
     is_own = pairing.is_one_side != 0 and first == second
+    pairing.window, pairing.window_start = math.inf, 0
     one.take_up(one.cells[first])
-    list_near(plain, one, other.box_of(second), pairing.axis_reach, pairing.periods, start, axes)
-    if one.row_count == 0:
-        return
     other.take_up(other.cells[second])
-    list_near(space, other, one.box_of(first), pairing.axis_reach, pairing.periods, start, axes)
-    if other.row_count == 0:
-        return
+    if is_own:
+        list_own(plain, space, pairing, one.box_of(first))
+    else:
+        list_near(plain, one, other.box_of(second), pairing.axis_reach, pairing.periods, start, axes)
+        if one.row_count == 0:
+            return
+        list_near(space, other, one.box_of(first), pairing.axis_reach, pairing.periods, start, axes)
+        if other.row_count == 0:
+            return
     gather(plain, space, pairing)
+    if sink.wants_ids:
+        one.read_ids(one.ids)
+        other.read_ids(other.ids)
     row, is_plain = 0, pairing.is_exact and not one.cells[first].is_tiny | other.cells[second].is_tiny
     while row < one.row_count:
         if is_plain:

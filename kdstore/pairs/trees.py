@@ -61,7 +61,7 @@ class Tree:
         self.boxes = job.zeros(reader, 2 * self.layout.tree_dim * len(self.cells), np.float64)
         lay_out(reader.pager, self.cells, len(self.cells), np.empty((header.height + 1) * MAX_FANOUT, Pending.dtype))
         self.wanted = int(scope.filter.is_active)
-        self.marks = job.zeros(reader, self.count * self.wanted, np.uint8)
+        self.marks = job.zeros(reader, self.count * self.wanted + LANES, np.uint8)
         side = self.side(reader)
         for start, stop in self.steps() if self.wanted else ():
             mark_passing(side, scope.filter, search_for(reader).passing, start, stop)
@@ -87,7 +87,16 @@ class Tree:
 
     def side(self, reader: Reader) -> Side:
         rows = np.zeros(self.layout.leaf_capacity() + 2 * LANES, np.int32)
-        return Side(reader.pager, self.cells, self.boxes, self.marks, self.wanted, entry=Entry(), rows=rows)
+        return Side(
+            reader.pager,
+            self.cells,
+            self.boxes,
+            self.marks,
+            self.wanted,
+            entry=Entry(),
+            rows=rows,
+            ids=np.empty(len(rows), np.int64),
+        )
 
     def steps(self) -> list[tuple[int, int]]:
         """Cut the cells into stretches that one call of a kernel can read."""

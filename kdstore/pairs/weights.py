@@ -59,7 +59,7 @@ class Sums(PairSink):
     def take_found(self, space: Space, pairing: Pairing) -> None:
         limits = pairing.reaches if pairing.is_reduced else pairing.radii
         for pair in range(pairing.found):
-            (i, j), bin = places_of(pairing, pair), pairing.bins - 1
+            (i, j), bin = places_of(pairing.places, pair), pairing.bins - 1
             while bin > pairing.least_bin and pairing.values[pair] <= limits[bin - 1]:
                 bin -= 1
             one, other = (
