@@ -138,6 +138,21 @@ def test_polygon_grid_and_thin():
     assert ([row["id"] for row in rows("thin c.kd 10")], run("thin c.kd 1,100 --count").stdout) == ([0, 2], "2\n")
 
 
+def test_pairs_and_clusters():
+    Path("a.csv").write_text("x,y,name,size\n0,0,007,1\n3,4,b,2\n3,5,c,3\n50,50,d,4\n")
+    Path("b.csv").write_text("x,y\n50,52\n")
+    run("import a.kd a.csv --id name --fields size"), run("import b.kd b.csv")
+    assert sorted(tuple(row.values()) for row in rows("pairs a.kd 5")) == [("007", "b", 5), ("b", "c", 1)]
+    assert rows("pairs a.kd 5 --other b.kd") == [{"first": "d", "second": 0, "distance": 2}]
+    assert (run("pairs a.kd 5 --count --where size>1").stdout, rows("pairs a.kd 0")) == ("1\n", [])
+    run("pairs a.kd 0 --output none.csv")
+    assert Path("none.csv").read_text().split() == ["first,second,distance"]
+    assert [tuple(row.values()) for row in rows("clusters a.kd 1")] == [("007", 0), ("b", 1), ("c", 1), ("d", 2)]
+    assert [row["cluster"] for row in rows("clusters a.kd 5 --min-samples 3")] == [0, 0, 0, -1]
+    assert "radius must be" in run("clusters a.kd nan", 1).stderr
+    assert "no store" in run("pairs a.kd 1 --other absent.kd", 1).stderr
+
+
 def test_a_command_refuses_a_store_in_memory():
     Path("p.csv").write_text("x,y\n0,0\n")
     assert "write ./:memory:" in run("import :memory: p.csv", 1).stderr

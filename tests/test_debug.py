@@ -11,10 +11,18 @@ from kdstore.jit.compiling import compiled, kernel
 from kdstore.jit.gil import Gil
 
 
-def test_each_check_of_the_debug_mode_fires():
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", Path(__file__).with_name("debug_cases.py")]
+def pass_in_the_debug_mode(file, *options):
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", Path(__file__).with_name(file), *options]
     done = subprocess.run(command, env=os.environ | {"KDSTORE_DEBUG": "1"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_each_check_of_the_debug_mode_fires():
+    pass_in_the_debug_mode("debug_cases.py")
+
+
+def test_questions_about_whole_stores_stay_in_bounds():
+    pass_in_the_debug_mode("test_pairs.py", "-k", "plane and not heaps")
 
 
 @compiled
