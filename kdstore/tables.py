@@ -87,7 +87,10 @@ def to_sparse(pairs: "Pairs", shape: tuple[int, int] | None) -> Any:
     first, second, distances = pairs
     if first.dtype == object or second.dtype == object:
         raise InvalidInputError("string ids cannot number the rows and columns of a sparse array")
-    size = 1 + int(max(first.max(initial=-1), second.max(initial=-1)))
+    least = 1 + int(first.max(initial=-1)), 1 + int(second.max(initial=-1))
+    if shape and (shape[0] < least[0] or shape[1] < least[1]):
+        raise InvalidInputError(f"the ids need a shape of at least {least}, not {shape}")
+    size = max(least)
     return require("scipy.sparse", "scipy").coo_array((distances, (first, second)), shape or (size, size))
 
 

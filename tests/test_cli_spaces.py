@@ -149,6 +149,7 @@ def test_pairs_and_clusters():
     assert Path("none.csv").read_text().split() == ["first,second,distance"]
     assert [tuple(row.values()) for row in rows("clusters a.kd 1")] == [("007", 0), ("b", 1), ("c", 1), ("d", 2)]
     assert [row["cluster"] for row in rows("clusters a.kd 5 --min-samples 3")] == [0, 0, 0, -1]
+    assert "cannot be GeoJSON" in run("pairs a.kd 1 --output a.geojson", 2).stderr
     assert "radius must be" in run("clusters a.kd nan", 1).stderr
     assert "no store" in run("pairs a.kd 1 --other absent.kd", 1).stderr
 

@@ -181,6 +181,31 @@ def test_heaps_of_equal_points_are_taken_whole(new_store, name):
     assert time.process_time() - began < 20  # comparing them pair by pair would take minutes
 
 
+def test_borders_go_to_the_least_id_of_a_heap_without_meeting_the_rest(new_store):
+    db, count = new_store(1, page_entries=None), 100_000
+    db.load(np.arange(5.0).repeat([count + 5, count, 1, count, count + 5])[:, None])
+    db.clusters(0, 2, among=[0, 1, 2 * count])
+    began = time.process_time()
+    labels = db.clusters(1, 2 * count + 6).labels
+    assert labels.tolist() == [0] * (2 * count + 6) + [1] * (2 * count + 5)
+    assert time.process_time() - began < 10  # pair by pair, it would take a minute
+
+
+def test_duplicates_are_found_between_cosine_stores_of_two_dtypes(new_store):
+    points = np.random.default_rng(0).normal(size=(500, 8)).astype(np.float32)
+    narrow, wide = new_store(8, "float32", metric="cosine"), new_store(8, metric="cosine")
+    narrow.insert(points), wide.insert(points)
+    assert narrow.count_pairs(0, wide) == wide.count_pairs(0, narrow) == len(narrow.pairs(0, wide).first) == 500
+
+
+def test_many_radii(new_store):
+    db, points, radii = new_store(page_entries=None), np.random.default_rng(0).random((900, 2)), np.linspace(0, 1, 999)
+    db.load(points)
+    assert (2 * db.count_pairs(radii) + 900).tolist() == cKDTree(points).count_neighbors(
+        cKDTree(points), radii
+    ).tolist()
+
+
 def test_a_result_that_outgrows_its_first_room_is_counted(new_store, monkeypatch):
     db = new_store(page_entries=None, memory="1MiB")
     db.load(np.random.default_rng(3).random((5000, 2)))
@@ -197,7 +222,7 @@ def test_streams_and_notes_keep_to_the_budget(new_store):
     db.load(np.random.default_rng(4).random((400_000, 2)))
 
     def ask():
-        assert sum(len(chunk.first) for chunk in db.iter_pairs(0.003, workers=1)) == db.count_pairs(0.003) > 2e6
+        assert sum(len(chunk.first) for chunk in db.iter_pairs(0.003, workers=8)) == db.count_pairs(0.003) > 2e6
         return db.clusters(0.002, 4)
 
     ask()
@@ -306,6 +331,9 @@ def test_bad_questions_are_refused(new_store):
         (lambda: db.iter_pairs(math.inf), "radius must be"),
         (lambda: db.count_pairs([1, math.nan]), "radius in row 1"),
         (lambda: db.count_pairs(range(10**6)), "up to 65,536 radii"),
+        (lambda: db.count_pairs([[1, 2]]), "a flat sequence"),
+        (lambda: db.count_pairs(1, weights=np.ones((2, 2))), "weights must name a field"),
+        (lambda: db.pairs(9).to_sparse((1, 1)), r"at least \(1, 2\)"),
         (lambda: db.clusters(1, 0), "min_samples must be"),
         (lambda: db.iter_neighbors(0), "k must be"),
         (lambda: db.iter_neighbors(2**50), "ask for fewer neighbours"),

@@ -393,3 +393,16 @@ def test_a_sample_with_a_string_id_is_never_its_own_neighbour(new_store):
     db.insert(np.zeros((4, 1)), ["d", "c", "b", ""], labels=1)
     model = KNeighborsClassifier.from_store(db, n_neighbors=2)
     assert model.kneighbors().ids.tolist() == [["d", "c"], ["d", "c"], ["d", "b"], ["c", "b"]]
+
+
+def test_a_users_store_in_memory_is_never_copied():
+    with kdstore.open(":memory:", dim=1) as db:
+        db.insert([0], labels="a")
+        copy.copy(KNeighborsClassifier.from_store(db)).partial_fit([[1]], ["b"])
+        assert len(db) == 2
+
+
+def test_a_limit_that_is_not_used_may_be_none_and_a_radius_infinite():
+    assert NearestNeighbors(n_neighbors=1, radius=None).fit([[0], [5]]).kneighbors([[4]]).ids.tolist() == [[1]]
+    model = NearestNeighbors(n_neighbors=None, radius=np.inf).fit([[0], [1e99]])
+    assert model.radius_neighbors([[4]], sort_results=True).ids[0].tolist() == [0, 1]

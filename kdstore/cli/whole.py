@@ -12,7 +12,7 @@ import kdstore
 from kdstore.cli import answers, arguments
 from kdstore.cli.answers import session
 from kdstore.cli.arguments import command
-from kdstore.cli.console import counted, note, progress_bar
+from kdstore.cli.console import counted, format_of, note, progress_bar
 from kdstore.formats.rows import Results
 
 _ROWS_AT_ONCE = 1 << 16
@@ -21,6 +21,11 @@ _radius = click.argument("radius", type=float)
 
 def _shows_progress(given: dict[str, Any]) -> bool:
     return given["output"] not in (None, "-") or not sys.stdout.isatty()
+
+
+def _refuse_geojson(given: dict[str, Any]) -> None:
+    if (given["format_"] or format_of(given["output"] or "")) == "geojson":
+        raise click.UsageError("these answers are ids without places, so they cannot be GeoJSON")
 
 
 def _in_parts(columns: dict[str, Any]) -> list[Results]:
@@ -41,6 +46,7 @@ def pairs(store: str, radius: float, other: str | None, count: bool, **given: An
 
     RADIUS is in metres in a geo store, and in degrees in a sky store. Filters choose the records of STORE.
     """
+    _refuse_geojson(given)
     with session(store, given) as s, ExitStack() as stack:
         second = None if other is None else stack.enter_context(kdstore.open(other, readonly=True))
         options = {**s.filters, "progress": stack.enter_context(progress_bar(count or _shows_progress(given)))}
@@ -74,6 +80,7 @@ def clusters(store: str, radius: float, min_samples: int, **given: Any) -> None:
 
     RADIUS is in metres in a geo store, and in degrees in a sky store.
     """
+    _refuse_geojson(given)
     with session(store, given) as s:
         with progress_bar() as draw:
             ids, labels = s.view.clusters(radius, min_samples, **s.filters, progress=draw)

@@ -57,6 +57,15 @@ def places_of(places: Int32s, pair: int) -> tuple[int, int]:
 
 
 @inlined
+def bin_of(value: float, limits: Float64s, low: int, high: int) -> int:
+    """Return the first bin from `low` on whose limit the value is within, or else `high`."""
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if value <= limits[middle] else (middle + 1, high)
+    return low
+
+
+@inlined
 def take_roots(space: Space, pairing: Pairing) -> None:
     if pairing.is_reduced:
         space.to_distances(pairing.values, pairing.found)
@@ -114,6 +123,7 @@ def measure(space: Space, pairing: Pairing, row: int, is_own: bool, with_places:
     )
     while row < rows and found < FULL:
         point, count = pairing.points + (row * step + first), row if is_own else others
+        # The window moves on by a vector once the last row of its first is out of reach.
         start += LANES * (along[row * step] - along[min(start + LANES - 1, row) * step] > window)
         for at in range(start, count, LANES):
             lanes = space.to_points(coordinates + at, stride, axes, point)

@@ -48,8 +48,8 @@ class Cell(Struct):
     chosen: int  # how many of its records are
     leaf: int  # the index of the leaf with the first of those
     first: int  # the ordinal of that record
-    extra: Int32  # for a sink's own use, as is the next
-    is_settled: Int8
+    extra: Int32  # for a sink's own use
+    is_settled: Int8  # whether the sink has nothing more to learn from pairs within it; each sink says what that means
     is_heap: Int8  # whether all chosen records have one point
     is_tiny: Int8  # whether one has a coordinate so near 0 that the square of a difference could underflow
 

@@ -20,11 +20,12 @@ from kdstore.pairs.trees import Tree
 from kdstore.query.scope import require_room
 from kdstore.results import Array, Clusters, Ints
 from kdstore.space.base import Space
+from kdstore.storage.keys import MAX_ID
 from kdstore.tree.ordering import precedes
 
 MOST_RECORDS = 2**31 - 1
 NOISE = -1
-_LOOSE, _CORE = 1, 2  # marks; a record that the filter has left out has 0
+_LOOSE, _CORE, _TWIN = 1, 2, 3  # marks; a record that the filter has left out has 0
 _EXTRA_AT = Cell.fields["extra"][0]
 _BYTES_A_RECORD = 16  # in a step over the notes
 _AHEAD = 32  # so many scattered reads can wait for memory together
@@ -176,6 +177,29 @@ def _mark_cores(cells: Cells, count: int, degrees: Int32s, enough: int, marks: B
 
 
 @kernel
+def _hide_twins(side: Side, count: int) -> bool:
+    """Leave each heap only its record with the least id chosen, which wins every tie. Tells whether there was one."""
+    index, has_heaps = 0, False
+    while index < count:
+        heap, least_id, kept = side.cells[index], MAX_ID, 0
+        if not (heap.is_heap and heap.chosen > 1):
+            index += 1
+            continue
+        for leaf in range(index, heap.end):
+            if side.cells[leaf].page:
+                side.take_up(side.cells[leaf])
+                side.list_all()
+                side.keep_chosen()
+                side.read_ids(side.ids)
+                for i in range(side.row_count):
+                    side.marks[side.ordinal_of(i)] = _TWIN
+                    if side.ids[i] <= least_id:
+                        least_id, kept = side.ids[i], side.ordinal_of(i)
+        side.marks[kept], index, has_heaps = side.wanted, heap.end, True
+    return has_heaps
+
+
+@kernel
 def _point_at_roots(parents: Int32s, start: int, stop: int) -> None:
     for ordinal in range(start, stop):
         if parents[ordinal] != NOISE:
@@ -203,7 +227,7 @@ def clusters(tree: Tree, radius: float, min_samples: int) -> Clusters:
     def run(first: Tree, second: Tree, new_sink: Callable[[], PairSink], stage: str) -> None:
         deque(rounds(first, second, np.array([radius]), new_sink, stage), maxlen=0)
 
-    if min_samples > 1:
+    if min_samples > 1:  # until the cores are known, `parents` holds degrees
         room, enough = tree.layout.leaf_capacity(), min(min_samples - 1, MOST_RECORDS)
         run(tree, tree, lambda: Degrees(parents, enough, *np.zeros((2, room), np.int32)), "cores")
         marks = tree.job.zeros(tree.reader, tree.count + LANES, np.uint8)
@@ -216,6 +240,8 @@ def clusters(tree: Tree, radius: float, min_samples: int) -> Clusters:
     run(core, core, lambda: Union(parents), "clusters")
     if 0 < core.chosen < tree.chosen:
         (loose := tree.twin()).choose(core.marks, _LOOSE)
+        if _hide_twins(core.side(core.reader), len(core.cells)):
+            core.choose(core.marks, _CORE)
         run(loose, core, lambda: Borders(parents), "borders")
     return _by_id(tree, parents)
 

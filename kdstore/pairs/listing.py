@@ -51,9 +51,13 @@ class Listed(PairSink):
 def stream(first: Tree, second: Tree, radius: float) -> Iterator[Pairs]:
     """Yield views that the next chunk may overwrite. Threads work ahead, and parts come out in their order."""
     threads, parts, stop, done = threads_for(first), parts_of(first), Stop(), 0
-    count = threads * _PARTS_A_THREAD if threads > 1 else 1
-    room = budget.FOUND.of(first.job.memory) // (PAIR_BYTES * count)
-    size, working = room + first.layout.leaf_capacity() * second.layout.leaf_capacity(), deque[tuple[Walker, Listed]]()
+    share, block = (
+        budget.FOUND.of(first.job.memory) // PAIR_BYTES,
+        first.layout.leaf_capacity() * second.layout.leaf_capacity(),
+    )
+    count = max(1, min(threads * _PARTS_A_THREAD, share // (2 * block))) if threads > 1 else 1
+    room, working = max(share // count - block, block // 4), deque[tuple[Walker, Listed]]()
+    size = room + block
 
     def work(worker: tuple[Walker, Listed]) -> None:
         walker, sink = worker
@@ -83,13 +87,12 @@ def list_pairs(first: Tree, second: Tree, radius: float, bytes_each: int) -> Pai
     """`bytes_each` is what a pair will take in the end."""
     most = int(SHARE_FOR_A_RESULT * machine.memory_bytes()) // bytes_each
     room = min(first.chosen * second.chosen, _MOST_UNCOUNTED, most // 4)
-    result, size = _blank(room), 0
+    result, size = Pairs(np.empty(room, np.int64), np.empty(room, np.int64), np.empty(room)), 0
     for chunk in stream(first, second, radius):
         if (end := size + len(chunk.first)) > len(result.first):
-            old, result = result, _blank(_count(first, second, radius, most))
-            for column, values in zip(result, old, strict=True):
-                column[:size] = values[:size]
-            del old
+            room = _count(first, second, radius, most)
+            for column in result:
+                column.resize(room, refcheck=False)
         for column, values in zip(result, chunk, strict=True):
             column[size:end] = values
         size = end
@@ -98,13 +101,9 @@ def list_pairs(first: Tree, second: Tree, radius: float, bytes_each: int) -> Pai
     return result
 
 
-def _blank(room: int) -> Pairs:
-    return Pairs(np.empty(room, np.int64), np.empty(room, np.int64), np.empty(room))
-
-
 def _count(first: Tree, second: Tree, radius: float, most: int) -> int:
     count = 0
-    for [count] in counts_so_far(first, second, np.array([radius])):
+    for [count] in counts_so_far(first, second, np.array([radius]), "counting"):
         if count > most:
             raise InvalidInputError(
                 f"there are {count:,} pairs or more, and this process has memory for {most:,}: "

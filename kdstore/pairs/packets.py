@@ -225,6 +225,7 @@ def _search(space: Space, packet: Packet, own_box: Float64s, depth: int, with_po
     """Go through the cells on the stack, nearest first. Returns False if that is too much work."""
     other, stack, cells, (first, axes) = packet.other, packet.stack, packet.other.cells, space.measured_axes()
     near, width = packet.boxes, space.dim + space.embedded
+    # The box around what the lanes reach of a leaf goes after the packets' own.
     near += 2 * width * ((packet.own.row_count + LANES - 1) // LANES)
     for _ in range(_MOST_CELLS):
         if depth == 0:

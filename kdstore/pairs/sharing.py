@@ -45,7 +45,7 @@ class Walker:
         )
         pairing.set(points=np.empty(room * (layout.tree_dim + 1)), tile=tile)
         pairing.set(places=np.empty(FULL + room + LANES, np.int32), values=aligned(FULL + room + LANES))
-        set_limits(layout.space, pairing)
+        set_limits(layout.space, pairing, max(first.layout.space.slack(), layout.space.slack()))
 
     def begin(self, part: int) -> None:
         self.part, self.pairing.stack[:2], self.pairing.depth = part, (part, 0), 1

@@ -8,7 +8,7 @@ from typing import Any
 
 from kdstore.jit.compiling import compiled, inlined, kernel
 from kdstore.jit.structs import Struct
-from kdstore.pairs.blocks import Pairing, gather, list_own, measure, measure_with_care
+from kdstore.pairs.blocks import Pairing, bin_of, gather, list_own, measure, measure_with_care
 from kdstore.pairs.cells import Cell, list_near, second_child
 from kdstore.query.search import is_time_to_return, loosened, start_clock, tightened
 from kdstore.space.base import Space
@@ -46,8 +46,8 @@ class PairSink(Struct):
 
 
 @kernel
-def set_limits(space: Space, pairing: Pairing) -> None:
-    """Work out all that follows from the radii."""
+def set_limits(space: Space, pairing: Pairing, slack: float) -> None:
+    """Work out all that follows from the radii. `slack` is the greater of the two trees'."""
     ball, pairing.is_exact = pairing.ball, True
     for i in range(pairing.bins):
         radius = pairing.radii[i]
@@ -57,7 +57,7 @@ def set_limits(space: Space, pairing: Pairing) -> None:
         # See `Minkowski.add_gap`.
         pairing.near_limits[i] = radius if space.is_costly else ball.reach
         pairing.far_limits[i] = max(tightened(radius), 0.0) if space.is_costly else ball.sure_reach
-    pairing.axis_reach = loosened(math.sqrt(ball.reach) + space.slack() if space.embedded else ball.radius)
+    pairing.axis_reach = loosened(math.sqrt(ball.reach) + slack if space.embedded else ball.radius)
 
 
 @inlined
@@ -72,13 +72,8 @@ def _bins_between(space: Space, pairing: Pairing, first: int, second: int) -> tu
             least, greatest = min(least, pairing.periods[axis] - greatest), min(greatest, pairing.periods[axis] - least)
         near = space.add_gap(near, least, False)
         far = space.add_gap(far, space.greater(greatest, _LEAST_GAP) if greatest else 0.0, True)
-    low = pairing.bins
-    while low > 0 and near <= pairing.near_limits[low - 1]:
-        low -= 1
-    high = pairing.bins
-    while high > low and far <= pairing.far_limits[high - 1]:
-        high -= 1
-    return low, high
+    low = bin_of(near, pairing.near_limits, 0, pairing.bins)
+    return low, bin_of(far, pairing.far_limits, low, pairing.bins)
 
 
 @compiled
@@ -89,10 +84,7 @@ def _bin_of_heaps(plain: Space, space: Space, pairing: Pairing, first: Cell, sec
         side.rows[0], side.row_count = cell.first - side.start, 1
     gather(plain, space, pairing)
     measure_with_care(space, pairing, 0, False)
-    bin = pairing.bins
-    while bin > 0 and pairing.found and pairing.values[0] <= pairing.radii[bin - 1]:
-        bin -= 1
-    return bin
+    return bin_of(pairing.values[0], pairing.radii, 0, pairing.bins) if pairing.found else pairing.bins
 
 
 @compiled
@@ -152,7 +144,8 @@ def _split(pairing: Pairing, first: int, second: int) -> None:
 def find_pairs(plain: Space, space: Space, pairing: Pairing, sink: PairSink) -> None:
     """Go through the pairs of cells that wait, or as many as the time and the sink allow.
 
-    `plain` reads the first side, and `space` is the second's. On one side, a cell meets only itself and later ones.
+    `plain` reads the first store's coordinates, and `space` is the second store's.
+    On one side, a cell meets only itself and later ones.
     """
     search, is_one_side = pairing.search, pairing.is_one_side != 0
     start_clock(search)

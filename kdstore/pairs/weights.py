@@ -12,7 +12,7 @@ from kdstore.errors import InvalidInputError
 from kdstore.jit.compiling import compiled, inlined, kernel
 from kdstore.jit.structs import Int64s
 from kdstore.pages.page import Entry
-from kdstore.pairs.blocks import Pairing, places_of
+from kdstore.pairs.blocks import Pairing, bin_of, places_of
 from kdstore.pairs.cells import Cells, second_child
 from kdstore.pairs.sharing import rounds
 from kdstore.pairs.traversal import PairSink
@@ -59,9 +59,8 @@ class Sums(PairSink):
     def take_found(self, space: Space, pairing: Pairing) -> None:
         limits = pairing.reaches if pairing.is_reduced else pairing.radii
         for pair in range(pairing.found):
-            (i, j), bin = places_of(pairing.places, pair), pairing.bins - 1
-            while bin > pairing.least_bin and pairing.values[pair] <= limits[bin - 1]:
-                bin -= 1
+            i, j = places_of(pairing.places, pair)
+            bin = bin_of(pairing.values[pair], limits, pairing.least_bin, pairing.bins - 1)
             one, other = (
                 self.first_weights[pairing.first.ordinal_of(i)],
                 self.second_weights[pairing.second.ordinal_of(j)],

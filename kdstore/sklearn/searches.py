@@ -1,5 +1,6 @@
 """These are the two searches that estimators offer: for the k nearest samples, and for those within a radius."""
 
+import sys
 from itertools import pairwise
 from typing import Any
 
@@ -56,7 +57,8 @@ class KNearest(_Graphs):
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
-        as_count(self.n_neighbors, "n_neighbors")
+        if self.n_neighbors is not None:
+            as_count(self.n_neighbors, "n_neighbors")
         if self.max_checks is not None:
             as_count(self.max_checks, "max_checks")
 
@@ -93,11 +95,14 @@ class InRadius(_Graphs):
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
-        as_distance(self.radius, "radius")
+        if self.radius is not None:
+            as_distance(self.radius, "radius", may_be_infinite=True)
 
     def _within(self, view: Reads, X: Any, radius: Any, sort: bool) -> Groups:
         points, options = self._queries(view, X)
-        found: Groups = view.within(points, self.radius if radius is None else radius, sort=sort, **options)
+        radius = self.radius if radius is None else radius
+        radius = sys.float_info.max if isinstance(radius, float) and radius == np.inf else radius
+        found: Groups = view.within(points, radius, sort=sort, **options)
         return found
 
 

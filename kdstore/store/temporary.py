@@ -7,6 +7,7 @@ from contextlib import suppress
 from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 from kdstore.storage.descriptor import Descriptor
 from kdstore.storage.faults import translated
@@ -17,12 +18,14 @@ from kdstore.store.store import Store
 
 _PREFIX = "kdstore-temporary-"
 _MARK = "delete-when-unlocked"
+_in_memory = WeakSet[Store]()
 
 
 def temporary_store(directory: Any, **settings: Any) -> Store:
     """Create a store in a folder of its own, under `directory`. Without one, the store is in memory."""
     if directory is None:
-        return opening.open(IN_MEMORY, **settings)
+        _in_memory.add(store := opening.open(IN_MEMORY, **settings))
+        return store
     parent = as_path(directory)
     with translated(parent):
         os.makedirs(parent, exist_ok=True)
@@ -42,7 +45,7 @@ def temporary_store(directory: Any, **settings: Any) -> Store:
 
 
 def is_temporary(store: Store) -> bool:
-    return store.path == IN_MEMORY or Path(store.path).parent.name.startswith(_PREFIX)
+    return store in _in_memory or Path(store.path).parent.name.startswith(_PREFIX)
 
 
 def _remove(folder: Path, claim: Descriptor) -> None:

@@ -123,6 +123,8 @@ class WholeReads(Searchable):
         """
         if not is_bare(radii) and len(radii) > _MOST_RADII:
             raise InvalidInputError(f"count_pairs takes up to {_MOST_RADII:,} radii, not {len(radii):,}")
+        if not (is_bare(radii) or all(map(is_bare, radii))):
+            raise InvalidInputError(f"radii must be one number or a flat sequence, not {show(radii)}")
         edges, places = np.unique(as_radii(radii, 1 if is_bare(radii) else len(radii)), return_inverse=True)
         with self._job(workers, progress) as job:
             scopes = self._scopes(job, other, (labels, among, exclude, where), other_where)
@@ -210,7 +212,11 @@ def _trees(job: "Job", first: "Scope", second: "Scope") -> "tuple[Tree, Tree] | 
 
 def _weights(weights: Any, first: "Scope", second: "Scope") -> tuple[int, int]:
     names = (weights, weights) if is_bare(weights) else tuple(weights)
-    if len(names) != 2 or (first is second and names[0] != names[1]):
+    if (
+        len(names) != 2
+        or not all(isinstance(name, str) for name in names)
+        or (first is second and names[0] != names[1])
+    ):
         raise InvalidInputError(f"weights must name a field, or with other one for each store, not {show(weights)}")
     return as_weight(first.reader.layout.field_row, names[0]), as_weight(second.reader.layout.field_row, names[1])
 
