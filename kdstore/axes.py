@@ -18,7 +18,7 @@ CARTESIAN = ("x", "y", "z")
 
 # Names in more dimensions than this are features, not a position.
 _MOST_NAMED_AXES = 3
-_MOST_CANDIDATES = 100  # for each axis of the sky, since every pair is tried
+_MOST_CANDIDATES = 100  # for each axis of a sphere, since every pair is tried
 # Words end at anything but a letter, and inside camelCase.
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _SPELLINGS = {
@@ -27,6 +27,13 @@ _SPELLINGS = {
     "declination": r"\b(de|dec|decl)( ?j)?\b|declination",
     "right ascension": r"\bra( ?j)?\b|ascension",
 }
+_LETTERS = {
+    "latitude": "lat(itude?)?",
+    "longitude": "lng|long?(itude?)?",
+    "declination": "de(c(l(ination)?)?)?",
+    "right ascension": "ra|right.?ascension",
+}
+_NO_POSITION = re.compile(r"^e\b|\b(err|unc|sig|std|corr|pm|prec|acc)")
 # What may stand for each axis inside a word.
 _ABBREVIATIONS = (
     {"lat": "latitude", "lon": "longitude", "long": "longitude", "lng": "longitude"},
@@ -88,16 +95,20 @@ def named_axes(names: Sequence[object]) -> list[str]:
     return list(_named_axes(tuple(map(_as_text, names))))
 
 
-def sky_columns(names: Sequence[object]) -> list[int]:
-    """Return the positions of the names that could be a right ascension or a declination."""
-    ascensions, declinations = (
-        [at for at, name in enumerate(names) if re.search(letters, _as_text(name), re.IGNORECASE)][:_MOST_CANDIDATES]
-        for letters in ("ra|ascension", "de")
-    )
-    pairs = [
-        pair for pair in product(ascensions, declinations) if set(named_axes([names[at] for at in pair])) == {*SKY}
+def sphere_pairs(names: Sequence[object], axes: Sequence[str]) -> list[tuple[int, ...]]:
+    """Return the positions of each two names that could be these axes of a sphere, in their order.
+
+    Errors and motions do not count. If some pairs are alike but for the axis, only they do.
+    """
+    texts = [_as_text(name) for name in names]
+    candidates = [
+        [at for at, text in enumerate(texts) if re.search(_LETTERS[axis], text, re.IGNORECASE)][:_MOST_CANDIDATES]
+        for axis in axes
     ]
-    return sorted(set(chain(*pairs)))
+    candidates = [[at for at in some if not _NO_POSITION.search(" ".join(_words(texts[at])))] for some in candidates]
+    pairs = [pair for pair in product(*candidates) if named_axes([texts[at] for at in pair]) == list(axes)]
+    rests = {at: re.sub("|".join(_LETTERS[axis] for axis in axes), "", texts[at].lower()) for at in chain(*pairs)}
+    return [pair for pair in pairs if rests[pair[0]] == rests[pair[1]]] or pairs
 
 
 def _as_text(name: object) -> str:

@@ -31,6 +31,8 @@ STEP = Share(1 / 32, most=STEP_BYTES)
 COMMIT = Share(1 / 32, least=128 << 10, most=8 << 20)
 # One checked piece of a load's source. Checking makes several copies of it.
 INPUT_PIECE = Share(1 / 16)
+# The rows of a file that are read at once, or their payloads as Python's objects. Several forms of them exist together.
+FILE_PIECE = Share(1 / 32, least=1 << 20, most=16 << 20)
 # The pieces that a load holds while it finds out whether it can be made in place.
 HELD_INPUT = Share(1 / 8)
 # Records that are sorted by id together. They are joined, reordered and merged, and each of those makes a copy.

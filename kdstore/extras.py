@@ -10,8 +10,11 @@ from kdstore.lazy import import_module
 # Naming the libraries works however kdstore itself was installed.
 PACKAGES = {
     "dask": "dask[array,dataframe,distributed]",
-    "geojson": "ijson",
-    "las": "laspy[lazrs]",
+    "fits": "astropy",
+    "geojson": "ijson pyproj",
+    "gis": "pyogrio pyproj shapely",
+    "las": "laspy[lazrs] pyproj",
+    "pcd": "pypcd4",
     "pandas": "pandas",
     "plot": "matplotlib",
     "ply": "plyfile",
@@ -31,8 +34,9 @@ def needing(extra: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
+        packages = " ".join(f'"{package}"' for package in PACKAGES[extra].split())
         raise MissingExtraError(
-            f'this needs the extra kdstore[{extra}] ({error}). Run: pip install "{PACKAGES[extra]}"'
+            f"this needs the extra kdstore[{extra}] ({error}). Run: pip install {packages}"
         ) from error
 
 

@@ -24,10 +24,11 @@ class Heading(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """Names the file that a batch was read from, and the share of a step by which int32 storage may move its points."""
+    """Describes the file that a batch was read from."""
 
     name: str
-    tolerance: float
+    tolerance: float | None  # the share of a step by which a store of int32 may move its points; None for any
+    crs: str | None
 
 
 @dataclass(frozen=True, eq=False)

@@ -98,6 +98,7 @@ class Uses:
         view.join(x, k=2), view.cells(2), view.sample(5), view.visited(x[0], 3)
         triangle = "POLYGON ((0 0, 50 0, 0 50, 0 0))"
         view.in_polygon(triangle), view.count_polygon(triangle), view.grid([0, 0], [50, 50], (3, 3)), view.thin(10)
+        list(view._iter_polygon(triangle, False, None))
         few = {"where": WHERE, "labels": 1}
         view.pairs(0.01, **few), view.count_pairs([0, 0.01], **few), view.count_pairs(0.01, weights="size", **few)
         for radius in 0.01, 3, 300_000 if view.metric == "geo" else 0.1:

@@ -251,7 +251,7 @@ def test_every_command_works_on_an_empty_store(format_):
         ("delete c.kd --box 0,0 1,1 --box 2,2 3,3", 2, "only once"),
         ("import new.kd cities.csv --payload name --payload country", 2, "only once"),
         ("import new.kd cities.csv --label-type str", 2, "--label-type needs --label"),
-        ("import new.kd points.npy --skip-lines 1", 1, "--skip-lines is for text, not for npy"),
+        ("import new.kd points.npy --skip-lines 1", 1, "--skip-lines is for text or workbook, not for npy"),
         ("import new.kd cities.csv --id name --id-type int --skip-bad-rows", 1, "every row is bad"),
         ("insert new.kd 1,2 --label a --label b", 2, "only once"),
         ("plot c.kd a.png -k 3", 2, "-k needs --query"),

@@ -226,7 +226,7 @@ def test_geojson(tmp_path, name, content):
         ({"type": "Feature", "geometry": None}, "feature 2: it has no geometry"),
         (feature([1]), "feature 2: its coordinates are not"),
         (feature([1, 2], properties={"n": 2**64}), "feature 2: it cannot be stored"),
-        (feature([1, True]), "feature 2, column 'latitude': True is not a number"),
+        (feature([1, True]), "feature 2, column 'latitude': 'true' is not a number"),
         (feature([1, 100]), "feature 2, column 'latitude': 100.0 is not a latitude"),
     ],
 )
@@ -246,7 +246,9 @@ def test_other_json_is_not_an_empty_collection(tmp_path):
         formats.read(path)
 
 
-@pytest.mark.parametrize("kind", ["npy", "parquet", "geojson", "las", "laz", "ply", "fvecs", "bvecs"])
+@pytest.mark.parametrize(
+    "kind", ["npy", "parquet", "geojson", "las", "laz", "ply", "pcd", "fits", "gpkg", "xlsx", "kml", "fvecs"]
+)
 @pytest.mark.parametrize("content", [b"", b"x,y\n1,2\n"])
 def test_a_file_of_another_kind(tmp_path, kind, content):
     (tmp_path / f"a.{kind}").write_bytes(content)
@@ -265,7 +267,7 @@ def test_a_missing_extra_gives_the_install_command(tmp_path, monkeypatch):
 def test_the_install_commands_name_what_the_extras_hold():
     project = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text())["project"]
     for extra, package in extras.PACKAGES.items():
-        assert [wanted.partition(">")[0] for wanted in project["optional-dependencies"][extra]] == [package]
+        assert [wanted.partition(">")[0] for wanted in project["optional-dependencies"][extra]] == package.split()
 
 
 def test_libraries_load_only_when_needed():

@@ -47,6 +47,12 @@ SAME_AS_CLEAN = {
     "padded title": "Post offices,,,\nYear,2024,,\n,,,\n" + CLEAN,
     "separator hint": "sep=;\n" + CLEAN.replace(",", ";"),
     "trailing delimiters": CLEAN.replace("\n", ",,\n"),
+    "units": CLEAN.replace("country\n", "country\n,degrees_north,[deg],\n"),
+    "typeset minus": CLEAN.replace("-", "\u2212"),
+    "affixes": CLEAN.replace("lat,lon", "decimalLatitude,decimalLongitude"),
+    "hemispheres": "zip,lat,lon,country\n00501,40.5N,072.25 w,US\n10117,S 22.5°,17.125E,NA\n",
+    "minutes": "zip,lat,lon,country\n00501,40°30'N,-72:15:00,US\n10117,22d30m0sS,17° 7' 30\" E,NA\n",
+    "wkt": "zip,the_geom,country\n00501,POINT (-72.25 40.5),US\n10117,SRID=4326;point(17.125 -22.5),NA\n",
     "longitude first": "zip,LNG,Latitude,country\n00501,-72.25,40.5,US\n10117,17.125,-22.5,NA\n",
     "all quoted": "".join('"' + line.replace(",", '"\t"') + '"\n' for line in CLEAN.splitlines()),
 }
@@ -86,10 +92,10 @@ def test_a_wrong_guess_at_the_label_type_skips_no_rows(read):
         read(text, label="zip", skip_bad_rows=True)
 
 
-@pytest.mark.parametrize("content", [b"PK\3\4\x14\0\0\0", b"PK\3\4\x8a"])
-def test_a_workbook_is_not_blamed_on_its_encoding_alone(read, content):
-    with pytest.raises(InvalidInputError, match="saved as CSV"):
-        read(content, "points.xlsx")
+@pytest.mark.parametrize("content", [b"PK\3\4\x14\0\0\0", b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1\0"])
+def test_a_binary_file_is_not_blamed_on_its_encoding(read, content):
+    with pytest.raises(InvalidInputError, match="a binary file of an unknown kind"):
+        read(content, "points.xls")
 
 
 def test_gzip(read):
@@ -160,6 +166,20 @@ def test_an_open_quote_is_never_skipped(read):
         ("n,x,y\na,1,2\nb,3,4\nTotal,5,6\n", {}, [[1, 2], [3, 4], [5, 6]], "euclidean"),
         ("n,x,y\na,1,2\nb,3,4\nc,4,6\n", {}, [[1, 2], [3, 4], [4, 6]], "euclidean"),
         ("x,y\n", {}, [], "euclidean"),
+        ("x,y\nm,m\n1,2\n", {}, [[1, 2]], "euclidean"),
+        ('"lat" "lon"\n"1" 48.5 2.5\n', {}, [[48.5, 2.5]], "geo"),
+        ("x,y\n1,5,6\n2,7,8\n", {}, [[5, 6], [7, 8]], "euclidean"),
+        ("1\n1 2 3\n2\n4 5 6\n7 8 9\n", {"name": "a.pts"}, [[1, 2, 3], [4, 5, 6], [7, 8, 9]], "euclidean"),
+        ("route_long_name,stop_lon,stop_lat,lat_error\na,1,2,3\n", {}, [[2, 1]], "geo"),
+        ("INTPTLAT|INTPTLONG\n+1.5|-002.5\n", {}, [[1.5, -2.5]], "geo"),
+        ("RA_ICRS,e_RA_ICRS,DE_ICRS,pmRA,pmDE\n1,2,3,4,5\n", {}, [[1, 3]], "sky"),
+        ("ra;dec\n10 30 00;-00 30 00\n10d30m;1°\n", {}, [[157.5, -0.5], [10.5, 1]], "sky"),
+        ("a,1N,2W\nb,3S,4E\n", {"coords": "2,3", "metric": "geo"}, [[1, -2], [-3, 4]], "geo"),
+        ("n;at\na;50.5, 8.5\n", {"coords": "at", "metric": "geo"}, [[50.5, 8.5]], "geo"),
+        ('lnglat\n"(8.5,50.5)"\n', {"coords": "lnglat", "metric": "geo"}, [[50.5, 8.5]], "geo"),
+        ("n,at\na,[1 2 3]\n", {"coords": "at"}, [[1, 2, 3]], "euclidean"),
+        ("wkt\nPOINT (1 2)\n", {}, [[2, 1]], "geo"),
+        ("wkt\nPOINT (1 200)\n", {"crs": 25832}, [[1, 200]], "euclidean"),
     ],
 )
 def test_chooses_coordinates(read, text, options, points, metric):
@@ -185,7 +205,7 @@ def test_chooses_coordinates(read, text, options, points, metric):
         ("lat,lon\n1,2\n", {"metric": "euclidean"}, "are 'lat', 'lon',.*--coords lon,lat or --coords lat,lon"),
         ("RAdeg,DEdeg\n1,92\n", {"coords": "1,2"}, "92.0 is not a declination"),
         ("lat,lon\n1,2\n", {"metric": "euclidean", "dim": 2}, "--coords lon,lat or --coords lat,lon"),
-        ("lat,lon\n1N,2E\n3N,4E\n", {"skip_bad_rows": True}, "every row is bad, starting with line 2"),
+        ("lat,lon\n1E,2N\n3E,4N\n", {"skip_bad_rows": True}, "every row is bad, starting with line 2"),
         ("x,y,z\n1,2,3\n", {"dim": 2}, "3 coordinates where 2 are needed"),
         ("1,2,Paris\n3,4,Rome\n", {}, "no header, and column 3 holds 'Paris'"),
         ("x,y\n1,2\n", {"coords": "0,1"}, "counted from 1"),
@@ -200,9 +220,17 @@ def test_chooses_coordinates(read, text, options, points, metric):
         ("#N/A,2,3\n4,5,6\n", {}, "line 1, column '1': '#N/A' is not a number"),
         ("a,NA,NA\nb,1,2\n", {"coords": "2,3"}, "line 1, column '2': 'NA' is not a number"),
         ("#N/A,#N/A\n1,2\n", {}, "line 1, column '1': '#N/A' is not a number"),
-        ('"lat" "lon"\n"1" 48.5 2.5\n', {}, "line 2: expected 2 cells .* found 3"),
+        ("x,y\n1,5,2\n3,5,4\n", {}, "line 2: expected 2 cells .* found 3"),
+        ("3\n1 2 3\n4 5 6\n", {}, "it has 2 rows, but its count says 3"),
+        ("x y n\n1 2 a\n3 4\n5 6 b\n", {}, "line 3: expected 3 cells"),
+        ("a_lat,a_lon,b_lat,b_lon\n1,2,3,4\n", {}, r"more than one set .*\(a_lat,a_lon; b_lat,b_lon\)"),
+        ("a,b\nPOINT (1 2),POINT (3 4)\n", {}, "'a', 'b' all hold geometries"),
+        ('n,a\n1,"LINESTRING (1 2, 3 4)"\n', {}, "line 2, column 'a': its geometry is 'LineString'"),
+        ("lat,lon\n-1S,2\n", {}, "'-1S' is not a latitude"),
+        ("lat,lon\n1:61,2\n", {}, "'1:61' is not a latitude"),
+        ("ra,dec\nrad,rad\n1,1\n", {}, "'ra' is in rad"),
         ("name,N,E,2020\na,1,2,3\n", {"coords": "N,E"}, "see --header"),
-        ("x,y\nm,m\n1,2\n", {}, "line 2, column 'x': 'm' is not a number"),
+        ("x,y\nq,q\n1,2\n", {}, "line 2, column 'x': 'q' is not a number"),
         ("a,1\nb,NA\nc,3\n", {"coords": "2"}, "line 2, column '2': 'NA' is not a number"),
         ('Title\nx,y,n\n\n1,2,"a\nb"\n3,oops,c\n', {}, "line 6, column 'y': 'oops' is not a number"),
         ("x,y\n1,2\n3,\n", {}, "line 3, column 'y': the coordinate is missing"),
@@ -245,7 +273,7 @@ def test_skipped_rows_are_counted_and_the_columns_stay_aligned(read):
     assert got.skipped == 3
     assert [fault.split(":")[0] for fault in got.faults] == [
         "line 3, column 'x'",
-        "line 4",
+        "line 4, column 'y'",
         "line 5, column 'n'",
     ]
 

@@ -110,6 +110,6 @@ def _replace(source: Reader, directory: Directory, memory: int, timeout: float |
 
 
 def _settings(layout: Layout) -> str:
-    more = [f", {name} {values}" for name in PER_AXIS if (values := getattr(layout, name))]
+    more = [f", {name} {values}" for name in (*PER_AXIS, "crs") if (values := getattr(layout, name))]
     more += [", with string ids"] * layout.has_string_ids
     return f"dim {layout.dim}, {layout.dtype} and metric {layout.metric}{''.join(more)}"

@@ -17,12 +17,13 @@ from kdstore.cli.arguments import Point
 from kdstore.cli.console import format_of, note, progress_bar, write_rows
 from kdstore.formats.rows import Columns, Results
 from kdstore.formats.writers import require_globe
+from kdstore.inputs.columns import require_same_crs
 from kdstore.results import Array, Batch, Groups, Heading, Ints, OnProgress, Progress
 from kdstore.store.settings import DEFAULT_MEMORY
 
 _ROWS_AT_ONCE = 1 << 16
 HITS_AT_ONCE = 1 << 20
-_READING = {field.name for field in fields(formats.ReadOptions)}
+_READING = {field.name for field in fields(formats.ReadOptions)} - {"memory"}
 
 filters = arguments.together(
     arguments.where,
@@ -95,12 +96,14 @@ class Session:
             "dtype": "float64",
             "payload": "none",
             "fields": "none",
+            "are_queries": True,
         }
         is_shown = self.given["output"] not in (None, "-") or not sys.stdout.isatty()
         with (
             formats.read(self.given["queries"], for_join=for_join, **options) as reader,
             progress_bar(is_shown) as draw,
         ):
+            require_same_crs(self.view._layout, reader.origin)
             for message in reader.notes:
                 note(f"{reader.name}: {message}")
             yield reader, draw

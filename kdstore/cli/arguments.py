@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from kdstore.cli.where import parse
-from kdstore.formats.point_file import READ_TYPES
+from kdstore.formats.opening import READ_TYPES
 from kdstore.formats.writers import WRITERS
 from kdstore.space import NAMED
 
@@ -171,6 +171,8 @@ settings = together(
 reading = together(
     single("--coords", metavar="COLS", help="Coordinate columns: lat,lon or 5,6 or 1-16."),
     click.option("--type", "file_type", type=click.Choice(list(READ_TYPES)), help="Overrides the extension."),
+    single("--layer", metavar="NAME", help="The layer, sheet or table, if the file has several."),
+    single("--crs", metavar="CRS", help="The file's, such as EPSG:25832, if it names none or a wrong one."),
     click.option("--delimiter", type=_delimiter, metavar="CHAR", help="A character, tab or space."),
     click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark."),
     click.option("--header/--no-header", default=None, help="Whether the first row names the columns."),

@@ -11,7 +11,7 @@ from kdstore.cli import arguments, lists, where
 from kdstore.cli.arguments import Point, command
 from kdstore.cli.console import counted, note, progress_bar, write_facts, write_rows
 from kdstore.cli.creating import describe, is_vacant, new_store
-from kdstore.formats import cells, field_types
+from kdstore.formats import inference
 from kdstore.formats.rows import Results
 from kdstore.inputs.fields import as_declared
 from kdstore.inputs.packing import TOO_DEEP
@@ -43,7 +43,7 @@ def _declared(values: dict[str, str], known: dict[str, str]) -> dict[Field, str]
         kind = known.get(name)
         if kind is None and ":" in name:
             name, _, kind = name.rpartition(":")
-        (field,) = as_declared({name: kind or field_types.infer(name, [text], ".") or CATEGORY})
+        (field,) = as_declared({name: kind or inference.type_of_texts(name, [text], ".") or CATEGORY})
         if known.get(name, field.type) != field.type:
             raise click.ClickException(f"the store's field {name!r} is {known[name]}, not {field.type}")
         fields[field] = text
@@ -100,7 +100,7 @@ def insert(
     if not ids:
         arguments.refuse_without("--id", "id_type")
     if created := is_vacant(store):
-        options["id_type"] = options["id_type"] or cells.id_type(",".join(ids).split(","), skips_bad_rows=False)
+        options["id_type"] = options["id_type"] or inference.id_type(",".join(ids).split(","), skips_bad_rows=False)
         options["fields"] = {field.name: field.type for field in _declared(values, {})}
     with new_store(store, dim=len(points[0]), **options) if created else kdstore.open(store, **options) as db:
         arguments.require_dim(db.dim, *points)
@@ -111,7 +111,7 @@ def insert(
                 each.name: _field_value(each, text) for each, text in _declared(values, db.fields).items()
             }
         if label is not None:
-            label_type = label_type or db.info()["label_type"] or cells.label_type([label], text=True)
+            label_type = label_type or db.info()["label_type"] or inference.label_type([label], is_text=True)
             columns["labels"] = arguments.typed_label(label, label_type)
         if upsert:
             db.upsert(list(points), given, **columns)

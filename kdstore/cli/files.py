@@ -17,10 +17,9 @@ from kdstore.cli.arguments import Point, command
 from kdstore.cli.console import counted, note, progress_bar
 from kdstore.cli.creating import describe, is_vacant, new_store
 from kdstore.errors import DuplicateIdError, InvalidInputError
-from kdstore.formats import cells
 from kdstore.formats.exporter import EXPORT_TYPES
-from kdstore.formats.point_file import refuse_unused
-from kdstore.inputs.columns import require_on_grid
+from kdstore.formats.opening import refuse_unused
+from kdstore.inputs.columns import require_file_fits
 from kdstore.plot import save
 from kdstore.precompile.work import Work
 from kdstore.results import Batch, OnProgress, Progress
@@ -54,10 +53,11 @@ def import_(
 ) -> None:
     """Add the points in files to a store, creating it if need be.
 
-    Reads delimited text, Parquet, .npy, GeoJSON, LAS, LAZ, PLY, .fvecs and .bvecs; - is standard input.
+    Reads delimited text, workbooks, Parquet, GeoJSON, GeoPackage, Shapefile, FlatGeobuf, GPX, KML, LAS, LAZ,
+    PLY, PCD, FITS, .npy, .fvecs and .bvecs; - is standard input.
     Either every file goes in or nothing does. Columns are given by name, or by number from 1.
     """
-    options = formats.ReadOptions(**reading)
+    options = formats.ReadOptions(**reading, memory=memory)
     refuse_unused(options, files)
     limits: dict[str, Any] = {"memory": memory, "timeout": timeout}
     with ExitStack() as stack:
@@ -101,7 +101,7 @@ def _upsert(db: kdstore.Store, batches: Iterator[Batch]) -> tuple[int, int]:
     with db._transaction(Work.EDIT) as changes:
         before = len(changes)
         for batch in batches:
-            require_on_grid(db._layout, batch)
+            require_file_fits(db._layout, batch)
             changes.upsert(batch.points, batch.ids, labels=batch.labels, payloads=batch.payloads, fields=batch.fields)
             count += len(batch)
         return count, len(changes) - before
@@ -109,7 +109,7 @@ def _upsert(db: kdstore.Store, batches: Iterator[Batch]) -> tuple[int, int]:
 
 def _refuse_doubles(db: kdstore.Store, reader: formats.PointFile, ids: Any) -> None:
     """Refuse the ids that CSV made of stored ones. Dropping the apostrophe could replace the wrong record."""
-    bare = [text[1:] for text in cells.plain(ids) if looks_made_inert(text)]
+    bare = [text[1:] for text in ids.to_pylist() if looks_made_inert(text)]
     if bare and len(stored := db.get(bare, payloads=False, missing="skip").ids):
         raise InvalidInputError(
             f"{reader.name}: the store has the id {stored[0]!r}, and the file has it with an apostrophe in front, "
@@ -146,6 +146,7 @@ def _batches(
             tell(reader)
             draw(Progress(stage, reader.rows, reader.total))
             yield batch
+        tell(reader)
         if reader.skipped:
             note(f"{reader.name}: skipped {counted(reader.skipped, 'bad row')}, starting with")
             for fault in reader.faults:
@@ -182,6 +183,7 @@ def _require_alike(first: formats.PointFile, other: formats.PointFile, options: 
 @arguments.store
 @click.argument("file", type=click.Path(allow_dash=True))
 @arguments.box("Only the records in this box.")
+@arguments.single("--polygon", type=click.File("rb"), metavar="FILE", help="Only those in this GeoJSON or WKT polygon.")
 @arguments.where
 @click.option("--format", "file_type", type=click.Choice(EXPORT_TYPES), help="Overrides the extension.")
 @arguments.no_payload
@@ -190,6 +192,7 @@ def export(
     store: str,
     file: str,
     box: tuple[Point, Point] | None,
+    polygon: Any,
     where: filters.Clauses | None,
     file_type: str | None,
     no_payload: bool,
@@ -197,8 +200,8 @@ def export(
 ) -> None:
     """Write a store's records to a file.
 
-    FILE is .csv, .json, .parquet, .npy or .geojson, or - for standard output.
-    Parquet keeps every record exactly; .npy holds only the points.
+    FILE is .csv, .json, .parquet, .geoparquet, .geojson, .gpkg, .las, .laz, .ply or .npy, or - for standard output.
+    Parquet keeps every record exactly.
     """
     with kdstore.open(store, readonly=True) as db, progress_bar(file != "-") as draw:
         arguments.require_dim(db.dim, *box or ())
@@ -206,6 +209,7 @@ def export(
             db,
             file,
             box=box,
+            polygon=polygon and polygon.read(),
             where=filters.typed(where, db.fields),
             file_type=file_type,
             payloads=not no_payload,

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Sequence
+from itertools import islice, product
 from typing import NamedTuple
 
-from kdstore.axes import GLOBE, SKY, SPHERES, named_axes, sky_columns, store_order
+from kdstore import crs as systems
+from kdstore.axes import GLOBE, SPHERES, named_axes, sphere_pairs, store_order
 from kdstore.errors import InvalidInputError
 from kdstore.formats.field_columns import FieldColumn, named_fields, other_fields
 from kdstore.formats.names import find_all, key, listing, optional
@@ -12,6 +14,8 @@ from kdstore.formats.table import ColumnName, ReadOptions, Table
 
 _LATITUDE = {"lat", "latitude"}
 _LONGITUDE = {"lon", "lng", "long", "longitude"}
+_LONGEST_NAME, _MOST_LISTED = 40, 8
+_OTHER_ANGLES = re.compile(r"(?i)\W*(rad|radians?|h|hours?|arcsec|arcmin|mas)\W*")
 _NUMBERED_AXIS = re.compile(r"x\d+")
 
 
@@ -28,10 +32,12 @@ class Roles(NamedTuple):
     payload: list[int]
     fields: dict[str, FieldColumn]
     is_payload_the_rest: bool
+    crs: str | None
 
 
 def is_coordinate_name(name: str) -> bool:
-    return key(name) in _LATITUDE | _LONGITUDE | {"x", "y", "z"} or bool(_NUMBERED_AXIS.fullmatch(key(name)))
+    is_affixed = len(name) <= _LONGEST_NAME and name.strip().count(" ") < 2 and named_axes([name])[0] in GLOBE
+    return is_affixed or key(name) in ("x", "y", "z") or bool(_NUMBERED_AXIS.fullmatch(key(name)))
 
 
 def mentions_globe(text: str) -> bool:
@@ -51,28 +57,40 @@ def choose_roles(table: Table, options: ReadOptions) -> Roles:
     fields = named_fields(table, options)
     filling = [field.column for field in fields.values()]
 
+    metric = options.metric or (_metric_of(options.crs) if options.crs else None)
     if options.coords is not None:
         coords = find_all(names, options.coords)
     elif defaults.coords is not None:
         coords = find_all(names, defaults.coords)
+    elif (stated := options.crs or table.crs) and table.position and (metric or _metric_of(stated)) == "geo":
+        coords, metric = list(table.position[1::-1]), "geo"
     elif table.named:
-        coords = _by_usual_names(
-            names, [at for at in free if at not in filling or is_coordinate_name(names[at])], options.metric
-        )
+        usable = [at for at in free if at not in filling or is_coordinate_name(names[at])]
+        coords = _one_of(usual_coords([name * (at in usable) for at, name in enumerate(names)], metric), names, metric)
     else:
         coords = [column for column in free if column not in listed + filling][: defaults.dim]
     if not coords or len(set(coords)) < len(coords):
         raise ask_for_coords(names, "the coordinates must be one or more different columns")
 
-    metric = options.metric
+    crs = options.crs or (table.crs if {*coords} <= {*table.position} else None)
     if metric is None:
         own = defaults.metric if options.coords is None else None
-        metric = own or _metric_by_names([names[column] for column in coords])
+        is_flat = crs and not systems.is_geographic(crs)
+        metric = own or ("euclidean" if is_flat else _metric_by_names([names[column] for column in coords]))
     coords = [coords[position] for position in _axis_order(table, coords, options, metric)]
-    rest = [column for column in free if column not in coords + filling + listed]
-    fields |= other_fields(table, options, [at for at in rest if names[at] not in table.derived], list(fields))
+    if metric != "geo" and not options.crs and coords != list(table.position[: len(coords)]):
+        crs = None  # it describes x and y in that order
+    for column in coords if metric in SPHERES else ():
+        if _OTHER_ANGLES.fullmatch(unit := table.units.get(column, "")):
+            raise InvalidInputError(f"the column {names[column]!r} is in {unit}, but a {metric} store takes degrees")
+    rest = [at for at in free if at not in coords + filling + listed and names[at] not in table.derived]
+    fields |= other_fields(table, options, rest, list(fields))
     is_the_rest = payload in (None, "all")
-    return Roles(coords, metric, id_column, label, rest if is_the_rest else listed, fields, is_the_rest)
+    return Roles(coords, metric, id_column, label, rest if is_the_rest else listed, fields, is_the_rest, crs)
+
+
+def _metric_of(crs: str) -> str:
+    return "geo" if systems.is_geographic(crs) else "euclidean"
 
 
 def ask_for_coords(names: Sequence[str], reason: str) -> InvalidInputError:
@@ -102,8 +120,8 @@ def _axis_order(table: Table, coords: list[int], options: ReadOptions, metric: s
         return store_order(names, len(names), metric, f"give the columns by number: --coords {numbers}")
     if options.coords is not None or set(axes) != set(GLOBE):
         return unchanged
-    # A store that is yet to be made (no `dim`) takes GeoJSON as x, y.
-    if options.dim is None and table.has_positions:
+    # A store that is yet to be made (no `dim`) takes a geometry as x, y.
+    if options.dim is None and coords == list(table.position[1::-1]):
         return unchanged[::-1]
     way_out = f"pass --coords {names[1]},{names[0]} or --coords {','.join(names)}"
     return store_order([table.names[column] for column in sorted(coords)], len(names), metric, way_out)
@@ -113,28 +131,33 @@ def _is_by_number(wanted: str | Sequence[ColumnName] | None) -> bool:
     return wanted is not None and all(re.fullmatch(r"[\d\s,-]+", str(part)) for part in wanted)
 
 
-def _by_usual_names(names: list[str], free: list[int], metric: str | float | None) -> list[int]:
-    def called(*wanted: str) -> list[int]:
-        return [column for column in free if key(names[column]) in wanted]
+def usual_coords(names: list[str], metric: str | float | None) -> list[tuple[int, ...]]:
+    """Return each set of columns whose names make them the coordinates. Plain names count before those with affixes."""
 
-    lat, lon, x, y, z = called(*_LATITUDE), called(*_LONGITUDE), called("x"), called("y"), called("z")
-    axes = [column for column in free if _NUMBERED_AXIS.fullmatch(key(names[column]))]
-    others = {key(names[column]) for column in free} - {"x", "id", "label", "payload"}
-    globe = [[lat, lon]] if lat and lon else []
-    flat = [[x, y, z] if z else [x, y]] if x and y else [[x]] if x and not others else []
+    def called(*wanted: str) -> list[int]:
+        return [column for column, name in enumerate(names) if key(name) in wanted]
+
+    x, y, z = called("x"), called("y"), called("z")
+    axes = [column for column, name in enumerate(names) if _NUMBERED_AXIS.fullmatch(key(name))]
+    others = {*map(key, names)} - {"", "x", "id", "label", "payload"}
+    globe: list[tuple[int, ...]] = list(islice(product(called(*_LATITUDE), called(*_LONGITUDE)), _MOST_LISTED))
+    flat = list(islice(product(x, y, *[z] * bool(z)) if others else product(x), _MOST_LISTED))
     # x1,y1,x2,y2 are the corners of a box, not a point.
     if len(axes) > 3 and not any(re.fullmatch(r"y\d+", name) for name in others):
-        flat.append([[column] for column in sorted(axes, key=lambda c: int(key(names[c])[1:]))])
+        flat.append(tuple(sorted(axes, key=lambda column: int(key(names[column])[1:]))))
     # x and y are never taken for a place on the globe: x may be either of its coordinates.
-    found = globe + flat if metric is None else globe if metric == "geo" else flat or globe
-    if metric == "sky" or (metric is None and not found):
-        sky = [free[at] for at in sky_columns([names[column] for column in free])]
-        sky = exact if len(exact := called("ra", "dec")) == len(SKY) else sky
-        is_pair = set(named_axes([names[column] for column in sky])) == set(SKY)
-        found = [[[column] for column in sky]] if is_pair and len(sky) == len(SKY) else globe
+    found = globe + flat if metric is None else globe if metric == "geo" else [] if metric == "sky" else flat or globe
+    if not found and metric != "geo":
+        found = list(islice(product(called("ra"), called("dec")), _MOST_LISTED)) if metric in (None, "sky") else []
+    spheres = [SPHERES[str(metric)]] if metric in SPHERES else SPHERES.values() if metric is None else [GLOBE]
+    return found or [pair for axes in spheres for pair in sphere_pairs(names, axes)] or globe
+
+
+def _one_of(found: list[tuple[int, ...]], names: list[str], metric: str | float | None) -> list[int]:
     if not found:
         usual = " and ".join(SPHERES[str(metric)]) if metric in SPHERES else "x, y, z or latitude, longitude"
         raise ask_for_coords(names, f"no columns are named {usual}")
-    if len(found) > 1 or any(len(axis) > 1 for axis in found[0]):
-        raise ask_for_coords(names, "more than one set of columns could be the coordinates")
-    return [axis[0] for axis in found[0]]
+    if len(found) > 1:
+        sets = "; ".join(",".join(names[at] for at in each[:_MOST_LISTED]) for each in found[:_MOST_LISTED])
+        raise ask_for_coords(names, f"more than one set of columns could be the coordinates ({sets})")
+    return list(found[0])

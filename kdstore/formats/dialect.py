@@ -1,6 +1,7 @@
-"""Chooses how the csv module should split a file, and finds its header, from the first lines."""
+"""Chooses how to split a file, and finds its header, from the first lines."""
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -8,11 +9,21 @@ from typing import Any, NamedTuple
 from kdstore.errors import InvalidInputError
 from kdstore.formats.cells import looks_numeric
 from kdstore.formats.columns import is_coordinate_name
+from kdstore.formats.coordinates import looks_like_coordinate
+from kdstore.formats.positions import GEOMETRY_TEXT
+from kdstore.formats.streams import LONGEST_LINE
 from kdstore.formats.table import ReadOptions
 
 # Of equally good delimiters the first wins: commas and spaces also occur inside fields.
 _DELIMITERS = "\t;|, "
 _TITLE_ROWS = 50
+_MOST_COLUMNS = 20_000
+_SCORED_CHARACTERS = 1 << 17  # of each line
+_UNIT = re.compile(
+    r"""(?i)[\[("]?\s*((dec(imal)?[ .]*)?deg\w*( ?[NE])?|°[NE]?|rad(ians?)?|"""
+    r"""[kcm]?m|met(er|re)s?|ft|feet|[kM]?pc|h|h:m:s|d:m:s|-{3,}|#geo.*)\s*[])"]?"""
+)
+_SEVERAL = re.compile(r"[(\[\s]*-?[0-9.]+([\s,;]+-?[0-9.]+){1,3}[)\]\s]*")
 _NO_VALUE = {"na", "n/a", "#n/a", "null", "none", "\\n", "-", "?"}
 
 
@@ -21,15 +32,15 @@ class Dialect(NamedTuple):
     quotes: bool = True
     padded: bool = False  # a space follows each delimiter
 
-    def split(self, lines: Iterable[str], strict: bool = True) -> Any:
-        """Return a `csv.reader` of `lines`."""
+    def split(self, lines: Iterable[str]) -> Any:
+        """Return a `csv.reader` of a few lines, which may have any widths."""
+        csv.field_size_limit(max(csv.field_size_limit(), 2 * LONGEST_LINE))
         spaces = self.delimiter == " "
         return csv.reader(
             (line.strip().expandtabs(1) + "\n" for line in lines) if spaces else lines,
             delimiter=self.delimiter,
             quoting=csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE,
             skipinitialspace=self.padded or spaces,
-            strict=strict,
         )
 
 
@@ -38,6 +49,8 @@ class Preamble(NamedTuple):
     named: bool
     title_lines: int
     lines_before_data: int
+    units: list[str]
+    has_counts: bool  # whether a line with one number tells how many rows follow
 
 
 class _Row(NamedTuple):
@@ -50,8 +63,12 @@ def is_blank(fields: list[str]) -> bool:
     return not "".join(fields).strip()
 
 
+def is_count(fields: list[str]) -> bool:
+    return bool(fields and re.fullmatch(r"\s*[0-9]{1,18}\s*", fields[0])) and is_blank(fields[1:])
+
+
 def choose_dialect(sample: list[str], options: ReadOptions) -> Dialect:
-    delimiter = options.delimiter
+    delimiter, sample = options.delimiter, [line[:_SCORED_CHARACTERS] for line in sample]
     if delimiter is None:
         scores = {candidate: _score(sample[:200], Dialect(candidate)) for candidate in _DELIMITERS}
         delimiter = max(scores, key=scores.__getitem__)
@@ -69,7 +86,7 @@ def choose_dialect(sample: list[str], options: ReadOptions) -> Dialect:
 
 
 def _rows(sample: list[str], dialect: Dialect) -> list[_Row]:
-    reader, rows, before = dialect.split(sample, strict=False), [], 0
+    reader, rows, before = dialect.split(sample), [], 0
     for fields in reader:
         if not is_blank(fields):
             rows.append(_Row(fields, before, reader.line_num))
@@ -78,7 +95,7 @@ def _rows(sample: list[str], dialect: Dialect) -> list[_Row]:
 
 
 def _usual_width(rows: list[_Row]) -> int:
-    widths = Counter(len(row.fields) for row in rows if any(map(looks_numeric, row.fields)))
+    widths = Counter(len(row.fields) for row in rows if any(map(_is_value, row.fields)))
     widths = widths or Counter(len(row.fields) for row in rows)
     return max(widths, key=lambda width: (widths[width], width), default=0)
 
@@ -87,8 +104,10 @@ def _score(sample: list[str], dialect: Dialect) -> tuple[bool, int, int]:
     """Rate a delimiter. A good one lays bare a header's names, and gives rows of one width with numbers in them."""
     rows = _rows(sample, dialect)
     width = _usual_width(rows)
-    numbers = [sum(map(looks_numeric, row.fields)) for row in rows if len(row.fields) == width]
+    numbers = [sum(map(_is_value, row.fields)) for row in rows if len(row.fields) == width]
     named = any(sum(map(is_coordinate_name, row.fields)) > 1 for row in rows[:_TITLE_ROWS])
+    # A position in one cell has delimiters of its own, but those do not split the header.
+    named |= any(numbers) and len(rows[0].fields) == width and not _holds_values(rows[0].fields)
     if width < 2:
         return False, 0, 0
     if not (any(numbers) or named):
@@ -102,16 +121,35 @@ def find_preamble(sample: list[str], dialect: Dialect, header: bool | None) -> P
     rows = _rows(sample, dialect)
     if not rows:
         raise InvalidInputError("the file is empty")
-    width = _usual_width(rows)
+    if max(len(row.fields) for row in rows) > _MOST_COLUMNS:
+        raise InvalidInputError(f"it has more columns than the limit of {_MOST_COLUMNS:,}")
+    width, units = _usual_width(rows), list[str]()
     found = rows[0] if header else None if header is False else _find_header(rows, width, dialect)
     if found:
         top, data_starts = found, found.lines_through
-        names = _without_empty_tail(_header_names(top.fields, dialect), rows[rows.index(top) + 1 :])
+        names, below = _header_names(top.fields, dialect), rows[rows.index(top) + 1 :]
+        while len(below) > 1 and _holds_units(below[0].fields):
+            units, data_starts = units or [field.strip() for field in below[0].fields], below.pop(0).lines_through
+        names = ["row"] * _has_row_names(names, below, sample) + _without_empty_tail(names, below)
     else:
         top = next((row for row in rows if header is None and _is_data(row.fields)), rows[0])
         names, data_starts = _without_empty_tail([""] * width, rows[rows.index(top) :]), top.lines_before
     names = [name or str(number) for number, name in enumerate(names, 1)]
-    return Preamble(names, found is not None, 0 if top is rows[0] else top.lines_before, data_starts)
+    has_counts = len(names) > 1 and not found and len(top.fields) == 1 and is_count(top.fields)
+    return Preamble(names, bool(found), 0 if top is rows[0] else top.lines_before, data_starts, units, has_counts)
+
+
+def _holds_units(fields: list[str]) -> bool:
+    return not _holds_values(fields) and sum(bool(_UNIT.fullmatch(field.strip())) for field in fields) > 1
+
+
+def _has_row_names(names: list[str], rows: list[_Row], sample: list[str]) -> bool:
+    """Tell whether each row begins with a name that has no heading, as R writes them: in quotes, or counting up."""
+    if not rows or any(len(row.fields) != len(names) + 1 for row in rows) or not any(row.fields[-1] for row in rows):
+        return False
+    firsts = [row.fields[0] for row in rows]
+    are_quoted = all(sample[row.lines_before].startswith('"') for row in rows) and len(set(firsts)) == len(firsts)
+    return are_quoted or (len(rows) > 1 and firsts == [str(number) for number in range(1, len(rows) + 1)])
 
 
 def _find_header(rows: list[_Row], width: int, dialect: Dialect) -> _Row | None:
@@ -161,7 +199,15 @@ def _is_data(fields: list[str]) -> bool:
 
 def _holds_values(fields: list[str]) -> bool:
     # One NA may name a column. Two are a row whose coordinates are missing.
-    return any(map(looks_numeric, fields)) or sum(field.strip().casefold() in _NO_VALUE for field in fields) > 1
+    return any(map(_is_value, fields)) or sum(field.strip().casefold() in _NO_VALUE for field in fields) > 1
+
+
+def _is_position(field: str) -> bool:
+    return any(mark in field for mark in ".([") and bool(_SEVERAL.fullmatch(field))
+
+
+def _is_value(field: str) -> bool:
+    return bool(looks_like_coordinate(field) or GEOMETRY_TEXT.match(field) or _is_position(field))
 
 
 def _without_empty_tail(names: list[str], rows: list[_Row]) -> list[str]:

@@ -52,6 +52,16 @@ def find(names: list[str], name: ColumnName) -> int:
     return int(name) - 1
 
 
+def choose_layer(names: list[str], candidates: list[str], wanted: str | None) -> str:
+    """Return the layer, sheet or table that is asked for, or else the only likely one."""
+    found = [names[at] for at in matches(names, wanted)] if wanted else candidates or names[:1]
+    if len(found) != 1:
+        problem = "it has several layers" if found else f"it has no layer {wanted!r}" if wanted else "it has no table"
+        listed = ", ".join(map(repr, (found or names)[:40]))
+        raise InvalidInputError(problem + f"; choose one with --layer: {listed}" * bool(listed))
+    return found[0]
+
+
 def key(name: str) -> str:
     return name.strip().casefold()
 

@@ -1,15 +1,21 @@
 """Defines the rows that every writer takes: records, and the columns that a command puts beside them."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from kdstore.axes import field_headings, unused
+from kdstore.axes import axis_names, field_headings, unused
+from kdstore.crs import of_store
+from kdstore.errors import InvalidInputError
 from kdstore.inputs.sequences import is_arrow
 from kdstore.lazy import import_module
 from kdstore.results import Array, Batch, Ints
+from kdstore.storage.fields import CATEGORY
+from kdstore.storage.header import Header
 from kdstore.tables import arrow_columns, json_values
 from kdstore.text import to_json
 
@@ -48,6 +54,71 @@ class Results:
     def has_payloads(self) -> bool:
         """Tell whether the last column is the payloads."""
         return bool(self.records is not None and self.records.heading and self.records.heading.has_payloads)
+
+
+@dataclass(frozen=True)
+class Export:
+    """Describes the store that a file is made of, and the file."""
+
+    header: Header
+    total: int
+    name: str
+    folder: Path | None  # the file's, unless it is a stream
+    can_seek: bool
+    note: Callable[[str], None]
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        return axis_names(self.header.layout.dim, self.header.layout.metric)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.float64) if self.grid else self.header.layout.dtype
+
+    @property
+    def crs(self) -> str | None:
+        return of_store(self.header.layout.crs, self.header.layout.metric)
+
+    @property
+    def grid(self) -> tuple[Sequence[float], Sequence[float]] | None:
+        return (layout.scale, layout.offset) if (layout := self.header.layout).scale else None
+
+    @property
+    def bounds(self) -> Array:
+        """Return the corners of a store of floats, in the order of `positions`."""
+        layout, size = self.header.layout, self.header.layout.corner
+        corners = np.frombuffer(self.header.bounds, layout.tree_dtype) if self.header.count else np.zeros(2 * size)
+        return self.positions(Results(records=Batch(corners.reshape(2, size)[:, : layout.dim].astype(float))))
+
+    def positions(self, results: Results) -> Array:
+        """Return the points as other programs have them: on the globe, longitude comes first."""
+        assert results.records is not None
+        return np.asarray(results.records.points[:, :: -1 if self.header.layout.metric == "geo" else 1])
+
+    def numeric_fields(self) -> dict[str, np.dtype[Any]]:
+        """Return the fields for a format that has only numbers, and tell what it leaves out."""
+        fields = self.header.layout.fields
+        kept = {each.name: each.dtype for each in fields if each.type != CATEGORY and each.kind != "M"}
+        rest = [f"the field {each.name!r}" for each in fields if each.name not in kept]
+        rest += ["string ids"] * self.header.layout.has_string_ids + ["labels"] * bool(self.header.labels)
+        if rest := rest + ["payloads"] * self.header.has_payloads:
+            self.note(f"the format holds only numbers, so these are left out: {', '.join(rest)}")
+        return kept
+
+    def numbers(self, results: Results, name: str, dtype: np.dtype[Any], greatest: float = math.inf) -> Array:
+        """Return a field's values as a type that holds them exactly. Only floats can be missing."""
+        assert results.records is not None
+        given = np.ma.getdata(values := results.records.fields[name])
+        with np.errstate(all="ignore"):
+            numbers: Array = given.astype(dtype)
+            is_lost = (numbers.astype(given.dtype) != given) | (numbers > greatest) | ((numbers < 0) != (given < 0))
+        is_missing = np.ma.getmaskarray(values) | (given != given)
+        if dtype.kind == "f":
+            numbers[is_missing] = np.nan
+        if (is_lost := is_lost & ~is_missing if dtype.kind == "f" else is_lost | is_missing).any():
+            found = "a missing value" if is_missing[at := is_lost.argmax()] else given[at]
+            raise InvalidInputError(f"the field {name!r} has {found}, which the format cannot hold; see --where")
+        return numbers
 
 
 def joined(left: Mapping[str, Any], right: Iterable[tuple[str, Any]]) -> Columns:
@@ -89,12 +160,20 @@ def plain_values(column: Any) -> list[Any]:
     if not is_arrow(column):
         return json_values(column)
     pa = import_module("pyarrow")
+    if pa.types.is_duration(column.type):
+        return [
+            None if count is None else f"{count} {column.type.unit}" for count in column.cast(pa.int64()).to_pylist()
+        ]
     if pa.types.is_temporal(column.type):
         column = column.cast(pa.string())  # Python's own types would lose the nanoseconds
     if pa.types.is_float16(column.type):
         column = column.cast(pa.float32())
     values: list[Any] = column.to_pylist()
-    return values if pa.types.is_string(column.type) else [_storable(value) for value in values]
+    return (
+        values
+        if pa.types.is_string(column.type) or pa.types.is_primitive(column.type)
+        else [_storable(value) for value in values]
+    )
 
 
 def _storable(value: object) -> object:

@@ -1,12 +1,15 @@
 """Opens input, and creates output so that it appears whole or not at all."""
 
+import codecs
 import gzip
 import io
 import os
+import re
 import sys
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import IO, BinaryIO, TextIO, cast
 
@@ -16,7 +19,9 @@ from kdstore.formats.access import widest_mode
 FilePath = str | os.PathLike[str]
 FractionRead = Callable[[], float | None]
 
+LONGEST_LINE = 16 << 20
 _NEW_FILE_MODE = 0o666
+_CONTROL_CODES = re.compile(rb"[\0-\x08]")
 
 
 def suffix(path: FilePath) -> str:
@@ -29,9 +34,32 @@ def open_text_input(path: str, encoding: str, stack: ExitStack) -> tuple[TextIO,
     raw = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))  # noqa: SIM115 - the stack closes it
     size = os.path.getsize(path) if path != "-" and os.path.isfile(path) else 0
     stream = stack.enter_context(gzip.GzipFile(fileobj=raw)) if path.lower().endswith(".gz") else raw
+    head = stream.peek(1024)[:1024] if hasattr(stream, "peek") and encoding == "utf-8-sig" else b""
+    if _CONTROL_CODES.search(head) and not head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise InvalidInputError(
+            "it is a binary file of an unknown kind; see --type for the kinds that can be read, "
+            "unpack an archive, and save an old workbook as .xlsx or CSV"
+        )
     text = io.TextIOWrapper(cast(BinaryIO, stream), encoding, newline="")
     stack.callback(text.detach)  # or it would close standard input
     return text, lambda: raw.tell() / size if size else None
+
+
+def lines_of(text: IO[str], first: int = 1) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE + 1), ""), first):
+        if len(line) > LONGEST_LINE:
+            raise InvalidInputError(f"line {number} is longer than the limit of {LONGEST_LINE:,} characters")
+        yield line
+
+
+def first_of(texts: Iterator[str], count: int, size: int, least: int) -> list[str]:
+    """Take so many texts, or fewer that have this size together, but no fewer than `least`."""
+    taken = []
+    for text in islice(texts, count):
+        taken.append(text)
+        if (size := size - len(text)) <= 0 and len(taken) >= least:
+            break
+    return taken
 
 
 @contextmanager

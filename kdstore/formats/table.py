@@ -1,13 +1,24 @@
-"""Defines what every file format is first turned into: named columns, a chunk of rows at a time."""
+"""Defines what every file format is first turned into: named columns of Arrow's, a chunk of rows at a time."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, NamedTuple
 
-from kdstore.results import Array
+import numpy as np
+
+from kdstore import budget
+from kdstore.inputs.sequences import as_arrow
+from kdstore.lazy import DeferredModule
+from kdstore.results import Array, Ints
 from kdstore.storage.layout import Layout
 
-FileColumn = list[Any] | Array
+pa: Any = DeferredModule("pyarrow")
+pc: Any = DeferredModule("pyarrow.compute")
+
+MOST_ROWS = 1 << 16  # in a batch; also how many the types are inferred from
+Column = Any
+"""An array of Arrow's."""
 ColumnName = str | int
 """A column's name, or its number counted from 1."""
 
@@ -38,8 +49,12 @@ class ReadOptions:
     boxsize: Any = None
     scale: Any = None
     offset: Any = None
+    crs: Any = None
+    layer: str | None = None
+    memory: Any = "512MiB"  # bytes, once the file is open
     round: bool = False  # whether a store of int32 may move points that are not on its grid
     store_layout: Layout | None = None  # of a store that exists, whose grid may limit the coordinates
+    are_queries: bool = False  # every row counts, and is numbered
     for_join: bool = False  # columns are kept as they are, and a missing coordinate is NaN
 
 
@@ -55,17 +70,43 @@ class RowFault(NamedTuple):
 class Chunk:
     """Holds some rows of a table. Columns are fetched on demand, as decoding one may be dear."""
 
-    rows: Sequence[int]
-    column: Callable[[int], FileColumn]
+    rows: Ints  # their numbers in the file
+    column: Callable[[int], Column]
     matrix: Array | None = None  # every column at once, where that is how the file holds them
-    payloads: list[Any] | None = None  # whole payloads, where the file has them and they are wanted
+    payloads: "Callable[[Chunk], list[Any]] | None" = None  # makes whole payloads of some of its rows
     faults: Sequence[RowFault] = ()  # rows that could not be split into columns
     share: float | None = None  # how much of the file has been read
-    arrow: Callable[[int], Any] | None = None  # a column as Arrow's, where that is how the file holds it
 
-    def typed(self, column: int) -> Any:
-        """Return a column with the file's own type."""
-        return (self.arrow or self.column)(column)
+    @staticmethod
+    def of(batch: Any, rows: Ints, **rest: Any) -> "Chunk":
+        return Chunk(rows, cache(lambda at: as_arrow(batch.column(at))), **rest)
+
+    def take(self, some: slice | Ints) -> "Chunk":
+        return replace(
+            self,
+            rows=self.rows[some],
+            column=cache(lambda at: self.column(at)[some] if isinstance(some, slice) else self.column(at).take(some)),
+            matrix=None if self.matrix is None else self.matrix[some],
+        )
+
+    def pieces(self, rows: int) -> Iterator["Chunk"]:
+        """Cut it into chunks of so many rows, each with the faults up to its last row."""
+        whole, faults = replace(self, column=cache(self.column)), self.faults
+        for start in range(0, max(1, len(self.rows)), rows):
+            end = self.rows[start + rows] if start + rows < len(self.rows) else np.inf
+            share = self.share if end == np.inf else None
+            yield replace(
+                whole.take(slice(start, start + rows)), faults=[each for each in faults if each.row < end], share=share
+            )
+            faults = [each for each in faults if each.row >= end]
+
+
+class Omission(NamedTuple):
+    """Tells which rows are no points, by one column. They are left out unless that column is kept."""
+
+    column: int
+    test: Callable[[Array], Any]
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -77,17 +118,18 @@ class Table:
     unit: str = "row"
     total: int | None = None
     named: bool = True
-    text: bool = False  # every field is a str
+    text: bool = False  # every cell is
     keeps_dtype: bool = False
     grids: Mapping[str, tuple[float, float]] | None = None  # the scale and offset of columns that are stored as int32
-    has_positions: bool = False  # its longitude and latitude are x and y where the store is not geo
+    position: Sequence[int] = ()  # the columns of a position that the format defines: x or longitude, y, and z
+    crs: str | None = None  # of that position
+    units: Mapping[int, str] = field(default_factory=dict)
+    omission: Omission | None = None
     defaults: ReadOptions = ReadOptions()
     notes: Sequence[str] = ()
-    derived: Sequence[str] = ()  # columns that only repeat others, for people to read
+    derived: Sequence[str] = ()  # columns that repeat others or only serve the format, and have no role by default
     payloads_hold_columns: bool = False  # a whole payload has a key for each column
-
-
-TEXT_OPTIONS = ("delimiter", "decimal", "header", "quotes", "skip_lines", "encoding")
+    drops_nulls: bool = False  # a payload has no key for a missing value
 
 
 def numbered(width: int) -> list[str]:
@@ -95,6 +137,15 @@ def numbered(width: int) -> list[str]:
     return [str(number) for number in range(1, width + 1)]
 
 
-def chunk_rows(width: int) -> int:
-    """Choose how many rows a chunk has: enough to hide the cost of a call, few enough to keep memory small."""
-    return max(1, min(1 << 16, (1 << 19) // max(width, 1)))
+def chunk_rows(memory: int, row_bytes: int, most: int = MOST_ROWS) -> int:
+    """Choose how many rows to read at once."""
+    return max(1, min(most, budget.FILE_PIECE.of(memory) // max(row_bytes, 1)))
+
+
+def chunks_of(batches: Iterable[Any], schema: Any) -> Iterator[Chunk]:
+    """Number the rows of Arrow's batches. If there are none, an empty chunk still tells the types."""
+    done = 0
+    for batch in filter(len, batches):
+        yield Chunk.of(batch, np.arange(done, done := done + len(batch)) + 1)
+    if not done:
+        yield Chunk.of(schema.empty_table(), np.arange(0))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kdstore import budget
+from kdstore import budget, crs
 from kdstore.errors import InvalidInputError
 from kdstore.inputs.arguments import as_points, is_bare, show
 from kdstore.inputs.fields import as_mapping, check_fields
@@ -14,7 +14,7 @@ from kdstore.inputs.labels import check_labels
 from kdstore.inputs.packing import PYTHON_BYTES_A_PAYLOAD, pack_payloads
 from kdstore.inputs.sequences import as_items, copy_column
 from kdstore.pages.rows import Rows
-from kdstore.results import Array, Batch
+from kdstore.results import Array, Batch, Origin
 from kdstore.storage.layout import LABELS, Column, Layout
 
 _NOTHING = np.empty(0, np.int64)
@@ -65,9 +65,17 @@ def largest_move(layout: Layout, points: Array, tolerance: float) -> float:
     return float(moves.max(initial=0, where=moves > tolerance * layout.space.scales))
 
 
-def require_on_grid(layout: Layout, batch: Batch) -> None:
-    """Refuse a file's points that a store of int32 would have to move."""
-    if batch.origin is None or not layout.scale or np.shape(batch.points)[1:] != (layout.dim,):
+def require_same_crs(layout: Layout, origin: Origin) -> None:
+    way_out = "transform it first; or if the difference does not matter, pass --crs with the store's"
+    crs.require_same(crs.of_store(layout.crs, layout.metric), origin.crs, origin.name, way_out)
+
+
+def require_file_fits(layout: Layout, batch: Batch) -> None:
+    """Refuse a file's points if they are in another CRS, or if a store of int32 would have to move them."""
+    if batch.origin is None:
+        return
+    require_same_crs(layout, batch.origin)
+    if batch.origin.tolerance is None or not layout.scale or np.shape(batch.points)[1:] != (layout.dim,):
         return
     if move := largest_move(layout, batch.points, batch.origin.tolerance):
         raise InvalidInputError(

@@ -1,11 +1,12 @@
 """Reads a table by the names of its columns: pandas, GeoPandas, or anything with Arrow's stream interface."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from kdstore import axes
+from kdstore import axes, crs
 from kdstore.errors import InvalidInputError
 from kdstore.inputs import arrays, sequences
 from kdstore.inputs.arguments import as_matrix, as_queries, is_bare, show
@@ -91,10 +92,9 @@ class TableReader:
     def _named_like_axes(self, layout: Layout) -> list[Any]:
         usual = axes.axis_names(layout.dim, layout.metric)
         found = [name for name in self.names if str(name).lower() in usual]
-        if layout.metric == "geo" and len(found) != layout.dim:
-            return [name for name in self.names if axes.named_axes([name])[0] in axes.GLOBE]
-        if layout.metric == "sky" and len(found) != layout.dim:
-            return [self.names[at] for at in axes.sky_columns(self.names)]
+        if layout.metric in axes.SPHERES and len(found) != layout.dim:
+            pairs = axes.sphere_pairs(self.names, axes.SPHERES[str(layout.metric)])
+            return [self.names[at] for at in sorted({*chain(*pairs)})]
         return found
 
     @property
@@ -183,6 +183,8 @@ def _points_of_geometries(column: Any, name: Any, layout: Layout) -> Array:
     is_geo = layout.metric == "geo"
     if is_geo and column.crs is not None and not column.crs.is_geographic:
         raise InvalidInputError(f"{name!r} is in {column.crs.name}, but a geo store takes degrees: use to_crs(4326)")
+    if column.crs is not None:
+        crs.require_same(layout.crs, crs.as_crs(column.crs), repr(name), "use to_crs(db.crs)")
     if layout.dim not in (2, 3):
         raise InvalidInputError(f"the store has {layout.dim} axes, and geometries have two or three")
     try:

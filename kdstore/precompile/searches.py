@@ -27,7 +27,10 @@ def choices(work: Work, layout: Layout) -> dict[str, list[Kinds]]:
     points, ids, distances = PointerTo(layout.dtype), PointerTo(np.int64), PointerTo(np.float64)
     traversals: list[Kinds] = [(plain, Shortlist, region, Hits) for region in (Boxes, BoxUnion, Everywhere)]
     if work is Work.ANY:
-        traversals += [(space, Shortlist, Balls, Hits), (plain, Shortlist, Polygon, Hits)]
+        traversals += [
+            (space, Shortlist, Balls, Hits),
+            *((plain, Shortlist, Polygon, sink) for sink in (Hits, LeafRows)),
+        ]
         traversals += [(plain, Shortlist, BoxUnion, sink) for sink in (LeafRows, Bins, Cubes)]
     grids = (Grid, IntegerGrid) if space.sums_squares else (Grid,)
     sweeps: list[Kinds] = [(space, grid) for grid in grids] if sweep.suits(layout.space) else []

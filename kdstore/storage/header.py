@@ -14,7 +14,9 @@ from kdstore.storage.fields import Field
 from kdstore.storage.layout import MAX_HEIGHT, Column, Layout
 
 FORMAT = 1
-KNOWN_FEATURES = frozenset({"fields", "string_ids", "sky", "cosine", "periodic", "fixed_point", "many_dimensions"})
+KNOWN_FEATURES = frozenset(
+    {"fields", "string_ids", "sky", "cosine", "periodic", "fixed_point", "many_dimensions", "crs"}
+)
 MAX_CODE = 2**20  # in a dictionary
 LABEL_DICTIONARY = 0  # that of the field at place i is 1 + i
 
@@ -94,6 +96,9 @@ class Header:
         if layout.scale:
             features.append("fixed_point")
             stored["scale"], stored["offset"] = layout.scale, layout.offset
+        if layout.crs:
+            features.append("crs")
+            stored["crs"] = layout.crs
         packed: bytes = msgpack.packb(stored)
         return packed
 
@@ -105,7 +110,7 @@ class Header:
             id_type = "str" if "string_ids" in stored["features"] else "int"
             per_axis = stored.get("boxsize", ()), stored.get("scale", ()), stored.get("offset", ())
             header = Header(
-                _layout(*stored["layout"], stored.get("fields", ()), id_type, *per_axis),
+                _layout(*stored["layout"], stored.get("fields", ()), id_type, *per_axis, stored.get("crs")),
                 **{name: stored[name] for name in _COUNTERS},
                 commit=int(stored.get("commit", 0)),
                 committed_at=stored.get("committed_at"),

@@ -79,6 +79,7 @@ class Layout:
     boxsize: PerAxis = ()
     scale: PerAxis = ()
     offset: PerAxis = ()
+    crs: str | None = None
 
     # The rest follow from those.
     space: Space = derived()  # noqa: RUF009
@@ -133,7 +134,7 @@ class Layout:
     def settings(self) -> dict[str, Any]:
         """Return the options of `open` that describe the points. Those that the store lacks are None."""
         per_axis = {name: getattr(self, name) or None for name in PER_AXIS}
-        return {"dim": self.dim, "dtype": self.dtype.name, "metric": self.metric, **per_axis}
+        return {"dim": self.dim, "dtype": self.dtype.name, "metric": self.metric, **per_axis, "crs": self.crs}
 
     def differs_only_in_fields(self, other: "Layout") -> bool:
         return self == replace(other, fields=self.fields)

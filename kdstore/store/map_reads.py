@@ -1,12 +1,13 @@
 """The reads that maps need: polygons, grids and thinning."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from kdstore import query, records
 from kdstore.inputs.arguments import as_workers
 from kdstore.inputs.grids import as_mesh, as_sizes
 from kdstore.inputs.polygons import as_area
-from kdstore.results import Array, Grid
+from kdstore.results import Array, Batch, Grid
 from kdstore.store.searchable import Searchable
 
 
@@ -43,6 +44,10 @@ class MapReads(Searchable):
         region = query.in_region.polygon(as_area(polygon, self._layout), self._layout)
         with self._scope(self._read(), (labels, among, exclude, where), as_workers(workers)) as scope:
             return int(query.in_region.count_in(scope, region)[0])
+
+    def _iter_polygon(self, polygon: Any, payloads: bool, where: Any) -> Iterator[Batch]:
+        region = query.in_region.polygon(as_area(polygon, self._layout), self._layout).new()
+        return self._iter_in(region, payloads, (None, None, None, where))
 
     def grid(
         self,

@@ -34,6 +34,7 @@ def open(
     boxsize: Any = None,
     scale: Any = None,
     offset: Any = None,
+    crs: Any = None,
     readonly: bool = False,
     memory: int | str = DEFAULT_MEMORY,
     timeout: float | None = None,
@@ -43,12 +44,21 @@ def open(
     The path `":memory:"` gives a private store with no directory, which is gone when it is closed.
     `fields` maps names to types, and `id_type` is "int" or "str".
     `boxsize` makes space periodic. With `dtype="int32"`, a coordinate is stored as n in `n * scale + offset`.
+    `crs` is a coordinate reference system, which the store remembers for files.
     `memory` is the working budget of loads, rebuilds, checks and compaction.
     `timeout` is how many seconds a write waits for another writer.
     """
     directory = MemoryDirectory() if is_in_memory(path) else Directory(as_path(path))
     settings = as_settings(
-        dim=dim, dtype=dtype, metric=metric, fields=fields, id_type=id_type, boxsize=boxsize, scale=scale, offset=offset
+        dim=dim,
+        dtype=dtype,
+        metric=metric,
+        fields=fields,
+        id_type=id_type,
+        boxsize=boxsize,
+        scale=scale,
+        offset=offset,
+        crs=crs,
     )
     options = as_options(readonly, memory, timeout)
     if not directory.has_store() and directory.is_vacant():

@@ -11,7 +11,7 @@ from kdstore.errors import InvalidInputError
 from kdstore.inputs import arguments
 from kdstore.inputs.arguments import as_flag, as_queries, as_workers
 from kdstore.results import Batch, Groups, Neighbors
-from kdstore.store.searchable import Searchable, items_of
+from kdstore.store.searchable import Searchable
 
 if TYPE_CHECKING:
     from kdstore.query.scope import Filters
@@ -136,10 +136,7 @@ class RegionReads(Searchable):
         lower, upper, _, is_single = arguments.as_boxes(*corners, self._layout)
         if not is_single:
             raise InvalidInputError(f"iter_box takes one box, with corners of shape ({self.dim},)")
-        payloads, pieces = as_flag(payloads, "payloads"), query.box_union.BoxUnion(lower, upper)
-        scope = self._scope(self._read_for_long(), (labels, among, exclude, where))
-        chunks = query.in_region.stream_in(scope, pieces)
-        return items_of(scope, zip(query.retrieval.as_batches(scope.reader, chunks, payloads)))
+        return self._iter_in(query.box_union.BoxUnion(lower, upper), payloads, (labels, among, exclude, where))
 
     def _in_balls(
         self,

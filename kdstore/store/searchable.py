@@ -8,7 +8,8 @@ import numpy as np
 
 from kdstore import query
 from kdstore.errors import InvalidInputError
-from kdstore.inputs.arguments import FEW_IDS, small_batch
+from kdstore.inputs.arguments import FEW_IDS, as_flag, small_batch
+from kdstore.results import Batch
 from kdstore.storage.layout import Layout
 
 if TYPE_CHECKING:
@@ -55,6 +56,10 @@ class Searchable(ABC):
         return self._layout.metric
 
     @property
+    def crs(self) -> str | None:
+        return self._layout.crs
+
+    @property
     def boxsize(self) -> tuple[float, ...] | None:
         return self._layout.boxsize or None
 
@@ -89,6 +94,11 @@ class Searchable(ABC):
         except BaseException:
             with scope:
                 raise
+
+    def _iter_in(self, region: Any, payloads: bool, filters: "Filters") -> Iterator[Batch]:
+        payloads, scope = as_flag(payloads, "payloads"), self._scope(self._read_for_long(), filters)
+        chunks = query.in_region.stream_in(scope, region)
+        return items_of(scope, zip(query.retrieval.as_batches(scope.reader, chunks, payloads)))
 
 
 def _may_be_single(first: Any, most: int) -> bool:

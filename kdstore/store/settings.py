@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kdstore import crs
 from kdstore.errors import InvalidInputError
 from kdstore.inputs.arguments import (
     as_choice,
@@ -44,7 +45,7 @@ class Options(NamedTuple):
 
 def as_options(readonly: bool, memory: Any, timeout: Any) -> Options:
     seconds = math.inf if timeout is None else as_distance(timeout, "timeout", may_be_infinite=True)
-    return Options(as_flag(readonly, "readonly"), _as_bytes(memory), None if seconds == math.inf else seconds)
+    return Options(as_flag(readonly, "readonly"), as_bytes(memory), None if seconds == math.inf else seconds)
 
 
 def is_in_memory(path: Any) -> bool:
@@ -70,6 +71,8 @@ def as_settings(**given: Any) -> dict[str, Any]:
         settings.setdefault("dim", space.fixed_dim)
     if "scale" in settings:
         settings.setdefault("dtype", np.dtype(np.int32))
+    if "crs" in settings and "metric" in settings and settings["metric"] in ("sky", "cosine"):
+        raise InvalidInputError(f"a {settings['metric']} store has no CRS")
     if space and (objection := space.objection_to(settings.get("dim", 0), settings.get("dtype"))):
         raise InvalidInputError(objection)
     return settings
@@ -90,7 +93,7 @@ def new_layout(settings: dict[str, Any]) -> Layout:
         offsets = settings.setdefault("offset", (0.0,) * settings["dim"])
         for objection in filter(None, map(objection_to_grid, settings["scale"], offsets)):
             raise InvalidInputError(objection)
-    return _layout(**settings)
+    return _layout(**settings | {"crs": crs.kept_for(settings.get("crs"), metric)})
 
 
 _layout = lru_cache(maxsize=256)(Layout)
@@ -103,6 +106,8 @@ def require_settings(layout: Layout, settings: dict[str, Any], path: str) -> Non
         if name == "fields":
             found, value = ({field.name: field.type for field in fields} for fields in (found, value))
             advice = ": open it without them, and call alter"
+        if name == "crs" and (found := crs.of_store(found, layout.metric)) and crs.are_same(found, value):
+            continue
         if found != value:
             found, value = (found or None, value or None) if name in PER_AXIS else (found, value)
             raise InvalidInputError(f"{path} has {name} {found}, not {value}{advice}")
@@ -150,7 +155,7 @@ def _as_metric(value: Any) -> str | float:
     raise InvalidInputError(f"metric must be {', '.join(NAMED)} or a number p >= 1, not {show(value)}")
 
 
-def _as_bytes(value: Any) -> int:
+def as_bytes(value: Any) -> int:
     size = as_real(value)
     if isinstance(value, str) and (match := _SIZE.fullmatch(value)):
         number, prefix, binary = match.groups()
@@ -166,6 +171,7 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "metric": _as_metric,
     "fields": as_declared,
     "id_type": _as_id_type,
+    "crs": crs.as_crs,
     "boxsize": _as_boxsize,
     "scale": partial(as_per_axis, what="scale"),
     "offset": partial(as_per_axis, what="offset"),

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from kdstore import pairs, query, records
+from kdstore import crs, pairs, query, records
 from kdstore.errors import InvalidInputError
 from kdstore.inputs.arguments import as_count, as_distance, as_flag, as_progress, as_radii, as_workers, is_bare, show
 from kdstore.inputs.fields import as_weight
@@ -201,6 +201,7 @@ class WholeReads(Searchable):
         for name in "dim", "metric", "boxsize":
             if (own := getattr(self, name)) != (theirs := getattr(other, name)):
                 raise InvalidInputError(f"pairs need one space, but this store has {name} {own} and other has {theirs}")
+        crs.require_same(self.crs, other.crs, "other", "pairs need one space")
 
 
 def _trees(job: "Job", first: "Scope", second: "Scope") -> "tuple[Tree, Tree] | None":

@@ -113,7 +113,7 @@ def _pieces(batches: Iterable[Batch], layout: Layout, size: int) -> Iterator[Che
     """Yield the source, checked, in pieces of about `size` bytes."""
     row = 0
     for batch in batches:
-        columns.require_on_grid(layout, batch)
+        columns.require_file_fits(layout, batch)
         for piece in _cut(batch, layout, size, row):
             row += len(piece)
             yield piece
