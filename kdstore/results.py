@@ -28,6 +28,7 @@ class Origin(NamedTuple):
 
     name: str
     tolerance: float | None  # the share of a step by which a store of int32 may move its points; None for any
+    grid: tuple[tuple[float, ...], ...]  # its own scales and offsets, if it has them
     crs: str | None
 
 

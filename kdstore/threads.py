@@ -4,7 +4,7 @@ Ctrl-C can interrupt the Python code in `threading` and `queue` while it holds a
 """
 
 import _thread
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
@@ -58,6 +58,30 @@ def cancel_all(jobs: Sequence[Job]) -> None:
     except BaseException:
         cancel_all(jobs)
         raise
+
+
+def ahead(items: Iterator[Item]) -> Generator[Item, None, None]:
+    """Yield the items, while a thread makes the next one. Close it before anything that they come from."""
+    made: list[Item | None] = []
+    failures: list[BaseException] = []
+
+    def make() -> None:
+        try:
+            made.append(next(items, None))
+        except BaseException as error:
+            failures.append(error)
+
+    make()
+    while not failures and (item := made.pop()) is not None:
+        job = Job(make)
+        try:
+            job.start()
+            yield item
+            job.finish()
+        finally:
+            cancel_all([job])
+    if failures:
+        raise failures.pop()
 
 
 def in_parallel(

@@ -205,8 +205,11 @@ def write_cloud(name, point_format, crs=None):
 @pytest.mark.parametrize("point_format", range(11))
 def test_laz_comes_back_whole(point_format):
     cloud = write_cloud("a.laz", point_format, 25832)
-    run("import a.kd a.laz --fields all"), run("export a.kd b.laz")
-    back = laspy.read("b.laz")
+    run("import a.kd a.laz --fields all")
+    if point_format >= 9:
+        assert "write .las" in run("export a.kd b.laz", 1)
+    run(f"export a.kd {(name := 'b.las' if point_format >= 9 else 'b.laz')}")
+    back = laspy.read(name)
     assert (back.point_format.id, back.points.array.tobytes()) == (point_format, cloud.points.array.tobytes())
     assert np.array_equal(back.xyz, cloud.xyz) and back.header.parse_crs().to_epsg() == 25832
     assert back.header.global_encoding.gps_time_type == (point_format not in (0, 2))

@@ -25,6 +25,8 @@ class _Main(click.Group):
         return list(self.commands)
 
     def invoke(self, ctx: click.Context) -> Any:
+        # Arrow's own allocator reserves a gigabyte, which a limit on the process's data would count.
+        os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
         log, handler = logging.getLogger("kdstore"), NoteHandler()
         level = log.level
         log.addHandler(handler)

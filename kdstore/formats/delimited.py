@@ -65,7 +65,16 @@ def read_text(text: TextIO, share: FractionRead, options: ReadOptions, is_cloud:
     defaults = ReadOptions(dim=3 if is_cloud else None)
     units = dict(enumerate(preamble.units))
     return Table(
-        preamble.names, chunks, "line", None, preamble.named, True, defaults=defaults, notes=notes, units=units
+        preamble.names,
+        chunks,
+        "line",
+        None,
+        preamble.named,
+        True,
+        defaults=defaults,
+        notes=notes,
+        units=units,
+        reads_ahead=True,
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from kdstore.errors import InvalidInputError
 from kdstore.formats import cells
 from kdstore.formats.cells import DATE, TIME
-from kdstore.formats.table import Column, pa
+from kdstore.formats.table import Column, pa, pc
 from kdstore.inputs.labels import MAX_LABEL_BYTES
 from kdstore.inputs.values import key_of
 from kdstore.storage.fields import CATEGORY, Field
@@ -17,6 +17,7 @@ from kdstore.storage.keys import MAX_ID
 CODE = re.compile(r"[+-]?0[0-9].*|\+[0-9]{7,}")
 PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 PADDED = r"^\s*0[0-9]{1,29}([.,]0*)?\s*$"
+_FEW = 100  # cells are quicker to look at one by one
 _INTEGER = r"[+-]?[0-9]{1,30}"
 _WHOLE_NUMBER = re.compile(r"\s*([0-9]{1,30})([.,]0*)?\s*")
 # What a spreadsheet leaves of a long number, or of none.
@@ -35,6 +36,11 @@ def field_type(name: str, column: Column, decimal: str | None) -> str | None:
         return "float64" if kind.scale > 0 else "int64"
     if cells.is_numbers(column) or pa.types.is_boolean(kind):
         return f"float{kind.bit_width}" if pa.types.is_floating(kind) else str(kind)
+    if decimal and cells.is_text(column) and len(column) > _FEW:
+        has_mark = pc.any(pc.match_substring(column, decimal)).as_py()
+        numbers, odd = cells.parsed(column, pa.float64() if has_mark else pa.int64(), decimal)
+        if not len(odd) and numbers.null_count < len(numbers):
+            return "float64" if has_mark else "int64"
     values = [] if pa.types.is_nested(kind) else cells.distinct(column)
     is_text = not pa.types.is_nested(kind) and all(isinstance(value, str) for value in values)
     return type_of_texts(name, values, decimal) if is_text else None

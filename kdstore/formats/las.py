@@ -49,6 +49,7 @@ def open_las(path: str, options: ReadOptions, stack: ExitStack) -> Table:
         crs=crs or None,
         position=range(len(CARTESIAN)),
         defaults=defaults,
+        reads_ahead=True,
         notes=notes if options.payload is None and options.fields is None else (),
         omission=Omission(names.index("withheld"), np.bool_, "are flagged as withheld; --fields withheld keeps them"),
     )
@@ -79,6 +80,8 @@ def write_las(out: IO[bytes], chunks: Iterable[Results], export: Export, compres
                 points[own] = export.numbers(results, name, kind.dtype or np.dtype(np.uint8), kind.max)
             if "gps_time" in fields and ((points.gps_time < 0) | (points.gps_time > _WEEK_SECONDS)).any():
                 writer.header.global_encoding.gps_time_type = laspy.header.GpsTimeType.STANDARD
+            if compresses and "wavepacket_index" in fields and np.any(getattr(points, "scanner_channel", 0)):
+                raise InvalidInputError("lazrs would alter the waveforms of several scanner channels; write .las")
             writer.write_points(points)
 
 

@@ -40,7 +40,7 @@ def open_parquet(path: str, options: ReadOptions, stack: ExitStack) -> Table:
     groups = map(file.metadata.row_group, range(file.num_row_groups))
     row_bytes = max((_unpacked_bytes(group) // group.num_rows for group in groups if group.num_rows), default=1)
     batches = file.iter_batches(chunk_rows(options.memory, row_bytes)) if count else ()  # pyarrow 18 fails on none
-    table = Table(names, chunks_of(batches, file.schema_arrow), total=count)
+    table = Table(names, chunks_of(batches, file.schema_arrow), total=count, reads_ahead=True)
     geo = json.loads(metadata.get(_GEO, "{}"))
     if _SETTINGS not in metadata and (column := geo.get("primary_column")) in names:
         described = geo["columns"][column]

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import replace
 from itertools import chain, compress, repeat
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from kdstore import crs as systems
+from kdstore import machine
 from kdstore.axes import SPHERES
 from kdstore.errors import InvalidInputError
 from kdstore.formats import cells, coordinates, fields, inference, names
@@ -26,6 +27,7 @@ from kdstore.results import Array, Batch, Origin
 from kdstore.storage.fields import CATEGORY, Field
 from kdstore.store.settings import as_bytes
 from kdstore.text import looks_made_inert
+from kdstore.threads import ahead
 
 _FAULTS_KEPT = 5
 _TOTAL = re.compile(r"total|\bsum|gesamt", re.IGNORECASE)
@@ -61,11 +63,15 @@ class PointFile(Choices, AbstractContextManager["PointFile"]):
             table = open_table(path, options, stack)
             first = next(table.chunks, None) or Chunk(np.arange(0), lambda column: pa.array([], pa.string()))
             table, options = with_positions(replace(table, chunks=chain([first], table.chunks)), first, options)
-            chunks = chain.from_iterable(chunk.pieces(MOST_ROWS) for chunk in table.chunks)
-            super().__init__(table, first := next(chunks), options)
-            self._chunks, self._stack = chain([first], chunks), stack.pop_all()
+            super().__init__(table, next((first := next(table.chunks)).pieces(MOST_ROWS)), options)
+            self._chunks: Iterator[Chunk] = chain([first], table.chunks)
+            # A thread that waits for a pipe could not be stopped.
+            if table.reads_ahead and os.path.isfile(path) and machine.threads(-1) > 1:
+                self._chunks = stack.enter_context(closing(ahead(self._chunks)))
+            self._stack = stack.pop_all()
         may_move = options.round or options.scale is not None
-        self.origin = Origin(self.name, None if may_move else tolerance_for(table), self._roles.crs)
+        grid = tuple(zip(*((table.grids or {}).get(name, ()) for name in self.coords), strict=False))
+        self.origin = Origin(self.name, None if may_move else tolerance_for(table), grid, self._roles.crs)
 
     def __exit__(self, *exception: object) -> None:
         self.close()

@@ -129,6 +129,7 @@ class Table:
     notes: Sequence[str] = ()
     derived: Sequence[str] = ()  # columns that repeat others or only serve the format, and have no role by default
     payloads_hold_columns: bool = False  # a whole payload has a key for each column
+    reads_ahead: bool = False  # making a chunk is slow, needs no GIL, and may happen on any thread
     drops_nulls: bool = False  # a payload has no key for a missing value
 
 

@@ -77,7 +77,8 @@ def require_file_fits(layout: Layout, batch: Batch) -> None:
     require_same_crs(layout, batch.origin)
     if batch.origin.tolerance is None or not layout.scale or np.shape(batch.points)[1:] != (layout.dim,):
         return
-    if move := largest_move(layout, batch.points, batch.origin.tolerance):
+    is_same_grid = batch.origin.grid == (layout.scale, layout.offset)
+    if not is_same_grid and (move := largest_move(layout, batch.points, batch.origin.tolerance)):
         raise InvalidInputError(
             f"{batch.origin.name} is on another grid than the store, which has scale {show(layout.scale)} and offset "
             f"{show(layout.offset)}: a coordinate would move by {move:.2g}. To allow that, pass --round (round=True); "
