@@ -1,7 +1,8 @@
 """Defines the plain values that go into and come out of a store."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, NamedTuple, overload
 
 import numpy as np
@@ -30,6 +31,30 @@ class Origin(NamedTuple):
     tolerance: float | None  # the share of a step by which a store of int32 may move its points; None for any
     grid: tuple[tuple[float, ...], ...]  # its own scales and offsets, if it has them
     crs: str | None
+
+
+@dataclass(frozen=True, eq=False)
+class Packed(Sequence[bytes]):
+    """Holds payloads that a file's reader has packed: row i has `data[offsets[i]:offsets[i + 1]]`, as msgpack."""
+
+    data: Array
+    offsets: Ints
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(rows := range(len(self))[index], range):
+            return Packed(self.data, self.offsets[rows.start : rows.stop + 1])
+        return self.data[self.offsets[rows] : self.offsets[rows + 1]].tobytes()
+
+    def __iter__(self) -> Iterator[bytes]:
+        data = self.joined.tobytes()
+        return (data[start:stop] for start, stop in pairwise((self.offsets - self.offsets[0]).tolist()))
+
+    @property
+    def joined(self) -> Array:
+        return self.data[self.offsets[0] : self.offsets[-1]]
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ import tomllib
 from pathlib import Path
 
 import laspy
+import msgpack
 import numpy as np
 import plyfile
 import pyarrow as pa
@@ -17,6 +18,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from kdstore import Error, InvalidInputError, extras, formats
+from kdstore.formats.payloads import pack_columns
 
 POINTS = np.array([[637000.25, 850000.5, 10.75], [637001.5, 850002.25, 12.0]])
 
@@ -183,6 +185,22 @@ def test_parquet_vectors_and_nulls(tmp_path):
     assert only_batch(path, coords="v").points.tolist() == [[1, 2, 3], [4, 5, 6]]
     with pytest.raises(InvalidInputError, match="row 2, column 'x': the coordinate is missing"):
         only_batch(path, coords="x")
+
+
+def test_columns_are_packed_as_msgpack_would_pack_their_rows():
+    edges = [sign * 2**bits + step for bits in (0, 5, 7, 8, 15, 16, 31, 32, 62) for sign in (1, -1) for step in (-1, 0)]
+    columns = {
+        "signed": pa.array([*edges, -(2**63), None]),
+        "unsigned": pa.array([*map(abs, edges), 2**64 - 1, None], pa.uint64()),
+        "narrow": pa.array([edge % 256 - 128 for edge in edges] + [0, None], pa.int8()),
+        "float": pa.array([*map(float, edges), -0.0, None], pa.float32()),
+        "text": pa.array([*("a" * (abs(edge) % 70_001) for edge in edges), "é", None]),
+        "other": pa.array([[edge] for edge in edges] + [[], None]),
+    }
+    columns |= {str(number): pa.array([True] * 37 + [None]) for number in range(12)}
+    rows = pa.table(columns).to_pylist()
+    assert list(pack_columns(columns, False)) == list(map(msgpack.packb, rows))
+    assert list(pack_columns(columns, True)) == [*map(msgpack.packb, rows[:-1]), b""]
 
 
 def feature(position, kind="Point", **rest):

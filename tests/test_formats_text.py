@@ -92,7 +92,7 @@ def test_a_wrong_guess_at_the_label_type_skips_no_rows(read):
         read(text, label="zip", skip_bad_rows=True)
 
 
-@pytest.mark.parametrize("content", [b"PK\3\4\x14\0\0\0", b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1\0"])
+@pytest.mark.parametrize("content", [b"PK\3\4\x14\0\0\0", b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1\0\0"])
 def test_a_binary_file_is_not_blamed_on_its_encoding(read, content):
     with pytest.raises(InvalidInputError, match="a binary file of an unknown kind"):
         read(content, "points.xls")

@@ -137,7 +137,7 @@ def _batches(
         tell(reader)
         stage = f"reading {printable(Path(reader.name).name)}"
         is_warning_due = upsert
-        for batch in reader:
+        for batch in reader if upsert else reader.packed_batches():
             if has_string_ids and reader.id in reader.with_apostrophes:
                 _refuse_doubles(db, reader, batch.ids)
             if is_warning_due and batch.payloads is not None:

@@ -42,7 +42,7 @@ class _Point(NamedTuple):
 
 def open_geojson(path: str, options: ReadOptions, stack: ExitStack) -> Table:
     text, share = open_text_input(path, options.encoding, stack)
-    document = _Document(text)
+    document = _Document(text, options.crs is None)
     features = map(_with_geometry, document.features()) if options.for_join else document.features()
     points = enumerate(map(_point, features), 1)
     groups = iter(lambda: _group(points, budget.FILE_PIECE.of(options.memory) // 8), {})
@@ -60,7 +60,7 @@ def open_geojson(path: str, options: ReadOptions, stack: ExitStack) -> Table:
             if options.for_join:
                 _require_known_keys(group, names)
             yield _chunk(group, names, position, share())
-        if document.crs != found and not options.crs:
+        if document.crs != found:
             raise InvalidInputError(f"it names a CRS only after many features; pass --crs {document.crs!r:.40}")
 
     defaults = ReadOptions(coords=(1, 2))
@@ -70,9 +70,9 @@ def open_geojson(path: str, options: ReadOptions, stack: ExitStack) -> Table:
 class _Document:
     """Finds the features of collections, or of a file that has one on each line, in one pass."""
 
-    def __init__(self, text: IO[str]) -> None:
+    def __init__(self, text: IO[str], reads_crs: bool) -> None:
         self._text, self._size, self._level = text, 0, 0  # the last two count from the last feature
-        self._last = b""
+        self._last, self._reads_crs = b"", reads_crs
         self.crs: str | None = None
 
     def features(self) -> Iterator[Any]:
@@ -102,7 +102,7 @@ class _Document:
             raise InvalidInputError("this is not GeoJSON: expected a FeatureCollection or Features")
 
     def _note_crs(self, members: Any) -> None:
-        if isinstance(members, dict) and members.get("crs"):
+        if self._reads_crs and isinstance(members, dict) and members.get("crs"):
             stated = members["crs"].get("properties") or {}
             crs = systems.as_crs(stated.get("name") or stated.get("code") or members["crs"])
             if not systems.are_same(self.crs or crs, crs):

@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import replace
-from itertools import chain, compress, repeat
+from itertools import chain, repeat
 from typing import Any
 
+import msgpack
 import numpy as np
 
 from kdstore import crs as systems
@@ -17,13 +18,13 @@ from kdstore.errors import InvalidInputError
 from kdstore.formats import cells, coordinates, fields, inference, names
 from kdstore.formats.choices import Choices
 from kdstore.formats.opening import naming, open_table, refuse_unused
+from kdstore.formats.payloads import pack_columns
 from kdstore.formats.positions import NO_GEOMETRY, with_positions
-from kdstore.formats.rows import plain_values
 from kdstore.formats.settings import tolerance_for
 from kdstore.formats.streams import FilePath
 from kdstore.formats.table import MOST_ROWS, Chunk, Column, ReadOptions, RowFault, chunk_rows, pa, pc
 from kdstore.inputs.columns import largest_move
-from kdstore.results import Array, Batch, Origin
+from kdstore.results import Array, Batch, Ints, Origin, Packed
 from kdstore.storage.fields import CATEGORY, Field
 from kdstore.store.settings import as_bytes
 from kdstore.text import looks_made_inert
@@ -32,7 +33,7 @@ from kdstore.threads import ahead
 _FAULTS_KEPT = 5
 _TOTAL = re.compile(r"total|\bsum|gesamt", re.IGNORECASE)
 _ROUNDING_OF_TOTALS = 1e-3
-_BYTES_A_VALUE = 64  # in a payload, as Python's objects
+_BYTES_A_VALUE = 64  # of a payload, while it is packed or unpacked
 
 
 def read(path: FilePath, **options: Any) -> "PointFile":
@@ -85,6 +86,16 @@ class PointFile(Choices, AbstractContextManager["PointFile"]):
         return round(self._expected) if self._table.total is None and self._expected else self._table.total
 
     def __iter__(self) -> Iterator[Batch]:
+        for batch in self.packed_batches():
+            if isinstance(batch.payloads, Packed):
+                batch = replace(
+                    batch,
+                    payloads=[msgpack.unpackb(each, strict_map_key=False) if each else None for each in batch.payloads],
+                )
+            yield batch
+
+    def packed_batches(self) -> Iterator[Batch]:
+        """Yield batches for a store, which need no Python object for each payload."""
         return (batch for batch, _ in self._read())
 
     def with_columns(self) -> Iterator[tuple[Array, dict[str, Any]]]:
@@ -217,9 +228,10 @@ class PointFile(Choices, AbstractContextManager["PointFile"]):
             )
         self._report(sorted([*chunk.faults, *bad.values()]))
 
-        payloads = None if self._options.for_join else self._payloads(chunk)
-        batch = Batch(points, ids, labels, payloads, values or None, origin=self.origin)
-        batch = _without(batch, list(bad)) if bad else batch
+        batch = Batch(points, ids, labels, None, values or None, origin=self.origin)
+        if bad:
+            batch, chunk = _only(batch, kept := np.delete(np.arange(len(batch)), list(bad))), chunk.take(kept)
+        batch = batch if self._options.for_join else replace(batch, payloads=self._payloads(chunk))
         self._watch_moves(batch.points)
         return batch
 
@@ -232,7 +244,7 @@ class PointFile(Choices, AbstractContextManager["PointFile"]):
                 return False
         return any(_TOTAL.search(str(chunk.column(column)[-1].as_py())) for column in range(len(self._table.names)))
 
-    def _payloads(self, chunk: Chunk) -> list[Any] | None:
+    def _payloads(self, chunk: Chunk) -> Sequence[Any] | None:
         table, keys = self._table, names.distinct(self._table.names, self._payload)
         if chunk.payloads is not None and not table.payloads_hold_columns:
             return chunk.payloads(chunk)
@@ -247,12 +259,7 @@ class PointFile(Choices, AbstractContextManager["PointFile"]):
             return None
         if chunk.payloads is not None and {*self._payload}.isdisjoint(table.position):
             return [{key: (each or {}).get(key) for key in keys} for each in chunk.payloads(chunk)]
-        rows = zip(*(plain_values(chunk.column(column)) for column in self._payload), strict=True)
-        if table.drops_nulls:
-            return [
-                {key: value for key, value in zip(keys, row, strict=True) if value is not None} or None for row in rows
-            ]
-        return [dict(zip(keys, row)) for row in rows]  # noqa: B905 - strict is slow here
+        return pack_columns(dict(zip(keys, map(chunk.column, self._payload), strict=True)), table.drops_nulls)
 
     def _describe(self, fault: RowFault) -> str:
         column = "" if fault.column is None else f", column {fault.column!r}"
@@ -266,13 +273,8 @@ class PointFile(Choices, AbstractContextManager["PointFile"]):
         self.skipped += len(faults)
 
 
-def _without(batch: Batch, positions: list[int]) -> Batch:
-    keep = np.ones(len(batch), bool)
-    keep[positions] = False
-    labels, payloads = (column and list(compress(column, keep)) for column in (batch.labels, batch.payloads))
-
-    def kept(column: Any) -> Any:
-        return None if column is None else column[keep] if isinstance(column, np.ndarray) else column.filter(keep)
-
-    values = batch.fields and {name: kept(column) for name, column in batch.fields.items()}
-    return Batch(batch.points[keep], kept(batch.ids), labels, payloads, values, origin=batch.origin)
+def _only(batch: Batch, positions: Ints) -> Batch:
+    labels = batch.labels and [batch.labels[at] for at in positions.tolist()]
+    values = batch.fields and {name: column.take(positions) for name, column in batch.fields.items()}
+    ids = None if batch.ids is None else batch.ids.take(positions)
+    return replace(batch, points=batch.points[positions], ids=ids, labels=labels, fields=values)

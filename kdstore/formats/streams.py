@@ -35,7 +35,7 @@ def open_text_input(path: str, encoding: str, stack: ExitStack) -> tuple[TextIO,
     size = os.path.getsize(path) if path != "-" and os.path.isfile(path) else 0
     stream = stack.enter_context(gzip.GzipFile(fileobj=raw)) if path.lower().endswith(".gz") else raw
     head = stream.peek(1024)[:1024] if hasattr(stream, "peek") and encoding == "utf-8-sig" else b""
-    if _CONTROL_CODES.search(head) and not head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+    if len(_CONTROL_CODES.findall(head)) > 1 and not head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise InvalidInputError(
             "it is a binary file of an unknown kind; see --type for the kinds that can be read, "
             "unpack an archive, and save an old workbook as .xlsx or CSV"

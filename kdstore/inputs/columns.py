@@ -1,5 +1,6 @@
 """Checks the columns of a write, and serialises its payloads, before anything is changed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from kdstore.inputs.arguments import as_points, is_bare, show
 from kdstore.inputs.fields import as_mapping, check_fields
 from kdstore.inputs.ids import as_given_ids
 from kdstore.inputs.labels import check_labels
-from kdstore.inputs.packing import PYTHON_BYTES_A_PAYLOAD, pack_payloads
+from kdstore.inputs.packing import bytes_in, pack_payloads
 from kdstore.inputs.sequences import as_items, copy_column
 from kdstore.pages.rows import Rows
 from kdstore.results import Array, Batch, Origin
@@ -37,12 +38,12 @@ class CheckedRows(Rows):
     first_row: int = 0  # in the caller's source, for error messages
     has_ids: bool = True
     has_points: bool = True
-    packed: list[bytes] | None = None  # the payloads as msgpack; empty for none
+    packed: Sequence[bytes] | None = None  # the payloads as msgpack; empty for none
     strings: Rows | None = None  # the string ids; `ids` are then yet to be found or assigned
 
     @property
     def nbytes(self) -> int:
-        packed = 0 if self.packed is None else sum(map(len, self.packed)) + PYTHON_BYTES_A_PAYLOAD * len(self)
+        packed = 0 if self.packed is None else bytes_in(self.packed)
         strings = 0 if self.strings is None else self.strings.nbytes
         return super(CheckedRows, self).nbytes + packed + strings + budget.BATCH_OVERHEAD_BYTES
 

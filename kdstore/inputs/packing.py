@@ -4,13 +4,14 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import msgpack
 import numpy as np
 
 from kdstore.errors import InvalidInputError
 from kdstore.inputs.arguments import show
+from kdstore.results import Packed
 
 MAX_PAYLOAD_BYTES = 16 << 20
 # Lists and dicts within each other. Every release of msgpack can pack and unpack this many.
@@ -30,8 +31,12 @@ _KINDS: dict[type, tuple[type, ...]] = {
 }
 
 
-def pack_payloads(values: Sequence[Any], first_row: int, room: float = math.inf) -> list[bytes]:
+def pack_payloads(values: Sequence[Any], first_row: int, room: float = math.inf) -> Sequence[bytes]:
     """Return each as msgpack, and None as no bytes. It stops early, after the value that fills `room` bytes."""
+    if isinstance(values, Packed):
+        if (sizes := np.diff(values.offsets)).max(initial=0) > _MOST_PACKED_BYTES:
+            raise InvalidInputError(f"payload in row {first_row + sizes.argmax()} cannot be stored: {_TOO_LARGE}")
+        return cast(Packed, values[: max(1, int(values.offsets.searchsorted(values.offsets[0] + room)))])
     pack, packed, is_plain = msgpack.Packer(strict_types=True, buf_size=1024).pack, [], True
     for start in range(0, len(values), _MEASURED_TOGETHER):
         some = values[start : start + _MEASURED_TOGETHER]
@@ -56,6 +61,13 @@ def pack_payloads(values: Sequence[Any], first_row: int, room: float = math.inf)
             if (room := room - len(data) - PYTHON_BYTES_A_PAYLOAD) <= 0:
                 return packed
     return packed
+
+
+def bytes_in(packed: Sequence[bytes]) -> int:
+    """Return the memory that packed payloads take."""
+    if isinstance(packed, Packed):
+        return packed.joined.nbytes + packed.offsets.nbytes
+    return sum(map(len, packed)) + PYTHON_BYTES_A_PAYLOAD * len(packed)
 
 
 def _excess(values: Sequence[Any]) -> str | None:

@@ -8,7 +8,7 @@ from kdstore.errors import InvalidInputError
 from kdstore.inputs.arguments import is_bare, show
 from kdstore.inputs.arrays import length_of, require_no_unit
 from kdstore.lazy import import_module
-from kdstore.results import Array
+from kdstore.results import Array, Packed
 
 
 def as_column(values: Any, count: int, what: str, marks_missing: bool = True) -> Any:
@@ -23,7 +23,7 @@ def as_column(values: Any, count: int, what: str, marks_missing: bool = True) ->
         raise InvalidInputError(f"{what} must be a flat sequence, not of shape {shape}")
     if (length := length_of(values)) != count:
         raise InvalidInputError(f"there are {count} rows, but {length} {what}")
-    if isinstance(values, (list, tuple, range, np.ndarray)):
+    if isinstance(values, (list, tuple, range, np.ndarray, Packed)):
         return values
     if isinstance(dtype := getattr(values, "dtype", None), np.dtype):
         if marks_missing and dtype.kind in "fO" and hasattr(values, "isna"):

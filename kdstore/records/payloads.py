@@ -12,7 +12,7 @@ from kdstore.errors import CorruptStoreError
 from kdstore.pages.reader import Reader
 from kdstore.pages.rows import Rows, offsets_of
 from kdstore.pages.writer import PageWriter
-from kdstore.results import Array, Ints
+from kdstore.results import Array, Ints, Packed
 from kdstore.storage import keys
 from kdstore.storage.layout import INLINE_PAYLOAD_BYTES
 
@@ -22,8 +22,11 @@ _REFERENCE = struct.Struct("<Bqi")
 _REFERENCES = np.dtype([("mark", "u1"), ("key", "<i8"), ("size", "<i4")])
 
 
-def attach(writer: PageWriter, rows: Rows, packed: list[bytes]) -> None:
+def attach(writer: PageWriter, rows: Rows, packed: Sequence[bytes]) -> None:
     """Give the rows these msgpack values, where an empty one is none."""
+    if isinstance(packed, Packed) and np.diff(packed.offsets).max(initial=0) <= INLINE_PAYLOAD_BYTES:
+        rows.offsets, rows.payloads = packed.offsets - packed.offsets[0], packed.joined
+        return
     if max(map(len, packed), default=0) > INLINE_PAYLOAD_BYTES:
         packed = [stored_form(writer, value) for value in packed]
     rows.offsets = offsets_of(list(map(len, packed)))

@@ -1,5 +1,6 @@
 """Makes each write in both the tree and the record table of a draft."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -158,7 +159,7 @@ class Editor:
         update.add(self.reader, self.draft, in_tree.take(np.flatnonzero(enters)))
         table.put(self.reader, self.draft, new)
 
-    def _patch_payloads(self, new: Rows, packed: list[Any] | None, old: Rows, existing: Ints) -> None:
+    def _patch_payloads(self, new: Rows, packed: Sequence[Any] | None, old: Rows, existing: Ints) -> None:
         if packed is None:
             if old.offsets is not None:
                 sizes = np.zeros(len(new), np.int64)

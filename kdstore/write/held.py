@@ -36,7 +36,7 @@ class Patch:
 
     rows: Rows
     kept: dict[Column, Array]  # the bits that stay as they are, for each row or for all; by default, all of them
-    packed: list[Any] | None  # the payloads; None keeps one, or all
+    packed: Sequence[Any] | None  # the payloads; None keeps one, or all
     lacks_point: Array | None = None
 
 
@@ -80,7 +80,7 @@ class Held:
     def knows(self, record_id: Any) -> bool:
         return record_id in self.changes or record_id in self.deleted
 
-    def add_new(self, rows: Rows, packed: list[bytes] | None) -> None:
+    def add_new(self, rows: Rows, packed: Sequence[bytes] | None) -> None:
         """Hold a few encoded records, whose ids are new."""
         count, layout = len(rows), self._reader.layout
         stored = rows.columns.get(layout.field_column)

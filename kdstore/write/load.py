@@ -96,6 +96,8 @@ def _is_one_batch(source: Any) -> bool:
 
 
 def _batches(source: Any) -> Iterator[Batch]:
+    if hasattr(type(source), "packed_batches"):  # a file's reader
+        source = source.packed_batches()
     if _is_one_batch(source):
         source = [source]
     elif isinstance(source, str | bytes) or not isinstance(source, Iterable):
