@@ -108,7 +108,10 @@ def sphere_pairs(names: Sequence[object], axes: Sequence[str]) -> list[tuple[int
     candidates = [[at for at in some if not _NO_POSITION.search(" ".join(_words(texts[at])))] for some in candidates]
     pairs = [pair for pair in product(*candidates) if named_axes([texts[at] for at in pair]) == list(axes)]
     rests = {at: re.sub("|".join(_LETTERS[axis] for axis in axes), "", texts[at].lower()) for at in chain(*pairs)}
-    return [pair for pair in pairs if rests[pair[0]] == rests[pair[1]]] or pairs
+    if GLOBE[0] in axes:
+        pairs = [pair for pair in pairs if rests[pair[0]] not in ("g", "e")]  # GLAT and ELAT are on the sky
+    alike = [pair for pair in pairs if rests[pair[0]] == rests[pair[1]]]
+    return alike or [pair for pair in pairs if GLOBE[0] in axes or len(_words(texts[pair[1]])) < _MOST_NAMED_AXES]
 
 
 def _as_text(name: object) -> str:

@@ -42,10 +42,14 @@ def are_same(one: str, other: str) -> bool:
     """The order of the axes does not count, and nor does a height that only one of them has."""
     if one == other:
         return True
-    first, second = parsed(one), parsed(other)
+    # A bound CRS adds only a hint on how to transform it.
+    first, second = (crs.source_crs if crs.is_bound else crs for crs in map(parsed, (one, other)))
     if len(first.axis_info) != len(second.axis_info):
         first, second = first.to_2d(), second.to_2d()
-    return bool(first.equals(second, ignore_axis_order=True))
+    if first.equals(second, ignore_axis_order=True) or not (first.is_projected and second.is_projected):
+        return bool(first.equals(second, ignore_axis_order=True))
+    # ESRI's form has no order of axes, where a projected CRS may have north first.
+    return bool((esri := first.to_wkt("WKT1_ESRI")) and esri == second.to_wkt("WKT1_ESRI"))
 
 
 def describe(name: str) -> str:

@@ -16,6 +16,7 @@ import pypcd4
 import pyproj
 import pytest
 import shapely
+from astropy.io import fits
 from astropy.table import MaskedColumn, Table
 from click.testing import CliRunner
 
@@ -67,7 +68,7 @@ def test_the_crs_decides_the_space(name):
     reader, points, _ = read(save(name, shapely.points(METRES), 25832))
     assert (reader.metric, reader.crs, points) == ("euclidean", "EPSG:25832", METRES)
     with pytest.raises(InvalidInputError, match="a geo store takes degrees"):
-        formats.read(name, metric="geo", coords="y,x")
+        formats.read(name, metric="geo")
 
 
 @pytest.mark.parametrize("name", ["a.gpkg", "a.geojson", "a.parquet"])
@@ -106,6 +107,7 @@ def test_a_store_remembers_its_crs_and_refuses_another():
     run("import a.kd a.gpkg"), run("compact a.kd")
     for line in "import a.kd b.shp", "import new.kd a.gpkg b.shp", "nearest a.kd --queries b.shp":
         assert "zone 33N (EPSG:25833), but the store is in ETRS89 / UTM zone 32N" in run(line, 1)
+    assert "but the store is in" in run("import a.kd b.shp --coords y,x", 1)
     run("import a.kd b.shp --crs EPSG:25832")
     with kdstore.open("a.kd", crs=pyproj.CRS(25832).to_wkt("WKT1_ESRI")) as db:
         assert (len(db), db.crs, db.info()["crs"]) == (4, "EPSG:25832", "EPSG:25832")
@@ -310,3 +312,52 @@ def test_a_wide_export_has_few_row_groups():
         db.load(np.random.default_rng(0).integers(0, 255, (5000, 512)))
         formats.export(db, "a.parquet")
     assert pq.read_metadata("a.parquet").num_row_groups == 1
+
+
+def test_times_keep_their_zones():
+    times = "2024-01-01T10:00:00+02:00", "2024-01-01T08:00:00Z"
+    points = "".join(f'<wpt lat="1" lon="2"><time>{time}</time></wpt>' for time in times)
+    Path("a.gpx").write_text(f'<gpx version="1.1" creator="a">{points}</gpx>')
+    (batch,) = formats.read("a.gpx", fields="time")
+    assert (batch.fields["time"] == np.datetime64("2024-01-01T08:00")).all()
+
+
+def test_coords_may_name_attributes_beside_any_geometry():
+    geopandas.GeoDataFrame({"lat": [1], "lon": [2]}, geometry=[shapely.box(0, 0, 1, 1)], crs=4326).to_file("a.gpkg")
+    assert read("a.gpkg", coords="lat,lon")[1] == [[1, 2]]
+
+
+def test_one_crs_in_several_forms():
+    bound = pyproj.CRS(26910).to_wkt("WKT1_GDAL").replace(',AUTHORITY["EPSG","6269"]', ",TOWGS84[0,0,0,0,0,0,0]")
+    for form, code in (bound, 26910), (pyproj.CRS(2193).to_wkt("WKT1_ESRI"), 2193):
+        kdstore.open(f"{code}.kd", dim=2, crs=form).close()
+        kdstore.open(f"{code}.kd", crs=code).close()
+        with pytest.raises(InvalidInputError, match="has crs"):
+            kdstore.open(f"{code}.kd", crs=26911)
+
+
+def test_las_with_a_projection_that_has_no_code():
+    cloud = laspy.create(point_format=0, file_version="1.2")
+    cloud.header.add_crs(pyproj.CRS(4269))
+    cloud.header.vlrs.get("GeoKeyDirectoryVlr")[0].geo_keys[0].value_offset = 1
+    cloud.xyz = np.array([[849_000, 5, 1]])
+    cloud.write("a.las")
+    reader, points, _ = read("a.las")
+    assert (reader.crs, points, "not understood" in reader.notes[0]) == (None, [[849_000, 5, 1]], True)
+
+
+def test_colours_in_pcd_and_missing_numbers_in_fits_text():
+    rows = np.array([[1, 2, 3, 0]], np.float32)
+    rows.view(np.uint32)[0, 3] = 0xFFC01020
+    pypcd4.PointCloud.from_xyzrgb_points(rows).save("a.pcd")
+    assert read("a.pcd")[2] == [{"rgb": 0xFFC01020}]
+    columns = [fits.Column("x", "I4", array=[1, 2]), fits.Column("y", "I4", array=[1, 2])]
+    fits.TableHDU.from_columns([*columns, fits.Column("n", "I4", null="-99", array=[0, -99])]).writeto("a.fits")
+    assert read("a.fits")[2] == [{"n": 0}, {"n": None}]
+
+
+def test_geopackage_takes_any_names():
+    with kdstore.open("a.kd", metric="geo", fields=dict.fromkeys(["ID", "Geom"], "int8")) as db:
+        db.insert([1, 2], fields={"ID": 5, "Geom": 6})
+        formats.export(db, "gpkg_a.gpkg")
+    assert read("gpkg_a.gpkg")[1:] == ([[1, 2]], [{"id": 0, "ID_": 5, "Geom": 6}])

@@ -112,6 +112,11 @@ def test_another_encoding_must_be_named(read, encoding):
     assert read(content, encoding=encoding).payloads == [{"name": "Zürich"}]
 
 
+def test_a_last_cell_may_be_left_off(read):
+    got = read("lat,lon,note\n1,2,a\n3,4\n")
+    assert (got.payloads, "too few cells, as on line 3" in got.notes[0]) == ([{"note": "a"}, {"note": ""}], True)
+
+
 def test_text_is_unchanged(read):
     got = read('x,y,a,a\n1,2, b ,"c,""d""\ne"\n3,4,,1e5\n')
     assert got.payloads == [{"a": " b ", "a_4": 'c,"d"\ne'}, {"a": "", "a_4": "1e5"}]
@@ -168,7 +173,15 @@ def test_an_open_quote_is_never_skipped(read):
         ("x,y\n", {}, [], "euclidean"),
         ("x,y\nm,m\n1,2\n", {}, [[1, 2]], "euclidean"),
         ('"lat" "lon"\n"1" 48.5 2.5\n', {}, [[48.5, 2.5]], "geo"),
-        ("x,y\n1,5,6\n2,7,8\n", {}, [[5, 6], [7, 8]], "euclidean"),
+        ("x y\n1 5 6\n2 7 8\n", {}, [[5, 6], [7, 8]], "euclidean"),
+        ("lat lon\nRome 5 6\n", {}, [[5, 6]], "geo"),
+        ("name,ra,dec,W1,W2\na,1,2,3,4\n", {}, [[1, 2]], "sky"),
+        ("S1,E2,3d\n1,2,3\n", {"coords": "1-3"}, [[1, 2, 3]], "euclidean"),
+        ("//X Y Z\n1\n1 2 3\n", {}, [[1, 2, 3]], "euclidean"),
+        pytest.param(
+            "#Column\tra\tdec\n" * 1500 + "\nRAJ2000\tDEJ2000\tn\n1\t2\t3\n", {}, [[1, 2]], "sky", id="comments"
+        ),
+        ("site\tdec_lat_va\tdec_long_va\n5s\t16s\t16s\na\t1\t2\n", {}, [[1, 2]], "geo"),
         ("1\n1 2 3\n2\n4 5 6\n7 8 9\n", {"name": "a.pts"}, [[1, 2, 3], [4, 5, 6], [7, 8, 9]], "euclidean"),
         ("route_long_name,stop_lon,stop_lat,lat_error\na,1,2,3\n", {}, [[2, 1]], "geo"),
         ("INTPTLAT|INTPTLONG\n+1.5|-002.5\n", {}, [[1.5, -2.5]], "geo"),
@@ -221,6 +234,12 @@ def test_chooses_coordinates(read, text, options, points, metric):
         ("a,NA,NA\nb,1,2\n", {"coords": "2,3"}, "line 1, column '2': 'NA' is not a number"),
         ("#N/A,#N/A\n1,2\n", {}, "line 1, column '1': '#N/A' is not a number"),
         ("x,y\n1,5,2\n3,5,4\n", {}, "line 2: expected 2 cells .* found 3"),
+        ("id,x,y\n1,10,20,5\n2,11,21,6\n", {}, "line 2: expected 3 cells"),
+        ('"name","lat","lon"\n"a",10,20,5\n', {}, "line 2: expected 3 cells"),
+        ("lat,lon,name\n1.5,2.5,a\n41.5,-7", {}, "line 3: expected 3 cells"),
+        ("n,x,y,a,b\nA,,,m,ft\nB,1,2,m,m\n", {}, "line 2, column 'x': the coordinate is missing"),
+        ("Latitude (N),Longitude (W)\n1,2\n", {}, "counts south or west"),
+        ("GLON,GLAT,Nom de la gare,Code RA\n1,2,3,4\n", {}, "no columns are named"),
         ("3\n1 2 3\n4 5 6\n", {}, "it has 2 rows, but its count says 3"),
         ("x y n\n1 2 a\n3 4\n5 6 b\n", {}, "line 3: expected 3 cells"),
         ("a_lat,a_lon,b_lat,b_lon\n1,2,3,4\n", {}, r"more than one set .*\(a_lat,a_lon; b_lat,b_lon\)"),

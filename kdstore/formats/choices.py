@@ -21,7 +21,7 @@ _SAMPLE_ROWS, _SAMPLE_COLUMNS = 1000, 64  # that tell the decimal mark
 class Choices:
     def __init__(self, table: Table, first: Chunk, options: ReadOptions) -> None:
         self._table, self._options, self._roles = table, options, choose_roles(table, options)
-        self.notes = list(table.notes)
+        self.notes = table.notes
         self._settle(first)
         self._settle_fields(first)
         self._settle_ids(first)
@@ -55,9 +55,9 @@ class Choices:
         self.dtype = options.dtype or (own if own in ("float32", "uint8") else "float64")
         self._space = space_for(table, options, self.coords, self.metric, self.dtype)
         self._layout = layout_with_grid(options, self.dim, self._space)
-        self.crs = systems.kept_for(roles.crs, self.metric)
+        self.crs = systems.kept_for(roles.crs, self.metric) if roles.follows_crs else None
         self.label_type = options.label_type
-        may_be_projected = bool(table.position) and not (roles.crs or options.metric)
+        may_be_projected = bool(table.position) and not (options.crs or options.metric) and self.metric == "geo"
         self._range_hint = " (for projected coordinates, pass --crs or --metric euclidean)" * may_be_projected
         self._decimal = None
         if table.text:

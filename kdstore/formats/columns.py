@@ -16,6 +16,7 @@ _LATITUDE = {"lat", "latitude"}
 _LONGITUDE = {"lon", "lng", "long", "longitude"}
 _LONGEST_NAME, _MOST_LISTED = 40, 8
 _OTHER_ANGLES = re.compile(r"(?i)\W*(rad|radians?|h|hours?|arcsec|arcmin|mas)\W*")
+_OTHER_WAY = re.compile(r"(?i)[(\[](°|deg[a-z]*)?[ _]?(s|w|south|west)[)\]]")
 _NUMBERED_AXIS = re.compile(r"x\d+")
 
 
@@ -33,11 +34,12 @@ class Roles(NamedTuple):
     fields: dict[str, FieldColumn]
     is_payload_the_rest: bool
     crs: str | None
+    follows_crs: bool  # whether the coordinates are in the order that it describes
 
 
 def is_coordinate_name(name: str) -> bool:
     is_affixed = len(name) <= _LONGEST_NAME and name.strip().count(" ") < 2 and named_axes([name])[0] in GLOBE
-    return is_affixed or key(name) in ("x", "y", "z") or bool(_NUMBERED_AXIS.fullmatch(key(name)))
+    return is_affixed or key(name) in ("x", "y", "z", "ra", "dec") or bool(_NUMBERED_AXIS.fullmatch(key(name)))
 
 
 def mentions_globe(text: str) -> bool:
@@ -77,16 +79,20 @@ def choose_roles(table: Table, options: ReadOptions) -> Roles:
         own = defaults.metric if options.coords is None else None
         is_flat = crs and not systems.is_geographic(crs)
         metric = own or ("euclidean" if is_flat else _metric_by_names([names[column] for column in coords]))
+    systems.kept_for(crs, metric)
     coords = [coords[position] for position in _axis_order(table, coords, options, metric)]
-    if metric != "geo" and not options.crs and coords != list(table.position[: len(coords)]):
-        crs = None  # it describes x and y in that order
+    follows_crs = bool(metric == "geo" or options.crs or coords == list(table.position[: len(coords)]))
     for column in coords if metric in SPHERES else ():
         if _OTHER_ANGLES.fullmatch(unit := table.units.get(column, "")):
             raise InvalidInputError(f"the column {names[column]!r} is in {unit}, but a {metric} store takes degrees")
+        if options.coords is None and _OTHER_WAY.search(f"{names[column]} ({unit})"):
+            raise ask_for_coords(names, f"{names[column]!r} counts south or west, and a store counts north and east")
     rest = [at for at in free if at not in coords + filling + listed and names[at] not in table.derived]
     fields |= other_fields(table, options, rest, list(fields))
     is_the_rest = payload in (None, "all")
-    return Roles(coords, metric, id_column, label, rest if is_the_rest else listed, fields, is_the_rest, crs)
+    return Roles(
+        coords, metric, id_column, label, rest if is_the_rest else listed, fields, is_the_rest, crs, follows_crs
+    )
 
 
 def _metric_of(crs: str) -> str:

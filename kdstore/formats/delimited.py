@@ -21,6 +21,7 @@ from kdstore.formats.streams import LONGEST_LINE, FractionRead, first_of, lines_
 from kdstore.formats.table import MOST_ROWS, Chunk, ReadOptions, RowFault, Table
 
 _SAMPLE_LINES, _SAMPLE_SIZE = 1000, 1 << 20
+_MOST_COMMENTS = 10_000
 _FIRST_BLOCK = 4 << 20  # whatever the budget, since types are inferred from it
 # In these files, what follows x, y and z is intensity, colours or normals.
 _POINT_CLOUDS = ("xyz", "xyzi", "xyzn", "xyzrgb", "pts")
@@ -35,12 +36,18 @@ def open_text(path: str, options: ReadOptions, stack: ExitStack) -> Table:
 
 def read_text(text: TextIO, share: FractionRead, options: ReadOptions, is_cloud: bool = False) -> Table:
     lines = islice(lines_of(text), options.skip_lines, None)
-    sample = first_of(lines, _SAMPLE_LINES, _SAMPLE_SIZE, 2)
+    sample, size = list[str](), 0
+    for line in islice(lines, _MOST_COMMENTS):
+        sample.append(line)
+        if (size := size + len(line)) > _SAMPLE_SIZE or (line.strip() and not line.startswith("#")):
+            break
+    comments = len(sample) - 1
+    sample += first_of(lines, _SAMPLE_LINES, _SAMPLE_SIZE, 2)
     if sample and "\0" in sample[0]:
         raise UnicodeError("its first line holds a NUL")
-    dialect = choose_dialect(sample, options)
-    preamble = find_preamble(sample, dialect, options.header)
+    dialect, preamble = _top_of(sample, comments if options.header is None else 0, options)
     notes = [f"passed over the units under the header: {', '.join(preamble.units)}"] if preamble.units else []
+    notes += ["each row has one more cell than the header, so its first is taken as its name"] * preamble.has_row_names
     if preamble.title_lines:
         title = next(line.strip() for line in sample if line.strip())
         notes.append(f"passed over {preamble.title_lines} line(s) above the table: {title[:60]!r}")
@@ -61,7 +68,7 @@ def read_text(text: TextIO, share: FractionRead, options: ReadOptions, is_cloud:
     first = "".join(first_of(chain(sample, lines), MOST_ROWS, _FIRST_BLOCK, len(sample)))
     size = budget.FILE_PIECE.of(options.memory) // 2
     blocks = chain([first], iter(lambda: text.read(size) + text.readline(LONGEST_LINE + 1), ""))
-    chunks = _Splitter(dialect, preamble, first_line).chunks(blocks, share)
+    chunks = _Splitter(dialect, preamble, first_line, notes).chunks(blocks, share)
     defaults = ReadOptions(dim=3 if is_cloud else None)
     units = dict(enumerate(preamble.units))
     return Table(
@@ -78,10 +85,21 @@ def read_text(text: TextIO, share: FractionRead, options: ReadOptions, is_cloud:
     )
 
 
+def _top_of(sample: list[str], comments: int, options: ReadOptions) -> tuple[Dialect, Preamble]:
+    """A header right after the comments is the one. Otherwise one of them may be."""
+    if comments > 0 and "".join(sample[:comments]).strip() and sample[comments].strip():
+        dialect, below = _top_of(sample[comments:], 0, options)
+        if below.named and not below.title_lines:
+            return dialect, below._replace(title_lines=comments, lines_before_data=comments + below.lines_before_data)
+    dialect = choose_dialect(sample, options)
+    return dialect, find_preamble(sample, dialect, options.header)
+
+
 class _Splitter:
     """Arrow splits the rows. It is lenient with quotes and knows no padding, so those are seen to first."""
 
-    def __init__(self, dialect: Dialect, preamble: Preamble, line: int) -> None:
+    def __init__(self, dialect: Dialect, preamble: Preamble, line: int, notes: list[str]) -> None:
+        self._notes, self._has_short_rows = notes, False
         self._dialect, self._preamble, self._line, self._counted = dialect, preamble, line, 0
         self._delimiter = dialect.delimiter if dialect.delimiter.isascii() else _BYTE_FOR_OTHERS
         ends = re.escape(dialect.delimiter) + r"\r\n" + r"\t" * (dialect.delimiter == " ")
@@ -155,7 +173,8 @@ class _Splitter:
             spans[others] += sum(np.asarray(pc.count_substring_regex(column, _LINE_END)) for column in table.columns)
             spans[places] += np.array([len(re.findall(_LINE_END, row.text)) for row in odd], np.int64)
         lines, self._line = self._line + spans.cumsum() - spans, self._line + int(spans.sum())
-        mended, faults = self._mended(odd, lines[places].tolist())
+        is_cut = block[-1] not in "\r\n"  # as a broken download is
+        mended, faults = self._mended(odd, lines[places].tolist(), int(lines[-1]) if is_cut else 0)
         lines = lines[others]
         if mended:
             more = pa.table([pa.array(column, pa.string()) for column in zip(*mended.values(), strict=True)], names)
@@ -168,7 +187,7 @@ class _Splitter:
             table, lines = table.take(np.delete(np.arange(len(table)), blank)), np.delete(lines, blank)
         return Chunk.of(table, lines, faults=faults, share=share)
 
-    def _mended(self, odd: list[Any], lines: list[int]) -> tuple[dict[int, list[str]], list[RowFault]]:
+    def _mended(self, odd: list[Any], lines: list[int], cut_line: int) -> tuple[dict[int, list[str]], list[RowFault]]:
         """Fill up or trim the rows whose last cells are empty or left off, and say what is wrong with others."""
         dialect, width = Dialect(self._delimiter, self._dialect.quotes), len(self._preamble.names)
         may_be_short = self._preamble.named and dialect.delimiter != " "  # between spaces, any cell may be the one
@@ -177,7 +196,12 @@ class _Splitter:
             cells: list[str] = next(dialect.split([row.text]), [])
             if self._preamble.has_counts and is_count(cells):
                 self._counted += int(cells[0])
-            elif is_blank(cells[width:]) and (len(cells) >= width or (may_be_short and len(cells) > 1)):
+            elif is_blank(cells[width:]) and (
+                len(cells) >= width or (may_be_short and len(cells) > 1 and line != cut_line)
+            ):
+                if len(cells) < width and not (self._has_short_rows or is_blank(cells)):
+                    self._notes.append(f"some rows have too few cells, as on line {line}; the last are taken as empty")
+                    self._has_short_rows = True
                 mended[line] = (cells + [""] * width)[:width]
             elif not is_blank(cells):
                 problem = f"expected {width} cells separated by {self._dialect.delimiter!r}, found {len(cells)}"

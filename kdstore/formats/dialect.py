@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from kdstore.errors import InvalidInputError
 from kdstore.formats.cells import looks_numeric
 from kdstore.formats.columns import is_coordinate_name
-from kdstore.formats.coordinates import looks_like_coordinate
+from kdstore.formats.coordinates import looks_like_angle
 from kdstore.formats.positions import GEOMETRY_TEXT
 from kdstore.formats.streams import LONGEST_LINE
 from kdstore.formats.table import ReadOptions
@@ -21,7 +21,7 @@ _MOST_COLUMNS = 20_000
 _SCORED_CHARACTERS = 1 << 17  # of each line
 _UNIT = re.compile(
     r"""(?i)[\[("]?\s*((dec(imal)?[ .]*)?deg\w*( ?[NE])?|°[NE]?|rad(ians?)?|"""
-    r"""[kcm]?m|met(er|re)s?|ft|feet|[kM]?pc|h|h:m:s|d:m:s|-{3,}|#geo.*)\s*[])"]?"""
+    r"""[kcm]?m|met(er|re)s?|ft|feet|[kM]?pc|h|h:m:s|d:m:s|-{3,}|#geo.*|[0-9]+[sdn])\s*[])"]?"""
 )
 _SEVERAL = re.compile(r"[(\[\s]*-?[0-9.]+([\s,;]+-?[0-9.]+){1,3}[)\]\s]*")
 _NO_VALUE = {"na", "n/a", "#n/a", "null", "none", "\\n", "-", "?"}
@@ -50,6 +50,7 @@ class Preamble(NamedTuple):
     title_lines: int
     lines_before_data: int
     units: list[str]
+    has_row_names: bool
     has_counts: bool  # whether a line with one number tells how many rows follow
 
 
@@ -123,33 +124,43 @@ def find_preamble(sample: list[str], dialect: Dialect, header: bool | None) -> P
         raise InvalidInputError("the file is empty")
     if max(len(row.fields) for row in rows) > _MOST_COLUMNS:
         raise InvalidInputError(f"it has more columns than the limit of {_MOST_COLUMNS:,}")
-    width, units = _usual_width(rows), list[str]()
+    width, units, has_row_names = _usual_width(rows), list[str](), False
     found = rows[0] if header else None if header is False else _find_header(rows, width, dialect)
     if found:
         top, data_starts = found, found.lines_through
         names, below = _header_names(top.fields, dialect), rows[rows.index(top) + 1 :]
-        while len(below) > 1 and _holds_units(below[0].fields):
+        while len(below) > 1 and _holds_units(below[0].fields, names):
             units, data_starts = units or [field.strip() for field in below[0].fields], below.pop(0).lines_through
-        names = ["row"] * _has_row_names(names, below, sample) + _without_empty_tail(names, below)
+        has_row_names = _has_row_names(names, below, sample, dialect)
+        names, first = ["row"] * has_row_names + _without_empty_tail(names, below), below[0] if below else top
     else:
         top = next((row for row in rows if header is None and _is_data(row.fields)), rows[0])
         names, data_starts = _without_empty_tail([""] * width, rows[rows.index(top) :]), top.lines_before
+        first = top
     names = [name or str(number) for number, name in enumerate(names, 1)]
-    has_counts = len(names) > 1 and not found and len(top.fields) == 1 and is_count(top.fields)
-    return Preamble(names, bool(found), 0 if top is rows[0] else top.lines_before, data_starts, units, has_counts)
+    has_counts = len(names) > 1 and len(first.fields) == 1 and is_count(first.fields)
+    title_lines = 0 if top is rows[0] else top.lines_before
+    return Preamble(names, bool(found), title_lines, data_starts, units, has_row_names, has_counts)
 
 
-def _holds_units(fields: list[str]) -> bool:
-    return not _holds_values(fields) and sum(bool(_UNIT.fullmatch(field.strip())) for field in fields) > 1
+def _holds_units(fields: list[str], names: list[str]) -> bool:
+    lacks_one = any(is_coordinate_name(name) and not field.strip() for name, field in zip(names, fields, strict=False))
+    return not (lacks_one or _holds_values(fields)) and sum(bool(_UNIT.fullmatch(each.strip())) for each in fields) > 1
 
 
-def _has_row_names(names: list[str], rows: list[_Row], sample: list[str]) -> bool:
-    """Tell whether each row begins with a name that has no heading, as R writes them: in quotes, or counting up."""
+def _has_row_names(names: list[str], rows: list[_Row], sample: list[str], dialect: Dialect) -> bool:
+    """Tell whether each row begins with a name that has no heading, as R writes them, and not with a heading's cell."""
     if not rows or any(len(row.fields) != len(names) + 1 for row in rows) or not any(row.fields[-1] for row in rows):
         return False
-    firsts = [row.fields[0] for row in rows]
-    are_quoted = all(sample[row.lines_before].startswith('"') for row in rows) and len(set(firsts)) == len(firsts)
-    return are_quoted or (len(rows) > 1 and firsts == [str(number) for number in range(1, len(rows) + 1)])
+    firsts, is_spaced = [row.fields[0] for row in rows], dialect.delimiter in " \t"
+    are_quoted = all(sample[row.lines_before].startswith('"') for row in rows)
+    if len(set(firsts)) < len(firsts):
+        return False
+    if not all(map(str.isdecimal, firsts)):
+        is_first_a_number = is_coordinate_name(names[0]) and not any(map(_is_value, firsts))
+        return is_first_a_number or (is_spaced and are_quoted and not re.search("(?i)id|name", names[0]))
+    counts_up = len(rows) > 1 and firsts == [str(number) for number in range(1, len(rows) + 1)]
+    return are_quoted or (is_spaced and counts_up and not re.search("(?i)id|nr|no", names[0]))
 
 
 def _find_header(rows: list[_Row], width: int, dialect: Dialect) -> _Row | None:
@@ -199,7 +210,8 @@ def _is_data(fields: list[str]) -> bool:
 
 def _holds_values(fields: list[str]) -> bool:
     # One NA may name a column. Two are a row whose coordinates are missing.
-    return any(map(_is_value, fields)) or sum(field.strip().casefold() in _NO_VALUE for field in fields) > 1
+    is_place = all(any(re.fullmatch(rf"[0-9]+ ?[{letters}]", field) for field in fields) for letters in ("NS", "EW"))
+    return is_place or any(map(_is_value, fields)) or sum(field.strip().casefold() in _NO_VALUE for field in fields) > 1
 
 
 def _is_position(field: str) -> bool:
@@ -207,7 +219,8 @@ def _is_position(field: str) -> bool:
 
 
 def _is_value(field: str) -> bool:
-    return bool(looks_like_coordinate(field) or GEOMETRY_TEXT.match(field) or _is_position(field))
+    is_angle = looks_like_angle(field) and re.search("[.,°:]|[0-9][dh ][0-9]", field)  # W1 and 2d are names
+    return bool(looks_numeric(field) or is_angle or GEOMETRY_TEXT.match(field) or _is_position(field))
 
 
 def _without_empty_tail(names: list[str], rows: list[_Row]) -> list[str]:

@@ -80,7 +80,8 @@ def _value_of(text: str, field: Field, decimal: str, is_inferred: bool) -> Any:
         if cells.parse_number(text, decimal) is None and not cells.is_absent(text):
             raise ValueError("it is not a number" + f" with the decimal mark {decimal!r}" * cells.looks_numeric(text))
         text = cells.with_plain_marks(text, decimal)
-    return from_text(field, text)
+    # A workbook's dates have slashes.
+    return from_text(field, re.sub(r"^(\d{4})/(\d\d)/(\d\d)", r"\1-\2-\3", text) if field.kind == "M" else text)
 
 
 def to_ids(column: Column, complain: Complain) -> Ints:

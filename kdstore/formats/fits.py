@@ -28,6 +28,9 @@ def open_fits(path: str, options: ReadOptions, stack: ExitStack) -> Table:
             values, own = rows.field(at), columns[at]
             if values.dtype.kind in "SU":
                 return to_arrow(np.char.rstrip(np.asarray(values)))
+            if isinstance(table, fits.TableHDU):  # whose missing numbers astropy turns into 0
+                texts = np.char.strip(rows.view(np.ndarray)[own.name])
+                return to_arrow(np.ma.MaskedArray(values, np.isin(texts, [b"", str(own.null).strip().encode()])))
             is_marked = isinstance(own.null, int) and values.ndim == 1
             return to_arrow(
                 np.ma.masked_equal(values, own.null * (own.bscale or 1) + (own.bzero or 0)) if is_marked else values

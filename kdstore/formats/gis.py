@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import IO, Any
 from xml.parsers import expat
 
@@ -52,8 +53,14 @@ def _open_layer(kind: str, path: str, options: ReadOptions, stack: ExitStack) ->
     points = [name for name, shape in filled.items() if shape.startswith(("Point", "MultiPoint", "Unknown"))]
     info = layers[layer := choose_layer(list(layers), points or list(filled), options.layer)]
     encoding = None if options.encoding == ReadOptions.encoding else options.encoding
-    rows, has_fids = chunk_rows(options.memory, 64 * (1 + len(info["fields"]))), kind == "gpkg"
-    reader = pyogrio.open_arrow(source, layer, encoding, return_fids=has_fids, batch_size=rows, use_pyarrow=True)
+    rows, has_fids = (
+        chunk_rows(options.memory, 64 * (1 + len(info["fields"])) + _bytes_in(path) // max(1, info["features"])),
+        kind == "gpkg",
+    )
+    # As anything but text, times would lose their zones.
+    reader = pyogrio.open_arrow(
+        source, layer, encoding, return_fids=has_fids, batch_size=rows, use_pyarrow=True, datetime_as_string=True
+    )
     batches = stack.enter_context(reader)[1]
     names = batches.schema.names
     hidden = names[:has_fids] + [name for name in names if kind == "kml" and name in _KML_STYLE]
@@ -82,6 +89,11 @@ def open_workbook(path: str, options: ReadOptions, stack: ExitStack) -> Table:
         io.TextIOWrapper(text, "utf-8", newline=""), lambda: None, replace(options, delimiter=",", quotes=True)
     )
     return replace(table, unit="row")
+
+
+def _bytes_in(path: str) -> int:
+    """A Shapefile's attributes are in a file beside it."""
+    return sum(each.stat().st_size for each in {Path(path), Path(path).with_suffix(".dbf")} if each.exists())
 
 
 def _vetted(kind: str, path: str, options: ReadOptions) -> str:
@@ -142,7 +154,9 @@ def write_gpkg(out: IO[bytes], chunks: Iterable[Results], export: Export) -> Non
     def table_of(results: Results) -> Any:
         table = as_arrow(results).drop_columns(list(export.axes))
         columns = [_for_gpkg(column, name) for column, name in zip(table.columns, table.column_names, strict=True)]
-        names = [*table.column_names, unused("geom", table.column_names, "_")]
+        names: list[str] = []
+        for name in *table.column_names, "geom":  # SQLite's names have no letter case
+            names.append(name + unused(name.lower(), [*map(str.lower, names)], "_")[len(name.lower()) :])
         return pa.table([*columns, to_wkb(export.positions(results))], names)
 
     def batches() -> Iterator[Any]:
@@ -158,12 +172,15 @@ def write_gpkg(out: IO[bytes], chunks: Iterable[Results], export: Export) -> Non
         pyogrio.write_arrow(
             pa.RecordBatchReader.from_batches(schema, batches()),
             path := f"/vsisubfile/0,{folder}/points.gpkg" if re.search("[!;?]", folder) else f"{folder}/points.gpkg",
-            export.name,
+            re.sub(r"(?i)^(?=gpkg|sqlite|\W)", "points_", export.name),
             "GPKG",
             schema.names[-1],
             "Point" if len(export.axes) == 2 else "Point Z",
             export.crs,
-            layer_options={"FID": unused("fid", [name.lower() for name in schema.names], "_")},
+            layer_options={
+                "GEOMETRY_NAME": schema.names[-1],
+                "FID": unused("fid", [name.lower() for name in schema.names], "_"),
+            },
         )
         if failures:
             raise failures[0]

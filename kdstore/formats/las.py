@@ -21,20 +21,27 @@ _BLOCK_POINTS = 50_000  # LAZ is compressed in such blocks, and several are deco
 _FORMATS = 6, 7, 8, 9, 10, 0, 1, 2, 3, 4, 5  # the newer ones have room for more classes and returns
 _WEEK_SECONDS = 604_800
 _LONGEST_NAME = 32
+_PROJECTED = 1024, 1  # GeoTIFF's key for the kind of model, and its value
 
 
 def open_las(path: str, options: ReadOptions, stack: ExitStack) -> Table:
     file = stack.enter_context(require("laspy", "las").open(path))
     if (header := file.header).are_points_compressed:
         require("lazrs", "las")
-    require("pyproj", "las")
-    crs = options.crs or ((found := header.parse_crs()) and systems.as_crs(found))
+    crs, notes = options.crs, []
+    try:
+        crs = crs or _crs_of(header)
+    except require("pyproj", "las").exceptions.CRSError:
+        notes.append("its CRS is not understood, so it is taken to have none; see --crs")
     # X, Y and Z are the raw integers; x, y and z have the file's scale and offset applied.
     attributes = list(header.point_format.dimension_names)[len(CARTESIAN) :]
     names = [*CARTESIAN, *attributes]
     is_geo = crs and systems.is_geographic(crs) and options.metric in (None, "geo") and options.coords is None
     defaults = ReadOptions(payload="none", store_fields={"z": "float64"} if is_geo else None)
-    notes = [f"attributes are left out unless --fields or --payload names them, or is 'all': {', '.join(attributes)}"]
+    if options.payload is None and options.fields is None:
+        notes.append(
+            f"attributes are left out unless --fields or --payload names them, or is 'all': {', '.join(attributes)}"
+        )
     step = _BLOCK_POINTS * max(1, chunk_rows(options.memory, header.point_format.size, 10**6) // _BLOCK_POINTS)
 
     def chunk(start: int, points: Any) -> Chunk:
@@ -50,9 +57,17 @@ def open_las(path: str, options: ReadOptions, stack: ExitStack) -> Table:
         position=range(len(CARTESIAN)),
         defaults=defaults,
         reads_ahead=True,
-        notes=notes if options.payload is None and options.fields is None else (),
+        notes=notes,
         omission=Omission(names.index("withheld"), np.bool_, "are flagged as withheld; --fields withheld keeps them"),
     )
+
+
+def _crs_of(header: Any) -> str | None:
+    keys = [key for record in header.vlrs.get("GeoKeyDirectoryVlr") for key in record.geo_keys]
+    is_projected = any((key.id, key.value_offset) == _PROJECTED for key in keys)
+    if (crs := header.parse_crs()) and is_projected and crs.is_geographic:
+        raise require("pyproj", "las").exceptions.CRSError("laspy gives only the datum of a projection with no code")
+    return systems.as_crs(crs) if crs else None
 
 
 def write_las(out: IO[bytes], chunks: Iterable[Results], export: Export, compresses: bool = False) -> None:

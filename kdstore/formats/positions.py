@@ -3,8 +3,10 @@
 import json
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from itertools import chain
 
 import numpy as np
 
@@ -29,6 +31,7 @@ GEOMETRY_TEXT = re.compile(
 _WKB_POINT = np.dtype([("order", "u1"), ("kind", "<u4"), ("position", "<f8", 2)])
 _WKB_KINDS = ("Point", "LineString", "Polygon", "MultiPoint", "MultiLineString", "MultiPolygon", "GeometryCollection")
 _LONGEST_POINT = 400  # a longer geometry is not parsed, since it may be nested deeper than the stack allows
+_SAMPLE_ROWS = 1000
 _BRACKETS = "()[] "
 
 
@@ -52,7 +55,12 @@ def geoparquet_crs(column: dict[str, object]) -> str | None:
 
 
 def with_geometry(table: Table, column: int, crs: str | None, has_z: bool, options: ReadOptions) -> Table:
-    """Add the axes of a column of WKB, of WKT, or of GeoArrow's points."""
+    """Add the axes of a column of WKB, of WKT, or of GeoArrow's points, unless `coords` names the table's own."""
+    with suppress(InvalidInputError):
+        if options.coords is not None and find_all(table.names, options.coords):
+            return table
+    table = replace(table, chunks=chain([first := next(table.chunks)], table.chunks))
+    has_z = has_z or not np.isnan(_points_of(first.column(column)[:_SAMPLE_ROWS])[0][:, 2]).all()
     is_flat = crs is None and options.metric not in (None, *SPHERES)
     names = (["x", "y", "z"] if is_flat else axes_of(crs))[: 2 + has_z]
 
@@ -88,8 +96,8 @@ def with_positions(table: Table, first: Chunk, options: ReadOptions) -> tuple[Ta
     if shapes:
         match = GEOMETRY_TEXT.match(str(firsts[shapes[0]]))
         crs = options.crs or (systems.as_crs(match[1]) if match and match[1] else None)
-        has_z = not np.isnan(_points_of(first.column(shapes[0]))[0][:, 2]).all()
-        return with_geometry(table, shapes[0], crs, has_z, options), replace(options, coords=None)
+        options = replace(options, coords=None)
+        return with_geometry(table, shapes[0], crs, False, options), options
     if options.coords is not None and firsts and isinstance(cell := firsts[candidates[0]], str):
         is_several = options.metric in SPHERES or not cells.looks_numeric(cell)
         if is_several and (split := _with_numbers(table, candidates[0], cell, options)):
@@ -98,7 +106,7 @@ def with_positions(table: Table, first: Chunk, options: ReadOptions) -> tuple[Ta
 
 
 def _first_cell(chunk: Chunk, column: int) -> object:
-    return next((cell for cell in chunk.column(column)[:100].to_pylist() if not cells.is_absent(cell)), None)
+    return next((cell for cell in chunk.column(column)[:_SAMPLE_ROWS].to_pylist() if not cells.is_absent(cell)), None)
 
 
 def _with_numbers(table: Table, column: int, cell: str, options: ReadOptions) -> Table | None:
@@ -146,6 +154,9 @@ def _with_axes(
 def _points_of(column: Column) -> tuple[Floats, Problems]:
     points = np.full((len(column), 3), np.nan)
     problems: Problems = {}
+    if hasattr(column, "value_lengths") and pa.types.is_struct(column.type.value_type):
+        problems = dict.fromkeys(cells.where(pc.greater(column.value_lengths(), 1)).tolist(), not_a_point("MultiPoint"))
+        column = pc.list_element(pc.if_else(pc.equal(column.value_lengths(), 1), column, None), 0)
     if pa.types.is_struct(column.type):
         for axis, name in enumerate("xyz"):
             points[:, axis] = pc.struct_field(column, name) if name in column.type.names else np.nan

@@ -21,7 +21,7 @@ FractionRead = Callable[[], float | None]
 
 LONGEST_LINE = 16 << 20
 _NEW_FILE_MODE = 0o666
-_CONTROL_CODES = re.compile(rb"[\0-\x08]")
+_CONTROL_CODES = re.compile(rb"[\0-\x08\x0e-\x1a]")
 
 
 def suffix(path: FilePath) -> str:

@@ -126,7 +126,7 @@ class Table:
     units: Mapping[int, str] = field(default_factory=dict)
     omission: Omission | None = None
     defaults: ReadOptions = ReadOptions()
-    notes: Sequence[str] = ()
+    notes: list[str] = field(default_factory=list)  # a reader may add to them as it goes
     derived: Sequence[str] = ()  # columns that repeat others or only serve the format, and have no role by default
     payloads_hold_columns: bool = False  # a whole payload has a key for each column
     reads_ahead: bool = False  # making a chunk is slow, needs no GIL, and may happen on any thread
