@@ -318,8 +318,12 @@ def test_progress_reaches_its_total_and_ctrl_c_ends_the_work(new_store, monkeypa
         assert len(steps) > 3 and steps[-1].done == steps[-1].total
     assert [*dict.fromkeys(step.stage for step in steps)] == ["cores", "clusters", "borders"]
     timer = threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT))
-    with pytest.raises(KeyboardInterrupt):
-        timer.start(), db.count_pairs(np.linspace(0.001, 1, 1000))  # which would take minutes
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            timer.start(), db.count_pairs(np.linspace(0.001, 1, 1000))  # which would take minutes
+    finally:
+        signal.signal(signal.SIGINT, before)
     assert db.info()["readers"] == 0
 
 
