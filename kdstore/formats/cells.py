@@ -34,12 +34,20 @@ def is_numbers(column: Column) -> bool:
 
 
 def where(truths: Column) -> Ints:
-    return np.asarray(pc.indices_nonzero(truths)).astype(np.int64)
+    return np.flatnonzero(np.asarray(truths.fill_null(False)))  # pyarrow 18's own call crashes on an empty table
 
 
 def distinct(column: Column) -> list[Any]:
     """Return the values that a column has, but for None."""
-    return plain_values((column if pa.types.is_nested(column.type) else column.unique()).drop_null())
+    return _grouped(column.drop_null())[0]
+
+
+def _grouped(column: Column) -> tuple[list[Any], Array]:
+    """Return a column's values, each once if Arrow can compare them, and each cell's place among those."""
+    if is_text(column) or pa.types.is_integer(column.type) or pa.types.is_float64(column.type):
+        coded = column.dictionary_encode("encode")
+        return plain_values(coded.dictionary), np.asarray(coded.indices)
+    return plain_values(column), np.arange(len(column))
 
 
 def is_absent(cell: object) -> bool:
@@ -119,11 +127,7 @@ def _may_have_codes(texts: Column) -> bool:
 def converted(column: Column, positions: Ints | None, convert: Callable[[Any], Any], complain: Complain) -> Array:
     """Return what a function makes of the cells at some positions, or of all. It refuses one with a `ValueError`."""
     column = column if positions is None else column.take(positions)
-    if pa.types.is_nested(column.type) or pa.types.is_null(column.type):
-        values, places = plain_values(column), np.arange(len(column))
-    else:
-        coded = column.dictionary_encode("encode")
-        values, places = plain_values(coded.dictionary), np.asarray(coded.indices)
+    values, places = _grouped(column)
     results, problems = np.empty(len(values), object), {}
     for place, value in enumerate(values):
         try:
