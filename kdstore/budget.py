@@ -7,6 +7,7 @@ one subtree, new leaves and waiting commits. The shares of each phase come to le
 import sys
 from typing import NamedTuple
 
+DEFAULT_MEMORY = "512MiB"
 UNLIMITED = 2**62
 # Bytes of pages for one call of a kernel: enough to hide the call's cost, and few enough to stay in the cache.
 STEP_BYTES = 2 << 20

@@ -46,8 +46,10 @@ def are_same(one: str, other: str) -> bool:
     first, second = (crs.source_crs if crs.is_bound else crs for crs in map(parsed, (one, other)))
     if len(first.axis_info) != len(second.axis_info):
         first, second = first.to_2d(), second.to_2d()
-    if first.equals(second, ignore_axis_order=True) or not (first.is_projected and second.is_projected):
-        return bool(first.equals(second, ignore_axis_order=True))
+    if first.equals(second, ignore_axis_order=True):
+        return True
+    if not (first.is_projected and second.is_projected):
+        return False
     # ESRI's form has no order of axes, where a projected CRS may have north first.
     return bool((esri := first.to_wkt("WKT1_ESRI")) and esri == second.to_wkt("WKT1_ESRI"))
 

@@ -143,7 +143,7 @@ def test_insert_and_alter():
 @pytest.mark.parametrize("limits", [{}, {"k": 2}, {"radius": 2e5}, {"k": 1, "radius": 2e5}])
 def test_join_agrees_with_the_api(monkeypatch, how, limits):
     monkeypatch.setattr(answers, "HITS_AT_ONCE", 2)
-    monkeypatch.setattr(answers, "_ROWS_AT_ONCE", 2)
+    monkeypatch.setattr(answers, "ROWS_AT_ONCE", 2)
     lat = [None, 1.5, None, 50, 2.2, 4, None]
     table = pa.table({"id": list("abcdefg"), "lat": lat, "lon": [2.0] * 7, "distance": [[1]] * 7})
     pq.write_table(table, "q.parquet")

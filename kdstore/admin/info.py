@@ -3,7 +3,6 @@
 from typing import Any
 
 import msgpack
-import numpy as np
 
 from kdstore.storage import keys
 from kdstore.storage.commit import Commit
@@ -27,7 +26,6 @@ def describe(directory: Directory) -> dict[str, Any]:
         readers = environment.handle.pinned()
     layout, (size, used) = header.layout, snapshot.sizes()
     gain = size - used + _spare_pages(header) * (layout.page_bytes + LMDB_HEADER)
-    bounds = np.frombuffer(header.bounds, layout.tree_dtype).reshape(-1, layout.corner)[:, : layout.dim]
     return {
         "path": directory.path,
         "format": FORMAT,
@@ -35,7 +33,7 @@ def describe(directory: Directory) -> dict[str, Any]:
         **{name: list(value) if isinstance(value, tuple) else value for name, value in layout.settings.items()},
         "id_type": layout.id_type,
         "fields": {field.name: field.type for field in layout.fields},
-        "bounds": layout.space.to_given(bounds).tolist() or None,
+        "bounds": layout.space.to_given(header.corners).tolist() or None,
         "depth": header.height + 1 if header.count else 0,
         "next_id": header.next_id,
         "labels": header.labels,

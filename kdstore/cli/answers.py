@@ -12,6 +12,7 @@ import numpy as np
 
 import kdstore
 from kdstore import formats
+from kdstore.budget import DEFAULT_MEMORY
 from kdstore.cli import arguments, lists, where
 from kdstore.cli.arguments import Point
 from kdstore.cli.console import format_of, note, progress_bar, write_rows
@@ -19,9 +20,8 @@ from kdstore.formats.rows import Columns, Results
 from kdstore.formats.writers import require_globe
 from kdstore.inputs.columns import require_same_crs
 from kdstore.results import Array, Batch, Groups, Heading, Ints, OnProgress, Progress
-from kdstore.store.settings import DEFAULT_MEMORY
 
-_ROWS_AT_ONCE = 1 << 16
+ROWS_AT_ONCE = 1 << 16
 HITS_AT_ONCE = 1 << 20
 _READING = {field.name for field in fields(formats.ReadOptions)} - {"memory"}
 
@@ -52,6 +52,11 @@ class Session:
     heading: Heading
     filters: dict[str, Any]
     given: dict[str, Any]
+
+    @property
+    def has_room_for_progress(self) -> bool:
+        """Tell whether the answers go somewhere other than the terminal, where a bar would run into them."""
+        return self.given["output"] not in (None, "-") or not sys.stdout.isatty()
 
     def write(self, chunks: Iterable[Results]) -> None:
         format_, output = self.given["format_"], self.given["output"]
@@ -98,10 +103,9 @@ class Session:
             "fields": "none",
             "are_queries": True,
         }
-        is_shown = self.given["output"] not in (None, "-") or not sys.stdout.isatty()
         with (
             formats.read(self.given["queries"], for_join=for_join, **options) as reader,
-            progress_bar(is_shown) as draw,
+            progress_bar(self.has_room_for_progress) as draw,
         ):
             require_same_crs(self.view._layout, reader.origin)
             for message in reader.notes:
@@ -133,8 +137,8 @@ class Session:
         """
         queries = np.arange(len(counts)).repeat(np.maximum(counts, keeps_all))
         done = 0
-        for start in range(0, max(len(queries), 1), _ROWS_AT_ONCE):
-            is_hit = counts[part := queries[start : start + _ROWS_AT_ONCE]] > 0
+        for start in range(0, max(len(queries), 1), ROWS_AT_ONCE):
+            is_hit = counts[part := queries[start : start + ROWS_AT_ONCE]] > 0
             some = slice(done, done := done + int(is_hit.sum()))
             places, distances = np.full(len(part), -1), None
             ids, places[is_hit] = _distinct(hits.ids[some])

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
+from kdstore.budget import DEFAULT_MEMORY
 from kdstore.cli.where import parse
 from kdstore.formats.opening import READ_TYPES
 from kdstore.formats.writers import WRITERS
@@ -139,7 +140,7 @@ store = click.argument("store", type=click.Path())
 force = click.option("--force", is_flag=True, help="Overwrite an existing file.")
 no_payload = click.option("--no-payload", is_flag=True, help="Leave payloads out.")
 memory = click.option(
-    "--memory", default="512MiB", show_default=True, metavar="SIZE", help="The working memory budget."
+    "--memory", default=DEFAULT_MEMORY, show_default=True, metavar="SIZE", help="The working memory budget."
 )
 timeout = click.option(
     "--timeout",

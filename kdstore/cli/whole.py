@@ -1,6 +1,5 @@
 """These commands ask about a whole store."""
 
-import sys
 from contextlib import ExitStack
 from itertools import chain
 from typing import Any
@@ -10,17 +9,12 @@ import numpy as np
 
 import kdstore
 from kdstore.cli import answers, arguments
-from kdstore.cli.answers import session
+from kdstore.cli.answers import ROWS_AT_ONCE, session
 from kdstore.cli.arguments import command
 from kdstore.cli.console import counted, format_of, note, progress_bar
 from kdstore.formats.rows import Results
 
-_ROWS_AT_ONCE = 1 << 16
 _radius = click.argument("radius", type=float)
-
-
-def _shows_progress(given: dict[str, Any]) -> bool:
-    return given["output"] not in (None, "-") or not sys.stdout.isatty()
 
 
 def _refuse_geojson(given: dict[str, Any]) -> None:
@@ -29,8 +23,8 @@ def _refuse_geojson(given: dict[str, Any]) -> None:
 
 
 def _in_parts(columns: dict[str, Any]) -> list[Results]:
-    starts = range(0, max(1, len(next(iter(columns.values())))), _ROWS_AT_ONCE)
-    return [Results({name: each[at : at + _ROWS_AT_ONCE] for name, each in columns.items()}) for at in starts]
+    starts = range(0, max(1, len(next(iter(columns.values())))), ROWS_AT_ONCE)
+    return [Results({name: each[at : at + ROWS_AT_ONCE] for name, each in columns.items()}) for at in starts]
 
 
 @command("kdstore pairs cities.kd 400000", "kdstore pairs cities.kd 400000 --count")
@@ -49,7 +43,7 @@ def pairs(store: str, radius: float, other: str | None, count: bool, **given: An
     _refuse_geojson(given)
     with session(store, given) as s, ExitStack() as stack:
         second = None if other is None else stack.enter_context(kdstore.open(other, readonly=True))
-        options = {**s.filters, "progress": stack.enter_context(progress_bar(count or _shows_progress(given)))}
+        options = {**s.filters, "progress": stack.enter_context(progress_bar(count or s.has_room_for_progress))}
         if count:
             s.write_count(s.view.count_pairs(radius, second, **options))
             return

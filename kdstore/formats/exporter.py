@@ -50,6 +50,8 @@ def export(
     require_globe(kind, db.metric)
     payloads = payloads and kind not in _OF_NUMBERS
     with db.snapshot() as view, new_file(path, force, db.path) as out:
+        with view._read() as reader:
+            header = reader.header
         if polygon is not None:
             total, batches = view.count_polygon(polygon, where=where), view._iter_polygon(polygon, payloads, where)
         else:
@@ -58,16 +60,12 @@ def export(
         chunks: Iterator[Results] = (Results(records=batch) for batch in batches)
         # Unbroken ids go out in their order, so that a file comes back as it went in. So do strings, whose order of
         # insertion decides ties.
-        if total == len(view) and (view.id_type == "str" or total == db.info()["next_id"]):
+        if total == len(view) and (view.id_type == "str" or total == header.next_id):
             chunks = _in_order(view, payloads, as_arrow=kind in ("parquet", "geoparquet", "gpkg"))
         stream = chain([Results(records=view.get([], payloads=payloads))], _counted(chunks, total, progress))
         is_file = path != "-" and os.path.isfile(Path(path)) == os.path.exists(Path(path))
-        with view._read() as reader:
-            header = reader.header
-        can_seek, folder = (
-            is_file and Path(path).suffix.lower() != ".gz",
-            Path(path).resolve().parent if is_file else None,
-        )
+        can_seek = is_file and Path(path).suffix.lower() != ".gz"
+        folder = Path(path).resolve().parent if is_file else None
         _write(out, kind, stream, Export(header, total, Path(path).stem, folder, can_seek, note or (lambda text: None)))
     return total
 

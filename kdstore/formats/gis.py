@@ -96,13 +96,16 @@ def _bytes_in(path: str) -> int:
     return sum(each.stat().st_size for each in {Path(path), Path(path).with_suffix(".dbf")} if each.exists())
 
 
+def _for_gdal(path: str) -> str:
+    """Keep pyogrio from taking an absolute path for a URL or for a place in an archive."""
+    return f"/vsisubfile/0,{path}" if re.search(r"[!;?]|^/vsi", path) else path
+
+
 def _vetted(kind: str, path: str, options: ReadOptions) -> str:
     """Return GDAL's name for a local file of this kind, which may be in a zip archive."""
     with ExitStack() as stack:
         file: IO[bytes] = stack.enter_context(open(path, "rb"))
-        # With this prefix, pyogrio does not take the path for a URL or for a place in an archive.
-        name, size = f"/vsisubfile/0,{os.path.abspath(path)}", os.path.getsize(path)
-        name = name if re.search(r"[!;?]|^/vsi", os.path.abspath(path)) else os.path.abspath(path)
+        name, size = _for_gdal(os.path.abspath(path)), os.path.getsize(path)
         if file.read(2) == b"PK":
             archive = stack.enter_context(zipfile.ZipFile(file))
             size = sum(member.file_size for member in archive.infolist())
@@ -153,7 +156,7 @@ def write_gpkg(out: IO[bytes], chunks: Iterable[Results], export: Export) -> Non
 
     def table_of(results: Results) -> Any:
         table = as_arrow(results).drop_columns(list(export.axes))
-        columns = [_for_gpkg(column, name) for column, name in zip(table.columns, table.column_names, strict=True)]
+        columns = [_for_gpkg(column) for column in table.columns]
         names: list[str] = []
         for name in *table.column_names, "geom":  # SQLite's names have no letter case
             names.append(name + unused(name.lower(), [*map(str.lower, names)], "_")[len(name.lower()) :])
@@ -171,7 +174,7 @@ def write_gpkg(out: IO[bytes], chunks: Iterable[Results], export: Export) -> Non
         warnings.filterwarnings("ignore", "'crs' was not provided")
         pyogrio.write_arrow(
             pa.RecordBatchReader.from_batches(schema, batches()),
-            path := f"/vsisubfile/0,{folder}/points.gpkg" if re.search("[!;?]", folder) else f"{folder}/points.gpkg",
+            _for_gdal(path := f"{folder}/points.gpkg"),
             re.sub(r"(?i)^(?=gpkg|sqlite|\W)", "points_", export.name),
             "GPKG",
             schema.names[-1],
@@ -184,11 +187,11 @@ def write_gpkg(out: IO[bytes], chunks: Iterable[Results], export: Export) -> Non
         )
         if failures:
             raise failures[0]
-        with open(path.removeprefix("/vsisubfile/0,"), "rb") as file:
+        with open(path, "rb") as file:
             shutil.copyfileobj(file, out)
 
 
-def _for_gpkg(column: Any, name: str) -> Any:
+def _for_gpkg(column: Any) -> Any:
     """GeoPackage has no unsigned integers of 64 bits, and no times finer than a millisecond."""
     kind = column.type
     if pa.types.is_timestamp(kind) and kind.unit in ("us", "ns"):

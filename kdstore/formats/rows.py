@@ -86,14 +86,16 @@ class Export:
     @property
     def bounds(self) -> Array:
         """Return the corners of a store of floats, in the order of `positions`."""
-        layout, size = self.header.layout, self.header.layout.corner
-        corners = np.frombuffer(self.header.bounds, layout.tree_dtype) if self.header.count else np.zeros(2 * size)
-        return self.positions(Results(records=Batch(corners.reshape(2, size)[:, : layout.dim].astype(float))))
+        corners = self.header.corners if self.header.count else np.zeros((2, self.header.layout.dim))
+        return self._longitude_first(corners.astype(float))
 
     def positions(self, results: Results) -> Array:
         """Return the points as other programs have them: on the globe, longitude comes first."""
         assert results.records is not None
-        return np.asarray(results.records.points[:, :: -1 if self.header.layout.metric == "geo" else 1])
+        return self._longitude_first(np.asarray(results.records.points))
+
+    def _longitude_first(self, points: Array) -> Array:
+        return points[:, ::-1] if self.header.layout.metric == "geo" else points
 
     def numeric_fields(self) -> dict[str, np.dtype[Any]]:
         """Return the fields for a format that has only numbers, and tell what it leaves out."""

@@ -51,7 +51,7 @@ class ReadOptions:
     offset: Any = None
     crs: Any = None
     layer: str | None = None
-    memory: Any = "512MiB"  # bytes, once the file is open
+    memory: Any = budget.DEFAULT_MEMORY  # bytes, once the file is open
     round: bool = False  # whether a store of int32 may move points that are not on its grid
     store_layout: Layout | None = None  # of a store that exists, whose grid may limit the coordinates
     are_queries: bool = False  # every row counts, and is numbered

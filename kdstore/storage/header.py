@@ -9,6 +9,7 @@ import msgpack
 import numpy as np
 
 from kdstore.errors import CorruptStoreError, StorageError
+from kdstore.results import Array
 from kdstore.storage import keys
 from kdstore.storage.fields import Field
 from kdstore.storage.layout import MAX_HEIGHT, Column, Layout
@@ -51,6 +52,12 @@ class Header:
     @property
     def labels(self) -> int:
         return self.dictionaries[LABEL_DICTIONARY]
+
+    @property
+    def corners(self) -> Array:
+        """Return the lower and the upper corner of all points, as they are stored. An empty store has none."""
+        layout = self.layout
+        return np.frombuffer(self.bounds, layout.tree_dtype).reshape(-1, layout.corner)[:, : layout.dim]
 
     @property
     def record_pages(self) -> int:

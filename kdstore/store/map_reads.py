@@ -26,7 +26,7 @@ class MapReads(Searchable):
 
         It is GeoJSON, WKT or an object with `__geo_interface__`. In a geo store, its longitude comes first.
         """
-        region = query.in_region.polygon(as_area(polygon, self._layout), self._layout)
+        region = self._region_of(polygon)
         with self._scope(self._read(), (labels, among, exclude, where), as_workers(workers)) as scope:
             return records.string_ids.public(scope.reader, query.in_region.list_in(scope, region).ids)
 
@@ -41,12 +41,15 @@ class MapReads(Searchable):
         workers: int = -1,
     ) -> int:
         """Return how many records `in_polygon` would give."""
-        region = query.in_region.polygon(as_area(polygon, self._layout), self._layout)
+        region = self._region_of(polygon)
         with self._scope(self._read(), (labels, among, exclude, where), as_workers(workers)) as scope:
             return int(query.in_region.count_in(scope, region)[0])
 
+    def _region_of(self, polygon: Any) -> "query.in_region.Regions":
+        return query.in_region.polygon(as_area(polygon, self._layout), self._layout)
+
     def _iter_polygon(self, polygon: Any, payloads: bool, where: Any) -> Iterator[Batch]:
-        region = query.in_region.polygon(as_area(polygon, self._layout), self._layout).new()
+        region = self._region_of(polygon).new()
         return self._iter_in(region, payloads, (None, None, None, where))
 
     def grid(

@@ -4,13 +4,13 @@ import os
 from typing import Any
 
 from kdstore import admin
+from kdstore.budget import DEFAULT_MEMORY
 from kdstore.errors import InvalidInputError, StoreNotFoundError
 from kdstore.inputs.arguments import as_progress
 from kdstore.results import OnProgress
 from kdstore.storage.directory import Directory
 from kdstore.storage.memory_directory import MemoryDirectory
 from kdstore.store.settings import (
-    DEFAULT_MEMORY,
     as_options,
     as_path,
     as_settings,

@@ -28,7 +28,6 @@ from kdstore.space.scaled import objection_to_grid
 from kdstore.storage.layout import MAX_DIM, PER_AXIS, Layout
 from kdstore.storage.memory import IN_MEMORY
 
-DEFAULT_MEMORY = "512MiB"
 _LEAST_MEMORY = 64 << 10
 _DTYPES = ("float64", "float32", "uint8", "int32")
 _NAMED_POWERS = {1.0: "manhattan", 2.0: "euclidean", math.inf: "chebyshev"}
